@@ -1,0 +1,31 @@
+//! The permissions that have lately been found missing, for the readiness probe.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Cause, Kind, error::is_denial};
+
+/// A denial is forgotten after this long, since the request may never be needed again.
+const MEMORY: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(crate) struct Denials(Mutex<BTreeMap<String, Instant>>);
+
+impl Denials {
+    pub(super) fn note(&self, verb: &str, kind: &Kind, namespace: Option<&str>, error: Option<&Cause>) {
+        let denied = matches!(error, Some(Cause::Refused { code, message, .. }) if is_denial(*code, message));
+        let mut all = self.0.lock();
+        if denied || !all.is_empty() {
+            let place = namespace.map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+            let what = format!("not permitted to {verb} {}{place}", kind.resource());
+            all.retain(|known, at| *known != what && at.elapsed() < MEMORY);
+            all.extend(denied.then(|| (what, Instant::now())));
+        }
+    }
+
+    pub fn recent(&self) -> Vec<String> {
+        self.0.lock().iter().filter(|(_, at)| at.elapsed() < MEMORY).map(|(what, _)| what.clone()).collect()
+    }
+}

@@ -1,0 +1,52 @@
+//! What the server serves.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::{
+    Api, ApiError, Call, Cause, Kind,
+    kind::{escape, version_path},
+};
+
+impl Api {
+    /// Checks that there is a server, and that it accepts our credentials.
+    pub async fn ping(&self) -> Result<(), ApiError> {
+        let action = "reach the API server".to_owned();
+        match self.document::<IgnoredAny>("/api".into()).await {
+            Ok(Some(_)) | Err(Cause::Refused { code: 403 | 429 | 500.., .. }) => Ok(()),
+            Ok(None) => Err(ApiError { action, cause: Cause::NotSent("what answers is not Kubernetes".into()) }),
+            Err(cause) => Err(ApiError { action, cause }),
+        }
+    }
+
+    /// Finds a kind such as `Deployment.apps` at any version. `None` means that the server said it serves none.
+    pub async fn discover(&self, qualified: &str) -> Result<Option<Kind>, ApiError> {
+        let (name, group) = qualified.split_once('.').unwrap_or((qualified, ""));
+        let find = async {
+            let versions = match group {
+                "" => vec!["v1".to_owned()],
+                group => {
+                    let served = self.document::<APIGroup>(format!("/apis/{}", escape(group))).await?;
+                    served.into_iter().flat_map(|group| group.versions).map(|version| version.group_version).collect()
+                }
+            };
+            for version in versions {
+                let list = self.document::<APIResourceList>(version_path(&version)).await?;
+                let mut resources = list.into_iter().flat_map(|list| list.resources);
+                if let Some(found) = resources.find(|resource| resource.kind == name && !resource.name.contains('/')) {
+                    return Ok(Some(Kind::new(&version, name, &found.name, found.namespaced)));
+                }
+            }
+            Ok(None)
+        };
+        find.await.map_err(|cause| ApiError { action: format!("discover {qualified}"), cause })
+    }
+
+    async fn document<T: DeserializeOwned>(&self, path: String) -> Result<Option<T>, Cause> {
+        match self.fetch(&Call::get(path, None, None)).await {
+            Ok(body) => serde_json::from_slice(&body).map(Some).map_err(|error| Cause::garbled(&error)),
+            Err(Cause::NotServed) => Ok(None),
+            Err(cause) => Err(cause),
+        }
+    }
+}

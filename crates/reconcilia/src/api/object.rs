@@ -1,0 +1,175 @@
+//! An object as the server sent it: compact text, decoded on demand.
+//!
+//! Only the metadata has to decode, so one object that does not fit its Rust type cannot fail a whole list.
+
+use std::{collections::BTreeMap, fmt, ops::Range};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, value::RawValue};
+
+use super::{Key, Kind};
+
+pub(crate) struct Object {
+    pub key: Key,
+    pub uid: Box<str>,
+    /// The resourceVersion as a number. It is 0 on a server that uses none, where the watch then always wins.
+    pub version: u64,
+    pub generation: Option<i64>,
+    pub deleting: bool,
+    json: Box<str>,
+    metadata: Range<u32>,
+}
+
+/// The metadata that decisions rest on.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Meta {
+    pub resource_version: String,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub finalizers: Vec<String>,
+    pub owner_references: Vec<OwnerReference>,
+    pub deletion_grace_period_seconds: Option<i64>,
+}
+
+impl Meta {
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.annotations.get(name).map(String::as_str)
+    }
+}
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(borrow)]
+    metadata: &'a RawValue,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Header<'a> {
+    name: String,
+    namespace: Option<String>,
+    uid: Box<str>,
+    resource_version: String,
+    generation: Option<i64>,
+    deletion_timestamp: Option<&'a str>,
+    managed_fields: Option<&'a RawValue>,
+}
+
+/// An object does not fit the author's type.
+#[derive(Debug, thiserror::Error)]
+#[error("{object} does not decode at {field}: {cause}")]
+pub(crate) struct DecodeError {
+    object: String,
+    pub field: String,
+    cause: String,
+}
+
+impl Object {
+    pub fn parse(json: &str) -> Result<Self, serde_json::Error> {
+        let metadata = serde_json::from_str::<Envelope>(json)?.metadata.get();
+        let header: Header = serde_json::from_str(metadata)?;
+        let range = range_of(metadata, json);
+        Ok(Self {
+            key: Key::at(header.namespace.as_deref().filter(|namespace| !namespace.is_empty()), &header.name),
+            uid: header.uid,
+            version: header.resource_version.parse().unwrap_or(0),
+            generation: header.generation,
+            deleting: header.deletion_timestamp.is_some(),
+            json: json.into(),
+            metadata: range.start as u32..range.end as u32,
+        })
+    }
+
+    fn metadata(&self) -> &str {
+        self.json.get(self.metadata.start as usize..self.metadata.end as usize).unwrap_or("{}")
+    }
+
+    pub fn meta(&self) -> Meta {
+        serde_json::from_str(self.metadata()).unwrap_or_default()
+    }
+
+    pub fn value(&self) -> Value {
+        self.part()
+    }
+
+    /// The fields that `T` has, which costs less than the whole.
+    pub fn part<T: DeserializeOwned + Default>(&self) -> T {
+        serde_json::from_str(&self.json).unwrap_or_default()
+    }
+
+    /// Whether the server removed this state rather than stored it, because nothing held it any more.
+    pub fn is_final(&self) -> bool {
+        self.deleting && {
+            let meta = self.meta();
+            meta.finalizers.is_empty() && meta.deletion_grace_period_seconds == Some(0)
+        }
+    }
+
+    /// A copy without `managedFields`, or `None` if it has none.
+    pub fn without_managed_fields(&self) -> Option<Self> {
+        let fields = serde_json::from_str::<Header>(self.metadata()).ok()?.managed_fields?.get();
+        let cut = range_of(fields, &self.json);
+        Some(Self {
+            key: self.key.clone(),
+            uid: self.uid.clone(),
+            json: [self.json.get(..cut.start)?, "null", self.json.get(cut.end..)?].concat().into(),
+            metadata: self.metadata.start..self.metadata.end + 4 - cut.len() as u32,
+            ..*self
+        })
+    }
+
+    pub fn metadata_only(&self) -> Option<Self> {
+        Self::parse(&format!(r#"{{"metadata":{}}}"#, self.metadata())).ok()
+    }
+
+    /// Decodes the object. A status that does not fit is left out, since the runtime adds fields of its own there.
+    pub fn decode<K: DeserializeOwned>(&self, kind: &Kind) -> Result<K, DecodeError> {
+        if let Ok(decoded) = serde_json::from_str(&self.json) {
+            return Ok(decoded);
+        }
+        let mut value = self.value();
+        crate::json::remove_at(&mut value, "/status");
+        serde_path_to_error::deserialize(value).map_err(|error| DecodeError {
+            object: format!("{kind} {}", self.key),
+            field: error.path().to_string(),
+            cause: if kind.is_secret() { "unexpected value".into() } else { error.inner().to_string() },
+        })
+    }
+}
+
+fn range_of(part: &str, whole: &str) -> Range<usize> {
+    let start = part.as_ptr() as usize - whole.as_ptr() as usize;
+    start..start + part.len()
+}
+
+/// Leaves out the content, which may be a Secret's.
+impl fmt::Debug for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({} at {})", self.key, self.uid, self.version)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    #[test]
+    fn dropping_managed_fields_keeps_the_rest() {
+        let json = r#"{"metadata":{"name":"é","managedFields":[{"manager":"x"}],"labels":{"a":"b"}},"data":{"k":"v"}}"#;
+        let slim = Object::parse(json).unwrap().without_managed_fields().unwrap();
+        assert_eq!(slim.meta().labels["a"], "b");
+        assert_eq!(slim.value()["data"]["k"], "v");
+        assert!(slim.without_managed_fields().is_none());
+    }
+
+    #[test]
+    fn a_decode_error_names_the_field_but_no_value_of_a_secret() {
+        let object = Object::parse(r#"{"metadata":{"name":"s"},"immutable":"hunter2"}"#).unwrap();
+        let error = object.decode::<Secret>(&Kind::of::<Secret>()).unwrap_err().to_string();
+        assert_eq!(error, "Secret s does not decode at immutable: unexpected value");
+    }
+}

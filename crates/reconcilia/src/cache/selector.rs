@@ -1,0 +1,121 @@
+//! Label selectors, parsed here so that a cache can tell whether one of our own writes belongs in it.
+
+use std::{collections::BTreeSet, fmt, str::FromStr};
+
+use kube::core::{Expression, SelectorExt};
+
+use crate::api::Object;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Selector(Vec<Expression>);
+
+impl Selector {
+    pub fn equal(key: &str, value: &str) -> Self {
+        Self(vec![Expression::Equal(key.into(), value.into())])
+    }
+
+    pub fn and(mut self, other: &Self) -> Self {
+        self.0.extend_from_slice(&other.0);
+        self
+    }
+
+    pub fn selects_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn matches(&self, object: &Object) -> bool {
+        self.selects_all() || {
+            let labels = object.meta().labels;
+            self.0.iter().all(|expression| expression.matches(&labels))
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Expression::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim().is_empty() {
+            return Ok(Self::default());
+        }
+        let mut in_set = false;
+        let terms = text.split(|character| {
+            in_set = (in_set || character == '(') && character != ')';
+            character == ',' && !in_set
+        });
+        let parse = |term: &str| {
+            expression(term.trim()).ok_or_else(|| {
+                format!(
+                    "{text:?} is not a label selector at {term:?}; write a=b, a!=b, a, !a, a in (b,c) or a notin (b)"
+                )
+            })
+        };
+        terms.map(parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+fn expression(term: &str) -> Option<Expression> {
+    if let Some((head, values)) = term.strip_suffix(')').and_then(|term| term.split_once('(')) {
+        let (name, operator) = head.trim().split_once(char::is_whitespace)?;
+        let values = values.split(',').map(value).collect::<Option<BTreeSet<_>>>()?;
+        return match operator.trim() {
+            "in" => Some(Expression::In(key(name)?, values)),
+            "notin" => Some(Expression::NotIn(key(name)?, values)),
+            _ => None,
+        };
+    }
+    if let Some((name, text)) = term.split_once("!=") {
+        return Some(Expression::NotEqual(key(name)?, value(text)?));
+    }
+    if let Some((name, text)) = term.split_once("==").or_else(|| term.split_once('=')) {
+        return Some(Expression::Equal(key(name)?, value(text)?));
+    }
+    match term.strip_prefix('!') {
+        Some(name) => key(name).map(Expression::DoesNotExist),
+        None => key(term).map(Expression::Exists),
+    }
+}
+
+fn key(text: &str) -> Option<String> {
+    let text = text.trim();
+    let (prefix, name) = text.split_once('/').unwrap_or(("none", text));
+    let is_domain = prefix.len() <= 253 && prefix.split('.').all(|part| crate::api::check_dns_label("", part).is_ok());
+    (is_domain && !name.is_empty() && value(name)? == name).then(|| text.into())
+}
+
+fn value(text: &str) -> Option<String> {
+    let text = text.trim();
+    let is_filler = |character| matches!(character, '-' | '_' | '.');
+    let allowed = text.chars().all(|character| character.is_ascii_alphanumeric() || is_filler(character));
+    (allowed && text.len() <= 63 && text.trim_matches(is_filler) == text).then(|| text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selectors_match_as_the_server_does() {
+        let object = Object::parse(r#"{"metadata":{"name":"n","labels":{"a":"1","x.io/b":""}}}"#).unwrap();
+        let matches = |text: &str| text.parse::<Selector>().unwrap().matches(&object);
+        for text in ["", "a", "a=1", "a == 1", "c!=1", "!c", "x.io/b=", "a in (1, 2),x.io/b", "c notin (1)"] {
+            assert!(matches(text), "{text}");
+        }
+        for text in ["c", "a=2", "a!=1", "!a", "a in (2,3)", "a notin (1)", "a,c"] {
+            assert!(!matches(text), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_refused() {
+        for text in ["a=b c", "=b", "a,", "a in b", "a of (b)", "a=b&watch=1", "A.io/b", "a=-b", "a in (b"] {
+            assert!(text.parse::<Selector>().is_err(), "{text}");
+        }
+    }
+}

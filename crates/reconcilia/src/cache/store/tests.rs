@@ -1,0 +1,112 @@
+//! A simulated server with one key, our writes, somebody else's, and a watch that lags or restarts.
+
+use std::collections::VecDeque;
+
+use super::*;
+
+fn object(uid: u64, version: u64) -> Arc<Object> {
+    let json = format!(r#"{{"metadata":{{"name":"a","uid":"{uid}","resourceVersion":"{version}"}}}}"#);
+    Arc::new(Object::parse(&json).unwrap())
+}
+
+#[derive(Default)]
+struct World {
+    store: Store,
+    clock: u64,
+    live: Option<Arc<Object>>,
+    /// Events that the watch has yet to deliver: the state, and whether it is a deletion.
+    wire: VecDeque<(Arc<Object>, bool)>,
+    ours: HashSet<u64>,
+    relisted: bool,
+}
+
+impl World {
+    fn write(&mut self, delete: bool) -> Known {
+        self.clock += 1;
+        let state = object(self.live.as_ref().map_or(self.clock, |live| live.uid.parse().unwrap()), self.clock);
+        let delete = delete && self.live.is_some();
+        self.wire.push_back((state.clone(), delete));
+        self.live = (!delete).then(|| state.clone());
+        if delete { Known::Absent(state.uid.clone()) } else { Known::Present(state) }
+    }
+
+    fn deliver(&mut self) {
+        let Some((state, deleted)) = self.wire.pop_front() else { return };
+        self.store.advance("", state.version);
+        let changes = if deleted { self.store.removed(state) } else { self.store.applied(state) };
+        self.check(&changes);
+    }
+
+    fn relist(&mut self) {
+        self.wire.clear();
+        self.relisted = true;
+        let mut relist = self.store.begin_relist();
+        if let Some(live) = self.live.clone() {
+            self.store.listed(&mut relist, live);
+        }
+        self.store.end_relist(relist, "", self.clock);
+    }
+
+    fn check(&self, changes: &[Change]) {
+        for change in changes {
+            let ours = self.ours.contains(&change.states().next().unwrap().version);
+            assert!(ours || change.writer.is_none(), "a stranger's change was taken for an echo");
+            assert!(!ours || change.writer.is_some() || self.relisted, "an echo was not recognised");
+        }
+    }
+
+    fn is_current(&self) -> bool {
+        self.store.get(&Key::named("a")).map(|object| object.version) == self.live.as_ref().map(|live| live.version)
+    }
+}
+
+#[test]
+fn reads_see_our_writes_and_only_our_writes_are_echoes() {
+    let (key, writer) = (Key::named("a"), Writer { controller: 0, lane: Key::named("owner") });
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut world = World::default();
+        let index = world.store.add_index(Arc::new(|object| vec![object.version.to_string()]));
+        world.store.advance("", 0);
+        for _ in 0..25 {
+            match rng.u8(..12) {
+                0..=1 => drop(world.write(rng.bool())),
+                // Our writes depend on the version that we read.
+                2..=6 if world.is_current() => {
+                    world.store.begin_write(&key);
+                    let answer = world.write(rng.u8(..3) == 0);
+                    world.ours.insert(world.clock);
+                    let overtaken = rng.u8(..4) == 0;
+                    if overtaken {
+                        world.write(rng.bool());
+                    }
+                    (0..rng.u8(..4)).for_each(|_| world.deliver());
+                    world.store.learn(&key, answer, Some(&writer));
+                    let changes = world.store.end_write(&key);
+                    world.check(&changes);
+                    assert!(overtaken || world.is_current(), "seed {seed}");
+                }
+                7 if seed % 2 == 0 => world.relist(),
+                _ => world.deliver(),
+            }
+            let shown = world.store.get(&key).map(|object| object.version.to_string());
+            let indexed: Vec<_> = world.store.indexes[index].1.iter().map(|(value, _)| value.to_string()).collect();
+            assert_eq!(indexed, Vec::from_iter(shown), "seed {seed}");
+        }
+        (0..world.wire.len()).for_each(|_| world.deliver());
+        assert!(world.is_current(), "seed {seed}");
+        assert!(world.store.pending.is_empty(), "seed {seed}: something is kept after the watch caught up");
+    }
+}
+
+#[test]
+fn a_relist_reports_what_we_made_and_lost_in_the_gap() {
+    let mut world = World::default();
+    let made = world.write(false);
+    world.store.learn(&Key::named("a"), made, None);
+    world.write(true);
+    let relist = world.store.begin_relist();
+    let changes = world.store.end_relist(relist, "", world.clock);
+    assert!(matches!(changes[..], [Change { old: Some(_), new: None, writer: None, .. }]));
+    assert!(world.is_current());
+}

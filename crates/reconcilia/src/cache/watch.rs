@@ -1,0 +1,89 @@
+//! How an author narrows a watch.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{Cache, Caches, Content, Reach, Spec};
+use crate::api::{Kind, check_dns_label};
+
+/// Which objects of a kind are watched. By default, all in the namespaces where primaries are watched.
+///
+/// ```
+/// # use reconcilia::Watch;
+/// let watch = Watch::new().namespace("vault").labels("shared=true").metadata_only();
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Watch {
+    namespaces: BTreeSet<String>,
+    labels: String,
+    fields: String,
+    metadata_only: bool,
+    client: Option<kube::Client>,
+}
+
+impl Watch {
+    /// Everything in the namespaces where primaries are watched.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Watches this namespace instead. Call it again for more.
+    pub fn namespace(mut self, namespace: &str) -> Self {
+        self.namespaces.insert(namespace.into());
+        self
+    }
+
+    /// Only what matches this label selector.
+    pub fn labels(mut self, selector: &str) -> Self {
+        self.labels = selector.into();
+        self
+    }
+
+    /// Only what matches this field selector.
+    pub fn fields(mut self, selector: &str) -> Self {
+        self.fields = selector.into();
+        self
+    }
+
+    /// Caches only metadata. An observed node then fetches the objects that it names, once per change.
+    pub fn metadata_only(mut self) -> Self {
+        self.metadata_only = true;
+        self
+    }
+
+    /// Watches through this client, in all namespaces unless some are named. It may be another cluster's.
+    pub fn through(mut self, client: kube::Client) -> Self {
+        self.client = Some(client);
+        self
+    }
+
+    pub(crate) fn is_metadata_only(&self) -> bool {
+        self.metadata_only
+    }
+
+    pub(crate) fn namespaces(&self) -> &BTreeSet<String> {
+        &self.namespaces
+    }
+
+    pub(crate) fn is_remote(&self) -> bool {
+        self.client.is_some()
+    }
+
+    pub(crate) fn spec(&self, kind: &Kind) -> Result<Spec, String> {
+        self.namespaces.iter().try_for_each(|namespace| check_dns_label("namespace", namespace))?;
+        let reach = match self.namespaces.is_empty() {
+            true if self.is_remote() => Reach::Cluster,
+            true => Reach::WatchedAnd(BTreeSet::new()),
+            false => Reach::Namespaces(self.namespaces.clone()),
+        };
+        let content = if self.metadata_only { Content::Metadata } else { Content::Object };
+        Ok(Spec { fields: self.fields.clone(), content, ..Spec::new(kind, self.labels.parse()?, reach) })
+    }
+
+    pub(crate) fn open(&self, kind: &Kind, caches: &Caches) -> Result<Arc<Cache>, String> {
+        Ok(match &self.client {
+            Some(client) => caches.remote_cache(self.spec(kind)?, client.clone()),
+            None => caches.cache(self.spec(kind)?),
+        })
+    }
+}

@@ -1,0 +1,291 @@
+//! The queue and its lanes on a paused clock, with simulated handlers and the real order of a primary's last steps.
+
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+    time::Duration,
+};
+
+use tokio::time::sleep;
+
+use super::*;
+use crate::{
+    controller::{
+        Period,
+        farewell::{Farewell, Holdup, Step},
+        lane::{Departure, Timers, Timing},
+    },
+    failure::Backoff,
+};
+
+const MS: Duration = Duration::from_millis(1);
+const WORKERS: usize = 2;
+
+#[derive(Default)]
+struct Sim {
+    uid: u32,
+    /// How often it has changed, and how many of those changes a successful pass has seen.
+    changes: AtomicU32,
+    seen: AtomicU32,
+    deleting: AtomicBool,
+    departed: AtomicBool,
+    farewell: Farewell,
+}
+
+impl PartialEq for Sim {
+    fn eq(&self, other: &Self) -> bool {
+        self.uid == other.uid
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Happened {
+    Passed,
+    Ticked,
+    Took(Step),
+    Gone,
+}
+
+struct World {
+    rng: Mutex<fastrand::Rng>,
+    failing: AtomicBool,
+    busy: Mutex<HashSet<Key>>,
+    /// Each job's lane and start, and what succeeded.
+    starts: Mutex<Vec<(Key, Instant)>>,
+    history: Mutex<Vec<(Key, u32, Happened)>>,
+    violations: Mutex<Vec<&'static str>>,
+}
+
+impl World {
+    fn new(seed: u64, failing: bool) -> Arc<Self> {
+        let (busy, starts, history, violations) = Default::default();
+        Arc::new(Self {
+            rng: fastrand::Rng::with_seed(seed).into(),
+            failing: failing.into(),
+            busy,
+            starts,
+            history,
+            violations,
+        })
+    }
+
+    fn roll(&self, sides: u32) -> u32 {
+        self.rng.lock().u32(..sides)
+    }
+
+    async fn handle(&self, key: &Key, life: &Sim, what: Happened) -> Result<(), Holdup> {
+        sleep(MS * (1 + self.roll(20))).await;
+        if self.failing.load(SeqCst) && self.roll(3) == 0 {
+            return Err(anyhow::anyhow!("failed").into());
+        }
+        self.history.lock().push((key.clone(), life.uid, what));
+        Ok(())
+    }
+
+    async fn job(&self, key: &Key, job: &Job<Arc<Sim>>) -> Result<Timers, Holdup> {
+        let running = Timers::Run(vec![Period::every(MS * 30)]);
+        let finalise =
+            async |life: &Sim| life.farewell.finalise(true, |step| self.handle(key, life, Happened::Took(step))).await;
+        match job {
+            Job::Visit(life) if life.deleting.load(SeqCst) => finalise(life).await.map(|()| Timers::Halt),
+            Job::Visit(life) => {
+                let changes = life.changes.load(SeqCst);
+                self.handle(key, life, Happened::Passed).await?;
+                life.seen.store(changes + 1, SeqCst);
+                Ok(running)
+            }
+            Job::Tick(life, _) => self.handle(key, life, Happened::Ticked).await.map(|()| running),
+            Job::End(life, _) => {
+                finalise(life).await?;
+                self.handle(key, life, Happened::Gone).await.map(|()| Timers::Unchanged)
+            }
+            _ => sleep(MS * 5).map(|()| Ok(Timers::Unchanged)).await,
+        }
+    }
+}
+
+impl Work<Arc<Sim>> for World {
+    fn may_start(&self, _: &Key) -> bool {
+        true
+    }
+
+    fn run(self: Arc<Self>, key: Key, job: Job<Arc<Sim>>, _: u32) -> impl Future<Output = Done> + Send {
+        let is_ending = |life: &Sim| life.deleting.load(SeqCst) || life.departed.load(SeqCst);
+        let is_free = self.busy.lock().insert(key.clone());
+        let checks = [
+            (!is_free, "two jobs in one lane"),
+            (self.busy.lock().len() > WORKERS, "too many jobs"),
+            (
+                matches!(&job, Job::Tick(life, _) | Job::Section(life) if is_ending(life)),
+                "a tick or a section after deletion began",
+            ),
+        ];
+        self.violations.lock().extend(checks.into_iter().filter_map(|(broken, what)| broken.then_some(what)));
+        self.starts.lock().push((key.clone(), Instant::now()));
+        async move {
+            let result = self.job(&key, &job).await;
+            self.busy.lock().remove(&key);
+            result.map_or(Done::new(Err(When::Backoff)), |timers| Done { timers, ..Done::FINISHED })
+        }
+    }
+}
+
+fn rules() -> Rules {
+    Rules { backoff: Backoff { first: MS * 5, most: MS * 80 }, resync: None, rate: None, timers: Vec::new() }
+}
+
+/// Runs a queue for as long as `script` does.
+async fn drive(rules: Rules, workers: usize, world: &Arc<World>, script: impl AsyncFnOnce(&Queue<Arc<Sim>>)) {
+    let (queue, stop) = (Queue::new(rules, Arc::new(Metrics::new()), String::new()), CancellationToken::new());
+    let script = script(&queue).map(|()| stop.cancel());
+    tokio::join!(queue.run(world.clone(), workers, watch::channel(()).1, &stop), script);
+}
+
+fn arrive(queue: &Queue<Arc<Sim>>, key: &Key, uid: u32, urgent: bool) -> Arc<Sim> {
+    let life = Arc::new(Sim { uid, ..Sim::default() });
+    queue.update(key, |lane, now| lane.arrive(life.clone(), urgent, now));
+    life
+}
+
+#[tokio::test(start_paused = true)]
+async fn lanes_keep_their_order_under_random_events_and_failures() {
+    let mut ticks = 0;
+    for seed in 0..150 {
+        fastrand::seed(seed);
+        let (world, mut lives) = (World::new(seed, true), Vec::new());
+        let rules = Rules { timers: vec![Timing::default()], rate: (seed % 3 == 0).then_some((2, MS * 50)), ..rules() };
+        drive(rules, WORKERS, &world, async |queue| {
+            for uid in 0..80 {
+                let key = Key::named(&world.roll(3).to_string());
+                match (queue.update(&key, |lane, _| lane.current().cloned()), world.roll(12)) {
+                    (None, _) => lives.push((key.clone(), arrive(queue, &key, uid, true))),
+                    (Some(life), 0) => {
+                        life.departed.store(true, SeqCst);
+                        queue.update(&key, |lane, now| lane.depart(Departure::Deleted, now));
+                    }
+                    (Some(life), 1) => queue.update(&key, |lane, now| lane.request_section(&life, now)),
+                    (Some(life), roll) => {
+                        life.changes.fetch_add(1, SeqCst);
+                        life.deleting.fetch_or(roll == 2, SeqCst);
+                        queue.update(&key, |lane, now| {
+                            if roll < 8 { lane.changed(roll == 2, now) } else { lane.trigger(false, now) }
+                        });
+                    }
+                }
+                sleep(MS * world.roll(40)).await;
+            }
+            world.failing.store(false, SeqCst);
+            sleep(Duration::from_secs(3)).await;
+        })
+        .await;
+
+        assert_eq!(*world.violations.lock(), [""; 0], "seed {seed}");
+        let history = world.history.lock();
+        for (key, life) in &lives {
+            let in_lane: Vec<_> = history.iter().filter(|(lane, ..)| lane == key).collect();
+            assert!(in_lane.is_sorted_by_key(|(_, uid, _)| *uid), "seed {seed}: a namesake began before the end");
+            let own: Vec<_> = in_lane.iter().filter(|(_, uid, _)| *uid == life.uid).map(|(.., what)| *what).collect();
+            assert_ne!(own.first(), Some(&Happened::Ticked), "seed {seed}: a tick came before the first pass");
+            ticks += own.iter().filter(|what| **what == Happened::Ticked).count();
+
+            let once = [Step::BeforeTeardown, Step::Cleanup, Step::Release].map(Happened::Took);
+            let ending: Vec<_> =
+                own.iter().copied().filter(|what| once.contains(what) || *what == Happened::Gone).collect();
+            match (life.deleting.load(SeqCst), life.departed.load(SeqCst)) {
+                (_, true) => assert_eq!(ending, [&once[..], &[Happened::Gone]].concat(), "seed {seed}"),
+                (true, _) => assert_eq!(ending, once, "seed {seed}"),
+                _ => {
+                    assert_eq!(life.seen.load(SeqCst), life.changes.load(SeqCst) + 1, "seed {seed}: a trigger was lost")
+                }
+            }
+            if let Some(cleanup) = own.iter().position(|what| *what == Happened::Took(Step::Cleanup)) {
+                assert_eq!(own[cleanup - 1], Happened::Took(Step::Dependents), "seed {seed}");
+            }
+        }
+    }
+    assert!(ticks > 1000, "only {ticks} ticks");
+}
+
+#[tokio::test(start_paused = true)]
+async fn urgent_work_overtakes_the_backlog_without_starving_it() {
+    let world = World::new(0, false);
+    drive(rules(), 1, &world, async |queue| {
+        for (name, urgent) in [("backlog", false), ("urgent", true)] {
+            (0..9).for_each(|uid| drop(arrive(queue, &Key::named(&format!("{name}{uid}")), uid, urgent)));
+        }
+        sleep(Duration::from_secs(1)).await;
+    })
+    .await;
+    let order: String = world.starts.lock().iter().map(|(key, _)| &key.name()[..1]).collect();
+    assert_eq!(order, "buuubuuubuuubbbbbb");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_limit_delays_changes_and_drops_none() {
+    let (world, key, second) = (World::new(0, false), Key::named("a"), Duration::from_secs(1));
+    drive(Rules { rate: Some((2, second)), ..rules() }, 1, &world, async |queue| {
+        let life = arrive(queue, &key, 0, true);
+        for _ in 0..100 {
+            sleep(MS * 30).await;
+            life.changes.fetch_add(1, SeqCst);
+            queue.update(&key, |lane, now| lane.changed(false, now));
+        }
+        sleep(second * 2).await;
+        assert_eq!(life.seen.load(SeqCst), 101);
+    })
+    .await;
+    let starts = world.starts.lock();
+    assert!(starts.len() >= 6 && starts.windows(3).all(|three| three[2].1 - three[0].1 >= second));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resync_comes_after_its_period_with_jitter() {
+    let (world, period) = (World::new(0, false), Duration::from_secs(100));
+    drive(Rules { resync: Some(period), ..rules() }, 1, &world, async |queue| {
+        arrive(queue, &Key::named("a"), 0, true);
+        sleep(period * 20).await;
+    })
+    .await;
+    let gaps: Vec<_> = world.starts.lock().windows(2).map(|two| two[1].1 - two[0].1).collect();
+    assert!(gaps.len() >= 17 && gaps.iter().all(|gap| (period..period * 111 / 100).contains(gap)), "{gaps:?}");
+    assert!(gaps.iter().any(|gap| gap.abs_diff(gaps[0]) > Duration::from_secs(1)), "{gaps:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timer_keeps_its_initial_delay_its_jitter_and_its_idle_time() {
+    let (key, second) = (Key::named("a"), Duration::from_secs(1));
+    let ticks_at = async |timing: Timing| {
+        let (world, began) = (World::new(0, false), Instant::now());
+        drive(Rules { timers: vec![timing], ..rules() }, 1, &world, async |queue| {
+            arrive(queue, &key, 0, true);
+            sleep(second).await;
+            queue.update(&key, |lane, now| lane.changed(false, now));
+            sleep(second * 30).await;
+        })
+        .await;
+        Vec::from_iter(world.starts.lock().iter().skip(2).map(|(_, at)| *at - began))
+    };
+    assert_eq!(ticks_at(Timing { initial_delay: second * 5, ..Timing::default() }).await[0].as_secs(), 5);
+    assert_eq!(ticks_at(Timing { idle: second * 5, ..Timing::default() }).await[0], second * 6);
+    let jittered = ticks_at(Timing { jitter: second, ..Timing::default() }).await;
+    let longest = jittered.windows(2).map(|two| two[1] - two[0]).max().unwrap();
+    assert!((second / 2..second + MS * 60).contains(&longest), "{longest:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_kept_for_a_primary_that_is_gone() {
+    drive(
+        Rules { resync: Some(MS * 100), timers: vec![Timing::default()], ..rules() },
+        1,
+        &World::new(0, false),
+        async |queue| {
+            arrive(queue, &Key::named("a"), 0, true);
+            sleep(MS * 200).await;
+            queue.update(&Key::named("a"), |lane, now| lane.depart(Departure::Deleted, now));
+            sleep(MS * 500).await;
+            let state = queue.state.lock();
+            assert!(state.lanes.is_empty() && state.asleep.is_empty() && state.depth == 0);
+        },
+    )
+    .await;
+}

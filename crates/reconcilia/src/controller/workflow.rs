@@ -1,0 +1,204 @@
+//! Where an author declares dependents.
+
+mod options;
+
+use std::{any::TypeId, cell::RefCell, fmt, marker::PhantomData, panic::Location, sync::Arc};
+
+use kube::core::DynamicObject;
+use serde::Serialize;
+use serde_json::Value;
+
+pub use self::options::{Declared, sort};
+use super::{
+    Handler, Reconciler,
+    handler::{hook, plain},
+};
+use crate::{
+    api::{Key, Kind, KubeObject},
+    cache::Watch,
+    dependent::{Declaration, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
+};
+
+/// The name of a node whose live objects are `T`s. As a constant, it lets any handler read them.
+///
+/// ```
+/// # use k8s_openapi::api::core::v1::Service;
+/// const SERVICE: reconcilia::Node<Service> = reconcilia::Node::new("service");
+/// ```
+///
+/// The name is stored in each dependent's marker. Where nothing reads the node, a `&str` will do.
+pub struct Node<T>(&'static str, PhantomData<fn() -> T>);
+
+impl<T> Node<T> {
+    /// A name, which no other node of the workflow may have.
+    pub const fn new(name: &'static str) -> Self {
+        Self(name, PhantomData)
+    }
+}
+
+impl<T> From<&'static str> for Node<T> {
+    fn from(name: &'static str) -> Self {
+        Self::new(name)
+    }
+}
+
+impl<T> AsRef<str> for Node<T> {
+    fn as_ref(&self) -> &str {
+        self.0
+    }
+}
+
+impl<T> Clone for Node<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Node<T> {}
+
+impl<T> fmt::Debug for Node<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+/// The graph of a primary's dependents. Each method adds a node.
+///
+/// A desired object's name and namespace default to the primary's. The methods that end in `_with` take a
+/// [`Handler`], which can be async, fail, and read the reconciler and the node's parents.
+///
+/// ```
+/// # use k8s_openapi::api::{apps::v1::Deployment, core::v1::{ConfigMap, Service}};
+/// # use reconcilia::{Reconciler, Workflow};
+/// # struct Sites;
+/// # fn deployment(_: &ConfigMap) -> Deployment { Deployment::default() }
+/// # fn service(_: &ConfigMap) -> Service { Service::default() }
+/// impl Reconciler for Sites {
+///     type Primary = ConfigMap;
+///
+///     fn dependents(&self, flow: &Workflow<Self>) {
+///         let pods = flow.one("pods", deployment).ignore("/spec/replicas");
+///         flow.one("service", service).after(pods).when(|site| site.data.is_some());
+///     }
+/// }
+/// ```
+pub struct Workflow<R>(RefCell<Declaration>, PhantomData<fn(R)>);
+
+fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<Vec<Value>> {
+    objects.into_iter().map(|object| Ok(serde_json::to_value(object)?)).collect()
+}
+
+impl<R: Reconciler> Workflow<R> {
+    pub(super) fn declared_by(reconciler: &R) -> Declaration {
+        let flow = Self(RefCell::default(), PhantomData);
+        reconciler.dependents(&flow);
+        flow.0.into_inner()
+    }
+
+    /// One object.
+    #[track_caller]
+    pub fn one<K: KubeObject>(
+        &self,
+        node: impl Into<Node<K>>,
+        desired: impl Fn(&R::Primary) -> K + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), plain::<R, _>(move |primary| bodies([desired(primary)])))
+    }
+
+    /// Any number of objects of one kind. Each fails alone, and one that is listed twice alike counts once.
+    #[track_caller]
+    pub fn many<K: KubeObject>(
+        &self,
+        node: impl Into<Node<K>>,
+        desired: impl Fn(&R::Primary) -> Vec<K> + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), plain::<R, _>(move |primary| bodies(desired(primary))))
+    }
+
+    /// One object, from a handler.
+    #[track_caller]
+    pub fn one_with<K: KubeObject>(&self, node: impl Into<Node<K>>, desired: impl Handler<R, K>) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), hook(desired, |object| bodies([object])))
+    }
+
+    /// Any number of objects of one kind, from a handler.
+    #[track_caller]
+    pub fn many_with<K: KubeObject>(
+        &self,
+        node: impl Into<Node<K>>,
+        desired: impl Handler<R, Vec<K>>,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), hook(desired, bodies))
+    }
+
+    /// Any number of objects of a kind that has no Rust type.
+    #[track_caller]
+    pub fn dynamic(
+        &self,
+        node: impl Into<Node<DynamicObject>>,
+        kind: Kind,
+        desired: impl Handler<R, Vec<DynamicObject>>,
+    ) -> Declared<'_, R, DynamicObject> {
+        self.managed(node.into(), kind, hook(desired, bodies))
+    }
+
+    /// Objects that are read and watched, and never written. The node waits until they exist.
+    ///
+    /// `names` gives an `Option<Key>` or a `Vec<Key>`. A key without a namespace means the primary's.
+    #[track_caller]
+    pub fn observe<K: KubeObject, I: IntoIterator<Item = Key>>(
+        &self,
+        node: impl Into<Node<K>>,
+        names: impl Fn(&R::Primary) -> I + Send + Sync + 'static,
+    ) -> Declared<'_, R, K, sort::Observed> {
+        let keys = plain::<R, _>(move |primary| Ok(names(primary).into_iter().collect()));
+        let observed = Observed { kind: Kind::of::<K>(), keys, watch: Watch::new(), may_be_absent: false };
+        self.add(node.into(), Sort::Observed(observed))
+    }
+
+    /// Things outside the cluster. `desired` gives each one's name and spec.
+    #[track_caller]
+    pub fn external<E: External>(
+        &self,
+        node: impl Into<Node<E::State>>,
+        external: E,
+        desired: impl Handler<R, Vec<(String, E::Spec)>>,
+    ) -> Declared<'_, R, E::State, sort::External<E>> {
+        let desired =
+            hook(desired, |things| Ok(things.into_iter().map(|(name, spec)| (name, Box::new(spec) as _)).collect()));
+        self.add(node.into(), Sort::External(ExternalNode::new(Arc::new(external), desired)))
+    }
+
+    /// Says that an earlier release made dependents of this kind. It stays in the RBAC rules and in the sweep.
+    pub fn former_kind(&self, kind: Kind) {
+        self.0.borrow_mut().former.push(kind);
+    }
+
+    #[track_caller]
+    fn managed<T: 'static>(&self, node: Node<T>, kind: Kind, desired: Hook<Vec<Value>>) -> Declared<'_, R, T> {
+        self.add(node, Sort::Managed(Managed::new(kind, desired)))
+    }
+
+    #[track_caller]
+    fn add<T: 'static, S>(&self, Node(name, _): Node<T>, sort: Sort) -> Declared<'_, R, T, S> {
+        let (declaration, line) = (&mut *self.0.borrow_mut(), Location::caller());
+        if let Some(first) = declaration.position(name).map(|first| declaration.nodes[first].line) {
+            declaration.mistakes.push(format!("{line}: the node {name:?} is already declared at {first}"));
+        }
+        let (parents, gates, ready, deleted, retain, optional_kind) = Default::default();
+        let (name, live_type) = (name.to_owned(), TypeId::of::<T>());
+        declaration.nodes.push(NodeSpec {
+            name,
+            line,
+            live_type,
+            parents,
+            gates,
+            ready,
+            deleted,
+            retain,
+            optional_kind,
+            sort,
+        });
+        Declared::new(&self.0, declaration.nodes.len() - 1)
+    }
+}

@@ -1,0 +1,198 @@
+//! Things outside the cluster, such as a database schema or a cloud resource.
+
+mod listed;
+mod record;
+mod steps;
+
+use std::{any::Any, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+pub(crate) use self::listed::{Listed, Lister};
+use super::Hook;
+use crate::{api::Key, failure::guarded_async, ownership::Marker};
+
+/// How to manage one kind of thing outside the cluster.
+///
+/// A thing carries a *tag*, a line of text that does for it what the marker does for a Kubernetes object. Store
+/// [`Claim::tag`] with the thing, in the same step that creates it, and give it back in [`Found::tag`]. The runtime
+/// updates and deletes only what has this primary's tag.
+pub trait External: Send + Sync + 'static {
+    /// What is desired of a thing.
+    type Spec: Send + Sync + 'static;
+    /// What is known of a thing. Later nodes read it with `Context::live`.
+    type State: Serialize + DeserializeOwned + Send + Sync + 'static;
+
+    /// Finds the thing by [`Claim::id`] if there is one, and otherwise by its name or its tag.
+    ///
+    /// Where the other side picks the id, a crash can come between the create and the recording of the id. Finding
+    /// the thing without one is what keeps it from being leaked or made twice.
+    fn observe(&self, claim: &Claim) -> impl Future<Output = anyhow::Result<Option<Found<Self::State>>>> + Send;
+
+    /// Creates the thing, with its tag. The result need carry only the state and any id.
+    fn create(
+        &self,
+        claim: &Claim,
+        spec: &Self::Spec,
+    ) -> impl Future<Output = anyhow::Result<Found<Self::State>>> + Send;
+
+    /// Whether the thing needs an [`update`](Self::update).
+    fn differs(&self, spec: &Self::Spec, state: &Self::State) -> bool;
+
+    /// Brings the thing in line with `spec`.
+    fn update(
+        &self,
+        claim: &Claim,
+        spec: &Self::Spec,
+        state: &Self::State,
+    ) -> impl Future<Output = anyhow::Result<Self::State>> + Send;
+
+    /// Replaces the thing's tag with [`Claim::tag`]: when it is to be retained, or its primary has a new uid.
+    fn retag(&self, claim: &Claim) -> impl Future<Output = anyhow::Result<()>> + Send;
+
+    /// Deletes the thing, or begins to. It counts as gone once [`observe`](Self::observe) no longer finds it.
+    fn delete(&self, claim: &Claim) -> impl Future<Output = anyhow::Result<()>> + Send;
+}
+
+/// An [`External`] whose things can be listed, so that the sweep can cover them.
+pub trait ListExternal: External {
+    /// All things that have a tag. It must leave out those made from another cluster, whose owners look gone here.
+    fn list(&self) -> impl Future<Output = anyhow::Result<Vec<Found<Self::State>>>> + Send;
+}
+
+/// Names one external thing, and whose it is.
+#[derive(Clone)]
+pub struct Claim {
+    marker: Marker,
+    id: Option<String>,
+    client: kube::Client,
+}
+
+impl Claim {
+    /// The name that the desired function gave it.
+    pub fn name(&self) -> &str {
+        &self.marker.object.name
+    }
+
+    /// The id that the other side picked, once it has been recorded.
+    pub fn id(&self) -> Option<&str> {
+        self.id.as_deref()
+    }
+
+    /// The text to store with the thing: JSON of about 250 bytes, more with long names.
+    pub fn tag(&self) -> String {
+        self.marker.text()
+    }
+
+    /// The primary that it belongs to, which may be gone.
+    pub fn owner(&self) -> Key {
+        self.marker.owner.place.key()
+    }
+
+    /// A client, say for reading credentials.
+    pub fn client(&self) -> &kube::Client {
+        &self.client
+    }
+}
+
+/// An external thing that exists.
+#[derive(Debug, Clone)]
+pub struct Found<S> {
+    state: S,
+    id: Option<String>,
+    tag: Option<String>,
+}
+
+impl<S> Found<S> {
+    /// A thing without a tag, which is therefore a stranger's.
+    pub fn new(state: S) -> Self {
+        Self { state, id: None, tag: None }
+    }
+
+    /// Sets the tag that is stored with it.
+    #[must_use]
+    pub fn tag(self, tag: impl Into<Option<String>>) -> Self {
+        Self { tag: tag.into(), ..self }
+    }
+
+    /// Sets the id that the other side picked. It is recorded on the primary.
+    #[must_use]
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
+    }
+}
+
+impl<S: Serialize> Found<S> {
+    fn erased(self) -> anyhow::Result<Found<Value>> {
+        Ok(Found { state: serde_json::to_value(self.state)?, id: self.id, tag: self.tag })
+    }
+}
+
+pub(crate) type AnySpec = Box<dyn Any + Send + Sync>;
+
+pub(crate) struct ExternalNode {
+    /// Each thing's name and spec.
+    desired: Hook<Vec<(String, AnySpec)>>,
+    system: Arc<dyn System>,
+    pub poll: Option<Duration>,
+    pub lister: Option<Lister>,
+}
+
+impl ExternalNode {
+    pub fn new<E: External>(external: Arc<E>, desired: Hook<Vec<(String, AnySpec)>>) -> Self {
+        Self { desired, system: external, poll: None, lister: None }
+    }
+
+    pub fn external<E: External>(&self) -> Option<Arc<E>> {
+        (self.system.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+}
+
+type Call<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
+
+/// An [`External`] without its types, and with its panics caught.
+trait System: Any + Send + Sync {
+    fn find<'a>(&'a self, claim: &'a Claim) -> Call<'a, Option<Found<Value>>>;
+    fn make<'a>(&'a self, claim: &'a Claim, spec: &'a AnySpec) -> Call<'a, Found<Value>>;
+    fn is_outdated<'a>(&'a self, spec: &'a AnySpec, state: &'a Value) -> Call<'a, bool>;
+    fn change<'a>(&'a self, claim: &'a Claim, spec: &'a AnySpec, state: Value) -> Call<'a, Value>;
+    fn mark<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()>;
+    fn remove<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()>;
+}
+
+fn spec_of<E: External>(spec: &AnySpec) -> anyhow::Result<&E::Spec> {
+    spec.downcast_ref().ok_or_else(|| anyhow::anyhow!("the spec is of another node"))
+}
+
+impl<E: External> System for E {
+    fn find<'a>(&'a self, claim: &'a Claim) -> Call<'a, Option<Found<Value>>> {
+        Box::pin(guarded_async(async { self.observe(claim).await?.map(Found::erased).transpose() }))
+    }
+
+    fn make<'a>(&'a self, claim: &'a Claim, spec: &'a AnySpec) -> Call<'a, Found<Value>> {
+        Box::pin(guarded_async(async { self.create(claim, spec_of::<E>(spec)?).await?.erased() }))
+    }
+
+    fn is_outdated<'a>(&'a self, spec: &'a AnySpec, state: &'a Value) -> Call<'a, bool> {
+        Box::pin(guarded_async(async {
+            Ok(self.differs(spec_of::<E>(spec)?, &serde_json::from_value(state.clone())?))
+        }))
+    }
+
+    fn change<'a>(&'a self, claim: &'a Claim, spec: &'a AnySpec, state: Value) -> Call<'a, Value> {
+        Box::pin(guarded_async(async {
+            let state = self.update(claim, spec_of::<E>(spec)?, &serde_json::from_value(state)?).await?;
+            Ok(serde_json::to_value(state)?)
+        }))
+    }
+
+    fn mark<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()> {
+        Box::pin(guarded_async(async { self.retag(claim).await }))
+    }
+
+    fn remove<'a>(&'a self, claim: &'a Claim) -> Call<'a, ()> {
+        Box::pin(guarded_async(async { self.delete(claim).await }))
+    }
+}

@@ -1,0 +1,150 @@
+//! Errors that say when to try again, and the calls that turn an author's panic into one.
+
+use std::{any::Any, fmt, panic::AssertUnwindSafe, time::Duration};
+
+use futures::FutureExt;
+
+/// Marks an error so that it is not retried with the usual backoff.
+///
+/// ```
+/// # use reconcilia::Retry;
+/// fn port(text: &str) -> anyhow::Result<u16> {
+///     text.parse().map_err(Retry::never)
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Retry {
+    when: When,
+    error: anyhow::Error,
+}
+
+impl Retry {
+    /// A permanent error. The primary is `Stalled`, and is not tried again until something triggers it.
+    pub fn never(error: impl Into<anyhow::Error>) -> anyhow::Error {
+        Self { when: When::Never, error: error.into() }.into()
+    }
+
+    /// An error that is tried again after `delay`.
+    pub fn after(delay: Duration, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        Self { when: When::After(delay), error: error.into() }.into()
+    }
+
+    /// What we knew was out of date. That is nobody's fault, so the work starts over and nothing is reported.
+    pub(crate) fn stale(what: impl fmt::Display) -> anyhow::Error {
+        Self { when: When::Stale, error: anyhow::anyhow!("{what}") }.into()
+    }
+}
+
+impl fmt::Display for Retry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.error)
+    }
+}
+
+impl std::error::Error for Retry {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
+
+/// When to try again. Of several errors, the least decides.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum When {
+    Stale,
+    Backoff,
+    After(Duration),
+    Never,
+}
+
+/// An error, reduced to what is reported and when to try again.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Failure {
+    pub message: String,
+    pub when: When,
+}
+
+impl Failure {
+    pub fn of(error: &anyhow::Error) -> Self {
+        let marked = error.chain().find_map(|cause| cause.downcast_ref::<Retry>());
+        Self { message: format!("{error:#}"), when: marked.map_or(When::Backoff, |retry| retry.when) }
+    }
+
+    /// All of `failures` as one, or `None` if there are none.
+    pub fn join(failures: impl IntoIterator<Item = Self>) -> Option<Self> {
+        failures.into_iter().reduce(|mut all, next| {
+            all.message.push_str("; ");
+            all.message.push_str(&next.message);
+            all.when = all.when.min(next.when);
+            all
+        })
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::of(&error)
+    }
+}
+
+/// Calls the author's code, and turns its panic into an error.
+pub(crate) fn guarded<T>(call: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| Err(panicked(&*panic)))
+}
+
+/// Awaits the author's code, and turns its panic into an error.
+pub(crate) async fn guarded_async<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    AssertUnwindSafe(call).catch_unwind().await.unwrap_or_else(|panic| Err(panicked(&*panic)))
+}
+
+fn panicked(panic: &(dyn Any + Send)) -> anyhow::Error {
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    anyhow::anyhow!("panicked: {}", text.unwrap_or("no message"))
+}
+
+/// A delay that doubles with each attempt.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Backoff {
+    pub first: Duration,
+    pub most: Duration,
+}
+
+impl Backoff {
+    /// The wait after `failures` failures in a row, up to a fifth shorter so that retries spread out.
+    pub fn after(self, failures: u32) -> Duration {
+        let full = self.first.saturating_mul(1 << failures.saturating_sub(1).min(30)).min(self.most);
+        full.saturating_sub(jitter(full / 5))
+    }
+}
+
+/// A random duration of at most `most`.
+pub(crate) fn jitter(most: Duration) -> Duration {
+    Duration::from_micros(fastrand::u64(..=u64::try_from(most.as_micros()).unwrap_or(u64::MAX)))
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn a_mark_survives_added_context() {
+        let failure = Failure::of(&Retry::never(anyhow!("root").context("middle")).context("outer"));
+        assert_eq!(failure, Failure { message: "outer: middle: root".into(), when: When::Never });
+    }
+
+    #[test]
+    fn errors_together_are_permanent_only_if_each_is() {
+        let when = |errors: [anyhow::Error; 2]| Failure::join(errors.map(Failure::from)).unwrap().when;
+        assert_eq!(when([Retry::never(anyhow!("a")), anyhow!("b")]), When::Backoff);
+        assert_eq!(when([Retry::never(anyhow!("a")), Retry::never(anyhow!("b"))]), When::Never);
+    }
+
+    #[test]
+    fn backoff_doubles_up_to_its_bound() {
+        let backoff = Backoff { first: Duration::from_millis(50), most: Duration::from_secs(300) };
+        for (failures, millis) in [(1, 50), (2, 100), (5, 800), (14, 300_000), (u32::MAX, 300_000)] {
+            assert!((millis * 4 / 5..=millis).contains(&backoff.after(failures).as_millis()), "{failures}");
+        }
+    }
+}

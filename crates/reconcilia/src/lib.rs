@@ -1,0 +1,71 @@
+//! Kubernetes operators that never leave an orphan or touch what is not their own.
+//!
+//! Implement [`Reconciler`], declare the dependents in its [`Workflow`], and hand it to an [`Operator`]. The
+//! watches, the finalizer, ownership, drift repair, readiness, conditions and RBAC follow from that declaration.
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+//! use reconcilia::prelude::*;
+//!
+//! struct Greeter;
+//!
+//! impl Reconciler for Greeter {
+//!     type Primary = Namespace;
+//!
+//!     fn dependents(&self, flow: &Workflow<Self>) {
+//!         flow.one("greeting", |namespace| ConfigMap {
+//!             metadata: meta(&namespace.name_any(), "greeting"),
+//!             data: Some([("text".into(), "hello".into())].into()),
+//!             ..ConfigMap::default()
+//!         });
+//!     }
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> std::process::ExitCode {
+//!     Operator::new("greeter").reconcile(Greeter).main().await
+//! }
+//! ```
+
+// The layers, top to bottom. Imports point down.
+mod operator;
+
+mod controller;
+
+mod dependent;
+
+mod ownership;
+
+mod cache;
+
+mod api;
+
+mod failure;
+mod json;
+mod metrics;
+
+pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json};
+
+pub use self::{
+    api::{Key, Kind, KubeObject},
+    cache::{Reader, Watch},
+    controller::{
+        Cleanup, Context, Daemon, Declared, Gone, Handler, Node, Outcome, Period, Reconciler, Section, Setup, Timer,
+        Trigger, Workflow, sort,
+    },
+    dependent::{Check, Claim, External, Found, ListExternal, NodeState, Report, from_yaml, meta},
+    failure::Retry,
+    operator::{Error, Operator, Options},
+};
+
+/// What most operators need: `use reconcilia::prelude::*`.
+pub mod prelude {
+    pub use kube::{CustomResource, ResourceExt as _, core::ObjectMeta};
+    pub use schemars::JsonSchema;
+    pub use serde::{Deserialize, Serialize};
+
+    pub use crate::{
+        Check, Cleanup, Context, Daemon, Gone, Key, Node, Operator, Outcome, Period, Reconciler, Retry, Setup, Trigger,
+        Watch, Workflow, meta,
+    };
+}

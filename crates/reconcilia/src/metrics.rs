@@ -1,0 +1,79 @@
+//! The instruments that every layer counts on. Names follow controller-runtime's where it has one.
+
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
+    registry::{Metric, Registry},
+};
+
+/// No label may take a value per object.
+type Labels<const N: usize> = [(&'static str, String); N];
+type Counters<const N: usize> = Family<Labels<N>, Counter>;
+type Gauges<const N: usize> = Family<Labels<N>, Gauge>;
+type Timings = Family<Labels<1>, Histogram, fn() -> Histogram>;
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    pub requests: Counters<2>,
+    pub passes: Counters<2>,
+    pub errors: Counters<1>,
+    pub terminal_errors: Counters<1>,
+    pub pass_time: Timings,
+    pub active_workers: Gauges<1>,
+    pub max_workers: Gauges<1>,
+    pub queue_depth: Gauges<1>,
+    pub queue_adds: Counters<1>,
+    pub queue_retries: Counters<1>,
+    pub queue_time: Timings,
+    pub work_time: Timings,
+    pub leader: Gauges<1>,
+    pub nodes: Counters<3>,
+    pub swept: Counters<1>,
+    pub ticks: Counters<3>,
+    pub cached: Gauges<1>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, metric: M, name: &str, help: &str) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let timings = || -> Timings {
+            Family::new_with_constructor(|| Histogram::new([0.001, 0.005, 0.025, 0.1, 0.25, 1., 2.5, 10., 30., 120.]))
+        };
+        let mut registry = Registry::default();
+        let r = &mut registry;
+        Self {
+            requests: add(r, Family::default(), "rest_client_requests", "Requests to the API server"),
+            passes: add(r, Family::default(), "controller_runtime_reconcile", "Passes, by result"),
+            errors: add(r, Family::default(), "controller_runtime_reconcile_errors", "Failed passes"),
+            terminal_errors: add(
+                r,
+                Family::default(),
+                "controller_runtime_terminal_reconcile_errors",
+                "Stalled passes",
+            ),
+            pass_time: add(r, timings(), "controller_runtime_reconcile_time_seconds", "Length of a pass"),
+            active_workers: add(r, Family::default(), "controller_runtime_active_workers", "Lanes at work"),
+            max_workers: add(r, Family::default(), "controller_runtime_max_concurrent_reconciles", "Bound on lanes"),
+            queue_depth: add(r, Family::default(), "workqueue_depth", "Lanes that wait for a worker"),
+            queue_adds: add(r, Family::default(), "workqueue_adds", "Lanes put in the queue"),
+            queue_retries: add(r, Family::default(), "workqueue_retries", "Retries after a failure"),
+            queue_time: add(r, timings(), "workqueue_queue_duration_seconds", "Wait for a worker"),
+            work_time: add(r, timings(), "workqueue_work_duration_seconds", "Time on a worker"),
+            leader: add(r, Family::default(), "leader_election_master_status", "1 while this replica leads"),
+            nodes: add(r, Family::default(), "reconcilia_nodes", "Node outcomes, by state"),
+            swept: add(r, Family::default(), "reconcilia_swept", "Orphans that the sweep removed"),
+            ticks: add(r, Family::default(), "reconcilia_timer_ticks", "Timer ticks, by result"),
+            cached: add(r, Family::default(), "reconcilia_cache_objects", "Objects in the caches"),
+            registry,
+        }
+    }
+
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        // Writing to a String cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        text
+    }
+}

@@ -1,0 +1,216 @@
+//! Reads a file of objects as kubectl does, and remembers the line of each field.
+
+use std::{fmt, io::Read, path::Path};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+use serde_saphyr::Spanned;
+
+pub(in crate::operator) struct Document {
+    pub value: Value,
+    file: String,
+    lines: Lines,
+}
+
+impl Document {
+    /// `file:line` of a field such as `spec.targets[0]`, or of as much of it as there is.
+    pub fn place(&self, field: &str) -> String {
+        let mut lines = &self.lines;
+        for step in field.split(['.', '[', ']']).filter(|step| !step.is_empty()) {
+            let Some(inner) = lines.get(step) else { break };
+            lines = inner;
+        }
+        format!("{}:{}", self.file, lines.line)
+    }
+}
+
+pub(in crate::operator) fn read_documents(path: &Path) -> anyhow::Result<Vec<Document>> {
+    let (file, mut bytes) =
+        (if path == "-" { "standard input".into() } else { path.display().to_string() }, Vec::new());
+    let read = if path == "-" {
+        std::io::stdin().read_to_end(&mut bytes)
+    } else {
+        std::fs::File::open(path).and_then(|mut open| open.read_to_end(&mut bytes))
+    };
+    read.with_context(|| format!("cannot read {file}"))?;
+    parse(&file, &decode(&file, &bytes)?)
+}
+
+/// PowerShell's redirection writes UTF-16.
+fn decode(file: &str, bytes: &[u8]) -> anyhow::Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| anyhow!("{file} is not valid UTF-16"))
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(str::to_owned).map_err(|error| {
+            let line = rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
+            anyhow!("{file}:{line}: this is not UTF-8; save the file as UTF-8")
+        }),
+    }
+}
+
+fn parse(file: &str, text: &str) -> anyhow::Result<Vec<Document>> {
+    let parsed = match text.trim_start().starts_with('{').then(|| json(file, text)) {
+        Some(Ok(parsed)) => parsed,
+        Some(Err(error)) => yaml(file, text).map_err(|_| error)?,
+        None => yaml(file, text)?,
+    };
+    let mut documents = Vec::new();
+    parsed
+        .into_iter()
+        .try_for_each(|(value, lines)| unwrap_lists(Document { value, file: file.into(), lines }, &mut documents))?;
+    Ok(documents)
+}
+
+/// One or more JSON values, back to back.
+fn json(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
+    let (mut stream, mut parsed, mut start) =
+        (serde_json::Deserializer::from_str(text).into_iter::<Value>(), Vec::new(), 0);
+    while let Some(value) = stream.next() {
+        let value = value.map_err(|error| anyhow!("{file}:{}: {error}", error.line()))?;
+        let padded = "\n".repeat(text[..start].matches('\n').count()) + &text[start..stream.byte_offset()];
+        parsed.push((value, lines_of(&padded).into_iter().next().unwrap_or_default()));
+        start = stream.byte_offset();
+    }
+    Ok(parsed)
+}
+
+fn yaml(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
+    // The parser's own message quotes the file, which may hold a Secret.
+    let values: Vec<Value> = serde_saphyr::from_multiple(text).map_err(|error| {
+        anyhow!("{file}:{}: {}", error.location().map_or(1, |place| place.line()), error.without_snippet())
+    })?;
+    Ok(values.into_iter().zip(lines_of(text).into_iter().chain(std::iter::repeat_with(Lines::default))).collect())
+}
+
+fn unwrap_lists(mut document: Document, all: &mut Vec<Document>) -> anyhow::Result<()> {
+    if document.value.is_null() {
+        return Ok(());
+    }
+    let Some(kind) = document.value["kind"].as_str() else {
+        bail!("{}: this is not an object with a kind", document.place(""))
+    };
+    if !(kind.ends_with("List") && document.value.get("items").is_some()) {
+        ensure!(document.value["apiVersion"].is_string(), "{}: this {kind} has no apiVersion", document.place(""));
+        all.push(document);
+        return Ok(());
+    }
+    for (position, value) in
+        document.value["items"].as_array_mut().map(std::mem::take).unwrap_or_default().into_iter().enumerate()
+    {
+        let lines =
+            document.lines.get("items").and_then(|items| items.get(&position.to_string())).cloned().unwrap_or_default();
+        unwrap_lists(Document { value, file: document.file.clone(), lines }, all)?;
+    }
+    Ok(())
+}
+
+/// Where a value starts, and where its fields or items do.
+#[derive(Clone, Default)]
+struct Lines {
+    line: u64,
+    inner: Inner,
+}
+
+#[derive(Clone, Default)]
+struct Inner(Vec<(String, Lines)>);
+
+impl Lines {
+    fn get(&self, step: &str) -> Option<&Self> {
+        self.inner.0.iter().find_map(|(name, lines)| (name == step).then_some(lines))
+    }
+}
+
+impl From<Spanned<Inner>> for Lines {
+    fn from(spanned: Spanned<Inner>) -> Self {
+        Self { line: spanned.referenced.line(), inner: spanned.value }
+    }
+}
+
+fn lines_of(text: &str) -> Vec<Lines> {
+    serde_saphyr::from_multiple::<Spanned<Inner>>(text).unwrap_or_default().into_iter().map(Lines::from).collect()
+}
+
+impl<'de> Deserialize<'de> for Inner {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self::default())
+    }
+}
+
+macro_rules! scalars {
+    ($($visit:ident($($type:ty)?))*) => { $(fn $visit<E>(self, $(_: $type)?) -> Result<Self, E> { Ok(self) })* };
+}
+
+impl<'de> Visitor<'de> for Inner {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    scalars! { visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64) visit_str(&str) visit_unit() visit_none() }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(item) = items.next_element::<Spanned<Self>>()? {
+            self.0.push((self.0.len().to_string(), item.into()));
+        }
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = fields.next_entry::<String, Spanned<Self>>()? {
+            self.0.push((name, value.into()));
+        }
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(bytes: &[u8]) -> anyhow::Result<Vec<(String, String)>> {
+        let documents = parse("f", &decode("f", bytes)?)?;
+        Ok(documents.iter().map(|document| (document.value["kind"].to_string(), document.place("spec.a[1]"))).collect())
+    }
+
+    #[test]
+    fn every_form_gives_the_same_objects_with_their_lines() {
+        let yaml =
+            "# note\n---\nkind: A\napiVersion: v1\n---\n---\napiVersion: v1\nkind: B\nspec:\n  a:\n  - x\n  - y\n";
+        let list =
+            "kind: List\nitems:\n- {kind: A, apiVersion: v1}\n- kind: B\n  apiVersion: v1\n  spec: {a: [x, y]}\n";
+        let json = "{\"kind\": \"A\", \"apiVersion\": \"v1\"}\n{\"kind\": \"B\", \"apiVersion\": \"v1\",\n\t\"spec\": {\"a\": [1, 2]}}";
+        let windows = format!("\u{feff}{}", yaml.replace('\n', "\r\n"));
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let forms = [
+            (yaml.as_bytes(), 3, 12),
+            (windows.as_bytes(), 3, 12),
+            (&utf16, 3, 12),
+            (list.as_bytes(), 3, 6),
+            (json.as_bytes(), 1, 3),
+        ];
+        for (bytes, first, second) in forms {
+            let expected = [("\"A\"".to_owned(), format!("f:{first}")), ("\"B\"".to_owned(), format!("f:{second}"))];
+            assert_eq!(read(bytes).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn an_error_gives_the_line_and_does_not_quote_the_file() {
+        let cases: [(&[u8], &str); 4] = [
+            (b"kind: Secret\nstringData: {a: hunter2}\n  b: [\n", "f:3:"),
+            (b"{\"kind\": \"A\",\n\"b\": hunter2 }}", "f:2:"),
+            (b"kind: A\napiVersion: v1\n---\nname: hunter2\n", "f:4:"),
+            (b"kind: A\nname: caf\xe9\n", "f:2:"),
+        ];
+        for (bytes, place) in cases {
+            let error = read(bytes).unwrap_err().to_string();
+            assert!(error.starts_with(place) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

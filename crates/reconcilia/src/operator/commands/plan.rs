@@ -1,0 +1,150 @@
+//! `plan`: what the primaries in a file would create, change and delete, by server-side dry run.
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde_json::{Value, json};
+
+use super::{Session, documents::Document, say};
+use crate::{
+    api::{Answer, Key, Object, Write},
+    controller::Controller,
+    dependent::{NodeState, Planned},
+    json::{drop_nulls, map_at, merge_patch, remove_at},
+};
+
+impl Session {
+    pub async fn plan(&self, documents: Vec<Document>, namespace: Option<String>) -> anyhow::Result<()> {
+        let controllers = &self.runtime.controllers;
+        let (mut primaries, mut failures) = (0, 0);
+        for document in &documents {
+            let (kind, api_version) =
+                (&document.value["kind"], document.value["apiVersion"].as_str().unwrap_or_default());
+            let group = api_version.split_once('/').map_or("", |(group, _)| group);
+            let Some(controller) =
+                controllers.iter().find(|of| *kind == of.kind().name() && group == of.kind().group())
+            else {
+                eprintln!("{}: passing over {kind}, which this operator does not reconcile", document.place(""));
+                continue;
+            };
+            let ours = controller.kind().api_version();
+            ensure!(
+                api_version == ours,
+                "{}: this operator reads {ours}, not {api_version}",
+                document.place("apiVersion")
+            );
+            let primary =
+                foresee(controller, document, namespace.as_deref().unwrap_or(&self.default_namespace)).await?;
+            let (report, mut steps) = controller.plan(&primary).await.with_context(|| document.place(""))?;
+            say(format_args!("{} {}", controller.kind(), primary.key))?;
+            if steps.is_empty() && report.is_ready() {
+                say("  no changes")?;
+            }
+            steps.sort_by_key(|step| step.verb == "create");
+            steps.sort_by_cached_key(|step| (step.kind.as_ref().map(ToString::to_string), step.name.clone()));
+            steps.into_iter().try_for_each(show)?;
+            for (node, state) in
+                report.nodes().filter(|(_, state)| !matches!(state, NodeState::Ready | NodeState::Skipped(_)))
+            {
+                say(format_args!("  ! {node} {state}"))?;
+            }
+            primaries += 1;
+            failures += report.errors().count();
+        }
+        let kinds: Vec<_> = controllers.iter().map(|controller| controller.kind().name()).collect();
+        ensure!(primaries > 0, "the input holds no {}", kinds.join(" or "));
+        ensure!(failures == 0, "the plan is not complete, since a node failed");
+        Ok(())
+    }
+}
+
+/// The primary as the server would store it, with its defaults.
+async fn foresee(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
+    let (kind, api) = (controller.kind(), &controller.estate().caches.api);
+    let mut body = document.value.clone();
+    drop_nulls(&mut body);
+    remove_at(&mut body, "/status");
+    let metadata = map_at(&mut body, "metadata").take();
+    let name = metadata["name"]
+        .as_str()
+        .with_context(|| format!("{}: this {kind} has no name", document.place("metadata.name")))?;
+    let namespace = match &metadata["namespace"] {
+        Value::Null => namespace,
+        given => given
+            .as_str()
+            .with_context(|| format!("{}: the namespace must be a string", document.place("metadata.namespace")))?,
+    };
+    let key = Key::at(kind.is_namespaced().then_some(namespace), name);
+    body["metadata"] = json!({"name": name, "labels": metadata["labels"], "annotations": metadata["annotations"]});
+    drop_nulls(&mut body);
+
+    let patch = api.get(kind, &key).await.with_context(|| document.place("metadata"))?.map(|live| {
+        let mut live = live.value();
+        remove_at(&mut live, "/status");
+        // The file's content replaces the live one. Its labels and annotations are added.
+        live["metadata"] = json!({});
+        merge_patch(&live, &body).unwrap_or_default()
+    });
+    match api.write(kind, &key, "reconcilia-plan", patch.as_ref().map_or(Write::Create(&body), Write::Merge)).await {
+        Ok(Answer::Stored(primary)) if !primary.deleting => Ok(primary),
+        Ok(_) => bail!("{}: {kind} {key} is being deleted", document.place("")),
+        Err(error) => {
+            let object = Object::parse(&body.to_string()).ok().map(Arc::new);
+            let undecodable =
+                object.and_then(|object| controller.check_decodes(&object).err()).map(|error| error.field);
+            let message = error.to_string();
+            let unknown = message.split_once("unknown field \"").and_then(|(_, rest)| rest.split('"').next());
+            // The server quotes the whole object before it says what is wrong with a patch.
+            let cause = message.find("strict decoding error").map_or(&*message, |start| &message[start..]);
+            Err(anyhow!("{}: {cause}", document.place(unknown.or(undecodable.as_deref()).unwrap_or_default())))
+        }
+    }
+}
+
+fn show(Planned { verb, kind, name, mut before, mut after }: Planned) -> anyhow::Result<()> {
+    if kind.as_ref().is_some_and(|kind| kind.is_secret()) {
+        mask(&mut before, &mut after);
+    }
+    let (before, after) = (render(before)?, render(after)?);
+    let sign = match verb {
+        "create" => '+',
+        "change" => '~',
+        _ => '-',
+    };
+    say(format_args!("  {sign} {verb} {}{name}", kind.map(|kind| format!("{kind} ")).unwrap_or_default()))?;
+    let diff = similar::TextDiff::from_lines(&before, &after);
+    for (position, hunk) in diff.unified_diff().iter_hunks().enumerate() {
+        if position > 0 {
+            say("      …")?;
+        }
+        for change in hunk.iter_changes() {
+            say(format_args!("      {} {}", change.tag(), change.value().trim_end_matches('\n')))?;
+        }
+    }
+    Ok(())
+}
+
+fn mask(before: &mut Value, after: &mut Value) {
+    let old = before["data"].clone();
+    for (side, is_new) in [(before, false), (after, true)] {
+        for (name, value) in side.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
+            let changed = is_new && old.get(name).is_some_and(|old| old != value);
+            *value = json!(if changed { "(masked, changed)" } else { "(masked)" });
+        }
+    }
+}
+
+/// The object as YAML, without what the server and the runtime keep for themselves.
+fn render(mut object: Value) -> anyhow::Result<String> {
+    let Some(Value::Object(metadata)) = object.get_mut("metadata") else { return Ok(String::new()) };
+    metadata.retain(|name, _| matches!(&**name, "labels" | "annotations" | "finalizers"));
+    for map in metadata.values_mut().filter_map(Value::as_object_mut) {
+        map.retain(|name, _| !name.starts_with("reconcilia.dev/") && !name.ends_with("/last-applied-configuration"));
+    }
+    metadata.retain(|_, value| *value != json!({}));
+    let hidden = if metadata.is_empty() { "/metadata" } else { "" };
+    for pointer in ["/apiVersion", "/kind", "/status", hidden] {
+        remove_at(&mut object, pointer);
+    }
+    Ok(serde_saphyr::to_string(&object)?)
+}

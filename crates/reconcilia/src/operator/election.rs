@@ -1,0 +1,208 @@
+//! Leader election on a Lease.
+//!
+//! Every update depends on the resourceVersion that was read. Expiry is judged by how long this process has seen the
+//! Lease unchanged, on its own monotonic clock, so clocks need not agree.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
+use serde_json::{Value, json};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use super::Options;
+use crate::{
+    api::{Answer, Api, ApiError, Fence, Key, Kind, Object, Write, Writes},
+    cache::{Cache, Caches, Reach, Selector, Spec, Writer},
+    controller::Shared,
+    ownership::guard,
+};
+
+pub(super) struct Election {
+    caches: Caches,
+    cache: Arc<Cache>,
+    changed: Arc<Notify>,
+    key: Key,
+    identity: String,
+    duration: Duration,
+    /// The Lease as our last update left it.
+    held: Mutex<Option<Arc<Object>>>,
+    leading: Gauge,
+}
+
+pub(super) fn holder(lease: &Object) -> Option<String> {
+    lease.value()["spec"]["holderIdentity"].as_str().filter(|holder| !holder.is_empty()).map(str::to_owned)
+}
+
+pub(super) fn duration_of(lease: &Object) -> Duration {
+    Duration::from_secs(lease.value()["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0).min(i32::MAX as u64))
+}
+
+impl Election {
+    pub fn new(client: kube::Client, shared: &Shared, options: &Options) -> Self {
+        let name = options.installation(&shared.identity.operator);
+        let namespace = options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into());
+        let metrics = shared.caches.api.metrics.clone();
+        let leading = metrics.leader.get_or_create_owned(&[("name", name.clone())]);
+        let caches = Caches::new(Api::new(client, Fence::new(Writes::Allowed), metrics), options.watch_timeout);
+        let spec = Spec::new(&Kind::of::<Lease>(), Selector::default(), Reach::Namespaces([namespace.clone()].into()));
+        let cache = caches.cache(Spec { fields: format!("metadata.name={name}"), ..spec });
+        let changed = Arc::new(Notify::new());
+        let notify = changed.clone();
+        cache.listen(move |_| notify.notify_one());
+        caches.follow(None);
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| format!("pid-{}", std::process::id()));
+        let (key, identity) = (Key::new(&namespace, &name), format!("{host}_{:016x}", fastrand::u64(..)));
+        Self {
+            caches,
+            cache,
+            changed,
+            key,
+            identity,
+            duration: options.lease_duration,
+            held: Mutex::default(),
+            leading,
+        }
+    }
+
+    pub fn cache(&self) -> Arc<Cache> {
+        self.cache.clone()
+    }
+
+    fn retry_period(&self) -> Duration {
+        self.duration * 2 / 15
+    }
+
+    /// How long after the fence has closed work may go on winding down. The lease lasts a third beyond the fence.
+    pub fn margin(&self) -> Duration {
+        self.duration / 5
+    }
+
+    /// Ends once we hold the lease, with the fence open.
+    pub async fn acquire(&self, fence: &Fence) {
+        self.caches.until(|| self.cache.is_filled()).await;
+        let mut seen: Option<(u64, Instant)> = None;
+        let mut complaint = String::new();
+        loop {
+            let lease = self.cache.get(&self.key);
+            // A Lease that is deleted under its holder is waited out too, since the holder does not know yet.
+            if let Some(lease) = lease.as_ref().filter(|lease| seen.is_none_or(|(version, _)| version != lease.version))
+            {
+                let is_taken = holder(lease).is_some_and(|holder| holder != self.identity);
+                seen =
+                    Some((lease.version, Instant::now() + if is_taken { duration_of(lease) } else { Duration::ZERO }));
+            }
+            if let Some((_, expiry)) = seen.filter(|(_, expiry)| *expiry > Instant::now()) {
+                tokio::select! {
+                    () = self.changed.notified() => {}
+                    () = sleep_until(expiry) => {}
+                }
+                continue;
+            }
+            match timeout(self.duration / 2, self.claim(lease, fence)).await {
+                Ok(Ok(())) => break,
+                Ok(Err(error)) if error.is_outdated() => drop(self.read().await),
+                Ok(Err(error)) if error.to_string() != complaint => {
+                    complaint = error.to_string();
+                    tracing::warn!("{complaint}");
+                }
+                _ => {}
+            }
+            let _ = timeout(self.retry_period(), self.changed.notified()).await;
+        }
+        tracing::info!("leading, with the lease {}", self.key);
+        self.leading.set(1);
+    }
+
+    /// Renews the lease, and ends with the reason when it is no longer surely ours.
+    pub async fn keep(&self, fence: &Fence) -> String {
+        let renew = async {
+            loop {
+                sleep(self.retry_period()).await;
+                let lease = self.held.lock().clone();
+                let attempt = async {
+                    match self.claim(lease, fence).await {
+                        // The answer to our last renewal may have been lost.
+                        Err(error) if error.is_outdated() => self.reread().await,
+                        result => result.map(|()| true),
+                    }
+                };
+                match timeout(self.retry_period() * 2, attempt).await {
+                    Ok(Ok(true)) => {}
+                    Ok(Ok(false)) => return "it was deleted or taken",
+                    Ok(Err(error)) => tracing::warn!("{error}"),
+                    Err(_) => tracing::warn!("renewing the lease {} got no answer", self.key),
+                }
+            }
+        };
+        let why = tokio::select! {
+            biased;
+            _ = fence.closed() => "it could not be renewed in time",
+            why = renew => why,
+        };
+        self.leading.set(0);
+        format!("{}: {why}", self.key)
+    }
+
+    /// Hands the lease on, so that a standby need not wait for it to expire.
+    pub async fn release(&self) {
+        let release = async {
+            let lease = if self.reread().await? { self.held.lock().clone() } else { return Ok(()) };
+            self.write(lease, json!({"holderIdentity": null})).await
+        };
+        match timeout(self.duration / 3, release).await {
+            Ok(Ok(())) => tracing::info!("released the lease {}", self.key),
+            Ok(Err(error)) => tracing::warn!("{error}"),
+            Err(_) => tracing::warn!("releasing the lease {} got no answer", self.key),
+        }
+    }
+
+    async fn read(&self) -> Result<Option<Arc<Object>>, ApiError> {
+        self.caches.read(&self.cache.spec.kind, &self.key).await
+    }
+
+    /// Says whether the Lease still names us.
+    async fn reread(&self) -> Result<bool, ApiError> {
+        let lease = self.read().await?.filter(|lease| holder(lease).as_ref() == Some(&self.identity));
+        Ok(lease.map(|lease| *self.held.lock() = Some(lease)).is_some())
+    }
+
+    async fn claim(&self, lease: Option<Arc<Object>>, fence: &Fence) -> Result<(), ApiError> {
+        let (sent, now) = (Instant::now(), format!("{:.6}", jiff::Timestamp::now()));
+        let seconds = self.duration.as_millis().div_ceil(1000);
+        let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});
+        if lease.as_deref().and_then(holder).as_ref() != Some(&self.identity) {
+            let transitions = lease.as_ref().and_then(|lease| lease.value()["spec"]["leaseTransitions"].as_i64());
+            spec["leaseTransitions"] =
+                json!(transitions.map_or(0, |count| count.saturating_add(1) % i64::from(i32::MAX)));
+            spec["acquireTime"] = json!(now);
+        }
+        self.write(lease, spec).await?;
+        // Counted from the sending, since a standby may have seen the update at any time after that.
+        fence.set(Writes::Until(sent + self.duration * 2 / 3));
+        Ok(())
+    }
+
+    async fn write(&self, lease: Option<Arc<Object>>, spec: Value) -> Result<(), ApiError> {
+        let mut body = json!({"metadata": {"name": self.key.name()}, "spec": spec});
+        lease.iter().for_each(|lease| guard(&mut body, lease, &lease.meta()));
+        let write = if lease.is_some() { Write::Merge(&body) } else { Write::Create(&body) };
+        let writer = Writer { controller: 0, lane: self.key.clone() };
+        if let Answer::Stored(lease) =
+            self.caches.write(&self.cache.spec.kind, &self.key, "reconcilia", &writer, write).await?
+        {
+            *self.held.lock() = Some(lease);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Election {
+    fn drop(&mut self) {
+        self.caches.close();
+    }
+}

@@ -1,0 +1,103 @@
+//! The permissions that follow from what an operator declares.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{Event, Namespace};
+use serde_json::{Value, json};
+
+use super::{Operator, Options, crd};
+use crate::{api::Kind, cache::Watch, controller::Blueprint, dependent::Sort};
+
+/// `None` stands for the whole cluster.
+type Where = Option<BTreeSet<String>>;
+
+/// Verbs by namespace, group and resource.
+#[derive(Default)]
+struct Grants(BTreeMap<(Option<String>, String, String), BTreeSet<String>>);
+
+impl Grants {
+    fn add(&mut self, kind: &Kind, subresource: &str, verbs: &[impl AsRef<str>], place: &Where) {
+        let places = match place.as_ref().filter(|_| kind.is_namespaced()) {
+            Some(namespaces) => namespaces.iter().cloned().map(Some).collect(),
+            None => vec![None],
+        };
+        for place in places {
+            let granted = self.0.entry((place, kind.group().into(), format!("{}{subresource}", kind.plural())));
+            granted.or_default().extend(verbs.iter().map(|verb| verb.as_ref().to_owned()));
+        }
+    }
+
+    fn add_watch(&mut self, kind: &Kind, watch: &Watch, watched: &Where, fetches: bool) {
+        let place = if watch.namespaces().is_empty() { watched.clone() } else { Some(watch.namespaces().clone()) };
+        if !watch.is_remote() {
+            self.add(kind, "", &["list", "watch", "get"][..2 + usize::from(fetches)], &place);
+        }
+    }
+
+    fn add_reconciler(&mut self, operator: &Operator, blueprint: &Blueprint, options: &Options, watched: &Where) {
+        let kind = &blueprint.kind;
+        self.add(
+            kind,
+            "",
+            &["get", "list", "watch", "patch"][..3 + usize::from(blueprint.releases_finalizers())],
+            watched,
+        );
+        if !operator.observer {
+            let home = if kind.is_namespaced() { watched.clone() } else { Some(["default".into()].into()) };
+            self.add(&Kind::of::<Event>(), "", &["create"], &home);
+            if operator.crds.iter().any(|own| crd::qualified(own) == kind.qualified()) {
+                self.add(kind, "/status", &["patch"], watched);
+            }
+        }
+        let reach =
+            watched.as_ref().zip(options.targets(operator.local_dependents)).map(|(homes, targets)| homes | &targets);
+        for node in &blueprint.declared.nodes {
+            match &node.sort {
+                Sort::Managed(managed) => {
+                    let verbs = ["get", "list", "watch", "create", "patch", "delete"];
+                    self.add(&managed.kind, "", &verbs[..6 - usize::from(node.retain)], &reach);
+                }
+                Sort::Observed(observed) => {
+                    self.add_watch(&observed.kind, &observed.watch, watched, observed.watch.is_metadata_only())
+                }
+                Sort::External(_) => {}
+            }
+        }
+        for former in &blueprint.declared.former {
+            self.add(former, "", &["get", "list", "watch", "patch", "delete"], &reach);
+        }
+        for (kind, watch) in blueprint.sources() {
+            self.add_watch(kind, watch, watched, false);
+        }
+    }
+}
+
+/// The rules by namespace, for an operator that is installed in `home`. `None` is the ClusterRole.
+pub(super) fn rules(operator: &Operator, options: &Options, home: &str) -> BTreeMap<Option<String>, Vec<Value>> {
+    let watched = options.watched().filter(|_| operator.namespaces.is_none());
+    let mut grants = Grants::default();
+    for blueprint in &operator.blueprints {
+        grants.add_reconciler(operator, blueprint, options, &watched);
+    }
+    for (kind, verbs) in &operator.permits {
+        grants.add(kind, "", verbs, &watched);
+    }
+    if options.namespace_selector.is_some() {
+        grants.add(&Kind::of::<Namespace>(), "", &["list", "watch"], &None);
+    }
+    let mut rules = BTreeMap::<_, Vec<Value>>::new();
+    for ((place, group, resource), verbs) in grants.0 {
+        rules.entry(place).or_default().push(json!({"apiGroups": [group], "resources": [resource], "verbs": verbs}));
+    }
+    for rule in &operator.rules {
+        rules.entry(None).or_default().push(json!(rule));
+    }
+    if !operator.observer {
+        let create = json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create"]});
+        let mut own = create.clone();
+        own["verbs"] = json!(["get", "list", "patch", "watch"]);
+        own["resourceNames"] = json!([options.installation(&operator.name)]);
+        rules.entry(Some(home.into())).or_default().extend([create, own]);
+    }
+    rules
+}

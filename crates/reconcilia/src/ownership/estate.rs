@@ -1,0 +1,136 @@
+//! All that the primaries of one kind own, as the caches show it.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{Hold, Identity, Marker, OWNER_UID, Reading};
+use crate::{
+    api::{Answer, ApiError, Key, Kind, Meta, Object, Query, Write},
+    cache::{Cache, Caches, Content, Reach, Selector, Spec, Writer},
+};
+
+/// An object whose marker names a primary of ours.
+#[derive(Debug, Clone)]
+pub(crate) struct Owned {
+    pub kind: Kind,
+    pub object: Arc<Object>,
+    pub marker: Marker,
+}
+
+pub(crate) struct Estate {
+    pub caches: Arc<Caches>,
+    pub identity: Identity,
+    pub hold: Hold,
+    /// The primaries' kind.
+    pub kind: Kind,
+    pub controller: usize,
+    /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.
+    pub targets: Option<BTreeSet<String>>,
+    /// A cache per kind of dependent, with its index by owner.
+    holdings: Vec<(Arc<Cache>, usize)>,
+}
+
+impl Estate {
+    pub fn new(
+        caches: Arc<Caches>,
+        identity: Identity,
+        hold: Hold,
+        (controller, kind): (usize, Kind),
+        targets: Option<BTreeSet<String>>,
+    ) -> Self {
+        Self { caches, identity, hold, kind, controller, targets, holdings: Vec::new() }
+    }
+
+    /// Watches our objects of `kind`.
+    pub fn watch(&mut self, kind: &Kind) {
+        if self.cache(kind).is_some() {
+            return;
+        }
+        let reach = self.targets.clone().map_or(Reach::Cluster, Reach::WatchedAnd);
+        let spec = Spec::new(kind, self.identity.dependents(), reach);
+        let cache = self.caches.cache(Spec { content: Content::ObjectAndManagedFields, ..spec });
+        let (operator, primaries, kind) = (self.identity.operator.clone(), self.kind.clone(), kind.clone());
+        let index = cache.add_index(Arc::new(move |object| {
+            let marker = ours(&operator, &primaries, Marker::read(&kind, &object.key, &object.meta()));
+            Vec::from_iter(marker.map(|marker| marker.owner.place.key().to_string()))
+        }));
+        self.holdings.push((cache, index));
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = &Arc<Cache>> {
+        self.holdings.iter().map(|(cache, _)| cache)
+    }
+
+    pub fn cache(&self, kind: &Kind) -> Option<&Arc<Cache>> {
+        self.holdings().find(|cache| cache.spec.kind == *kind)
+    }
+
+    /// The marker, if this operator wrote it for a primary of this kind.
+    pub fn marker(&self, reading: Reading) -> Option<Marker> {
+        ours(&self.identity.operator, &self.kind, reading)
+    }
+
+    pub fn owned(&self, kind: &Kind, object: Arc<Object>) -> Option<Owned> {
+        let marker = self.marker(Marker::read(kind, &object.key, &object.meta()))?;
+        Some(Owned { kind: kind.clone(), object, marker })
+    }
+
+    /// What is marked for a primary of this name, whatever its uid.
+    pub fn owned_by(&self, owner: &Key) -> Vec<Owned> {
+        let owner = owner.to_string();
+        let of = |(cache, index): &(Arc<Cache>, usize)| -> Vec<_> {
+            cache
+                .indexed(*index, &owner)
+                .into_iter()
+                .filter_map(|object| self.owned(&cache.spec.kind, object))
+                .collect()
+        };
+        self.holdings.iter().flat_map(of).collect()
+    }
+
+    /// Every primary that something is marked for.
+    pub fn owners(&self) -> BTreeSet<Key> {
+        let owners = self.holdings.iter().flat_map(|(cache, index)| cache.index_values(*index));
+        owners.map(|owner| Key::parse(&owner)).collect()
+    }
+
+    /// Asks the server what is marked for a primary, for where no cache of ours would show it.
+    pub async fn search(&self, kind: &Kind, owner: &Key, uid: &str) -> Result<Vec<Owned>, ApiError> {
+        let namespaces: BTreeSet<Option<&str>> = match &self.targets {
+            Some(targets) if kind.is_namespaced() => {
+                targets.iter().map(String::as_str).chain(owner.namespace()).map(Some).collect()
+            }
+            _ => BTreeSet::from([None]),
+        };
+        let mut found = Vec::new();
+        for namespace in namespaces {
+            let query = Query { labels: Selector::equal(OWNER_UID, uid).to_string(), ..Query::new(kind, namespace) };
+            let objects = self.caches.api.list_all(&query).await?;
+            found.extend(objects.into_iter().filter_map(|object| self.owned(kind, object)));
+        }
+        found.retain(|owned| owned.marker.owner.uid == uid && owned.marker.owner.place.key() == *owner);
+        Ok(found)
+    }
+
+    pub fn writer(&self, lane: &Key) -> Writer {
+        Writer { controller: self.controller, lane: lane.clone() }
+    }
+
+    /// Writes to a dependent of `owner`.
+    pub async fn write(&self, owner: &Key, kind: &Kind, key: &Key, write: Write<'_>) -> Result<Answer, ApiError> {
+        self.caches.write(kind, key, &self.identity.manager(), &self.writer(owner), write).await
+    }
+}
+
+fn ours(operator: &str, primaries: &Kind, reading: Reading) -> Option<Marker> {
+    match reading {
+        Reading::Marked(marker) if marker.operator == operator && marker.owner.place.is_a(primaries) => Some(*marker),
+        _ => None,
+    }
+}
+
+/// Makes a write depend on the very state that it was computed from.
+pub(crate) fn guard(body: &mut serde_json::Value, object: &Object, meta: &Meta) {
+    let metadata = crate::json::map_at(body, "metadata");
+    metadata["uid"] = (*object.uid).into();
+    metadata["resourceVersion"] = meta.resource_version.as_str().into();
+}

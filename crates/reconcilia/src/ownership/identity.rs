@@ -1,0 +1,62 @@
+//! The names under which an operator writes. Clusters store them, so none may change.
+
+use crate::{cache::Selector, json::digest};
+
+pub(crate) const MANAGED_BY: &str = "reconcilia.dev/managed-by";
+pub(crate) const OWNER_UID: &str = "reconcilia.dev/owner-uid";
+pub(crate) const MARKER: &str = "reconcilia.dev/marker";
+pub(crate) const ON_DELETE: &str = "reconcilia.dev/on-delete";
+
+/// Both names are DNS labels.
+#[derive(Debug, Clone)]
+pub(crate) struct Identity {
+    pub operator: String,
+    pub instance: String,
+}
+
+impl Identity {
+    /// The value of the label that dependents are watched by.
+    pub fn label(&self) -> String {
+        let full = format!("{}.{}", self.operator, self.instance);
+        if full.len() <= 63 { full } else { format!("{}_{}", &full[..30], digest(full.as_bytes())) }
+    }
+
+    pub fn dependents(&self) -> Selector {
+        Selector::equal(MANAGED_BY, &self.label())
+    }
+
+    pub fn held_primaries(&self) -> Selector {
+        Selector::equal(&self.key("holder"), &self.instance)
+    }
+
+    pub fn finalizer(&self) -> String {
+        format!("reconcilia.dev/{}", self.operator)
+    }
+
+    /// A label or annotation on primaries, of which each operator has its own.
+    pub fn key(&self, purpose: &str) -> String {
+        format!("{purpose}.reconcilia.dev/{}", self.operator)
+    }
+
+    /// The field manager for dependents. An apply removes what it no longer names, so other writes use other names.
+    pub fn manager(&self) -> String {
+        format!("reconcilia/{}", self.operator)
+    }
+
+    pub fn manager_for(&self, purpose: &str) -> String {
+        format!("reconcilia/{}/{purpose}", self.operator)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_names_give_distinct_valid_labels() {
+        let identity = |instance: &str| Identity { operator: "o".repeat(63), instance: instance.into() };
+        assert_ne!(identity("a").label(), identity("b").label());
+        assert!(identity("a").dependents().to_string().parse::<Selector>().is_ok());
+        assert!(identity("a").held_primaries().to_string().parse::<Selector>().is_ok());
+    }
+}

@@ -1,0 +1,218 @@
+//! The marker: the annotation that says whose an object is. docs/ownership.md gives the format.
+
+use std::fmt;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    Identity,
+    identity::{MANAGED_BY, MARKER, OWNER_UID},
+};
+use crate::{
+    api::{Key, Kind, Meta},
+    json::map_at,
+};
+
+const VERSION: u64 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Marker {
+    version: u64,
+    pub operator: String,
+    pub owner: Owner,
+    pub node: String,
+    pub retain: bool,
+    /// Other controllers copy annotations. A marker that describes another object is such a copy.
+    pub object: Place,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Owner {
+    #[serde(flatten)]
+    pub place: Place,
+    pub uid: String,
+}
+
+/// An object's identity, without an API version.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub group: String,
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Place {
+    pub fn new(kind: &Kind, key: &Key) -> Self {
+        let namespace = key.namespace().unwrap_or_default().into();
+        Self { group: kind.group().into(), kind: kind.name().into(), namespace, name: key.name().into() }
+    }
+
+    pub fn key(&self) -> Key {
+        Key::at(Some(&*self.namespace).filter(|namespace| !namespace.is_empty()), &self.name)
+    }
+
+    pub fn is_a(&self, kind: &Kind) -> bool {
+        self.group == kind.group() && self.kind == kind.name() && self.namespace.is_empty() != kind.is_namespaced()
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.key())
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Reading {
+    /// There is no marker, or only a copy of another object's.
+    Unmarked,
+    /// Says what is wrong with it.
+    Unreadable(String),
+    Marked(Box<Marker>),
+}
+
+impl Marker {
+    pub fn new(identity: &Identity, owner: Owner, node: &str, retain: bool, object: Place) -> Self {
+        Self { version: VERSION, operator: identity.operator.clone(), owner, node: node.into(), retain, object }
+    }
+
+    pub fn retaining(self) -> Self {
+        Self { retain: true, ..self }
+    }
+
+    pub fn read(kind: &Kind, key: &Key, meta: &Meta) -> Reading {
+        match meta.annotation(MARKER).map_or(Reading::Unmarked, Self::parse) {
+            Reading::Marked(marker) if marker.object != Place::new(kind, key) => Reading::Unmarked,
+            reading => reading,
+        }
+    }
+
+    pub fn parse(text: &str) -> Reading {
+        match serde_json::from_str::<Self>(text) {
+            Ok(marker) if marker.version == VERSION && marker.is_sound() => Reading::Marked(Box::new(marker)),
+            _ => match serde_json::from_str::<Value>(text).ok().and_then(|marker| marker["version"].as_u64()) {
+                Some(later) if later > VERSION => {
+                    Reading::Unreadable(format!("has a marker of version {later}, and this release reads {VERSION}"))
+                }
+                _ => Reading::Unreadable("has a damaged marker".into()),
+            },
+        }
+    }
+
+    fn is_sound(&self) -> bool {
+        !self.owner.uid.is_empty() && self.owner.place.key().check().is_ok()
+    }
+
+    pub fn text(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// Whether Kubernetes allows an ownerReference, and the garbage collector may act on it.
+    pub fn wants_reference(&self) -> bool {
+        let owner = &self.owner.place.namespace;
+        !self.retain && (owner.is_empty() || *owner == self.object.namespace)
+    }
+
+    /// Whether a reference is to our owner or to an earlier object of its name.
+    pub fn is_owner(&self, reference: &OwnerReference) -> bool {
+        let group = reference.api_version.split_once('/').map_or("", |(group, _)| group);
+        let owner = &self.owner.place;
+        let reachable = owner.namespace.is_empty() || owner.namespace == self.object.namespace;
+        reachable && group == owner.group && reference.kind == owner.kind && reference.name == owner.name
+    }
+
+    /// The garbage collector takes the reference away when the owner is deleted with `--cascade=orphan`.
+    pub fn lost_reference(&self, meta: &Meta) -> bool {
+        self.wants_reference() && !meta.owner_references.iter().any(|reference| reference.uid == self.owner.uid)
+    }
+
+    /// `existing`, with our reference set or taken away.
+    pub fn references(&self, owner: &Kind, existing: &[OwnerReference]) -> Vec<OwnerReference> {
+        let mut ours = self.wants_reference().then(|| OwnerReference {
+            api_version: owner.api_version().into(),
+            kind: owner.name().into(),
+            name: self.owner.place.name.clone(),
+            uid: self.owner.uid.clone(),
+            controller: Some(true),
+            block_owner_deletion: None,
+        });
+        let keep =
+            |reference: &OwnerReference| if self.is_owner(reference) { ours.take() } else { Some(reference.clone()) };
+        let mut references: Vec<_> = existing.iter().filter_map(keep).collect();
+        references.extend(ours);
+        references
+    }
+
+    /// Whether the labels and the annotation are as [`stamp`](Self::stamp) writes them.
+    pub fn is_on(&self, identity: &Identity, meta: &Meta) -> bool {
+        meta.labels.get(MANAGED_BY) == Some(&identity.label())
+            && meta.labels.get(OWNER_UID) == Some(&self.owner.uid)
+            && meta.annotation(MARKER) == Some(&self.text())
+    }
+
+    /// Writes the labels and the annotation into an object or a merge patch.
+    pub fn stamp(&self, identity: &Identity, body: &mut Value) {
+        let metadata = map_at(body, "metadata");
+        let labels = map_at(metadata, "labels");
+        labels[MANAGED_BY] = json!(identity.label());
+        labels[OWNER_UID] = json!(self.owner.uid);
+        map_at(metadata, "annotations")[MARKER] = json!(self.text());
+    }
+
+    /// The merge patch that leaves no trace of this marker.
+    pub fn eraser(&self, meta: &Meta) -> Value {
+        let others: Vec<_> = meta.owner_references.iter().filter(|reference| !self.is_owner(reference)).collect();
+        json!({"metadata": {
+            "labels": {MANAGED_BY: null, OWNER_UID: null},
+            "annotations": {MARKER: null},
+            "ownerReferences": (!others.is_empty()).then_some(others),
+        }})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+
+    use super::*;
+
+    /// Clusters hold this text. It must read the same in every release.
+    const VERSION_1: &str = concat!(
+        r#"{"version":1,"operator":"mirror","#,
+        r#""owner":{"group":"examples.reconcilia.dev","kind":"Mirror","namespace":"home","name":"m","uid":"u-1"},"#,
+        r#""node":"copies","retain":false,"object":{"group":"","kind":"ConfigMap","namespace":"away","name":"c"}}"#
+    );
+
+    fn read(kind: Kind, namespace: &str, name: &str, text: &str) -> Reading {
+        let meta = Meta { annotations: [(MARKER.into(), text.into())].into(), ..Meta::default() };
+        Marker::read(&kind, &Key::new(namespace, name), &meta)
+    }
+
+    #[test]
+    fn version_1_is_read_and_written_as_documented() {
+        let Reading::Marked(marker) = read(Kind::of::<ConfigMap>(), "away", "c", VERSION_1) else { panic!() };
+        assert_eq!((marker.owner.place.key(), &*marker.owner.uid), (Key::new("home", "m"), "u-1"));
+        assert_eq!(marker.text(), VERSION_1);
+    }
+
+    #[test]
+    fn a_marker_on_another_object_is_a_copy() {
+        assert_eq!(read(Kind::of::<Secret>(), "away", "c", VERSION_1), Reading::Unmarked);
+        assert_eq!(read(Kind::of::<ConfigMap>(), "other", "c", VERSION_1), Reading::Unmarked);
+        assert_eq!(read(Kind::of::<ConfigMap>(), "away", "d", VERSION_1), Reading::Unmarked);
+    }
+
+    #[test]
+    fn a_later_or_damaged_marker_is_never_read_as_ours() {
+        let later = Marker::parse(&VERSION_1.replace(r#""version":1"#, r#""version":2"#));
+        assert!(matches!(later, Reading::Unreadable(why) if why.contains("version 2")));
+        let cut = (0..VERSION_1.len()).map(|end| VERSION_1[..end].to_owned());
+        let edits = [(r#""retain":false,"#, ""), ("u-1", ""), (r#""m""#, r#""../m""#), (r#":1,"#, ":0,")];
+        for text in cut.chain(edits.map(|(from, to)| VERSION_1.replace(from, to))) {
+            assert_eq!(Marker::parse(&text), Reading::Unreadable("has a damaged marker".into()), "{text}");
+        }
+    }
+}
