@@ -1,0 +1,103 @@
+//! Replays a scenario under faults, and checks that the operator comes through each time.
+
+mod plan;
+mod replay;
+mod scenario;
+mod snapshot;
+mod subject;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use self::{plan::Plan, replay::Replay, snapshot::Snapshot};
+pub use self::{
+    scenario::{Scenario, Stage},
+    subject::Subject,
+};
+use crate::Cluster;
+
+const SEED: &str = "RECONCILIA_TEST_SEED";
+
+/// Tries to make an operator leak, touch a stranger, keep a finalizer or go on writing.
+///
+/// It first runs the scenario twice without faults, to count the writes and to learn what each step leads to. Each
+/// replay, in namespaces of its own, must then reach the same objects after each step, send no write after a restart,
+/// leave the strangers as they were, and leave nothing once the primaries are deleted.
+///
+/// A failure names the fault and a seed. With `RECONCILIA_TEST_SEED` set to that, only this replay runs.
+pub struct Checker<'a> {
+    cluster: &'a Cluster,
+    subject: Subject,
+    scenario: Scenario,
+    patience: Duration,
+    parallel: usize,
+}
+
+/// What a check went through.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The writes of a run without faults.
+    pub writes: usize,
+    /// The replays with faults.
+    pub replays: usize,
+    /// The times that the operator was killed at a write.
+    pub crashes: usize,
+}
+
+impl<'a> Checker<'a> {
+    /// The scenario's CRDs must be installed.
+    pub fn new(cluster: &'a Cluster, subject: Subject, scenario: Scenario) -> Self {
+        Self { cluster, subject, scenario, patience: crate::wait::PATIENCE, parallel: 4 }
+    }
+
+    /// How long one step may take to converge. The default is a minute.
+    #[must_use]
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// How many replays run at once. The default is 4.
+    #[must_use]
+    pub fn parallel(self, replays: usize) -> Self {
+        Self { parallel: replays.max(1), ..self }
+    }
+
+    /// Replays with a crash before and after each write, with lagging caches, and with missed events.
+    pub async fn every_write(&self) -> anyhow::Result<Summary> {
+        self.check(Plan::systematic).await
+    }
+
+    /// Replays with random mixes of all faults, and starts no new replay after `duration`.
+    pub async fn random(&self, duration: Duration) -> anyhow::Result<Summary> {
+        self.check(|_| {
+            let began = Instant::now();
+            (0..).take_while(move |round| *round == 0 || began.elapsed() < duration).map(|_| Plan::random())
+        })
+        .await
+    }
+
+    async fn check<I: Iterator<Item = Plan>>(&self, plans: impl FnOnce(usize) -> I) -> anyhow::Result<Summary> {
+        let calm = || async { Replay::run(self, None, None).await.context("without any fault") };
+        let (first, second) = futures::try_join!(calm(), calm())?;
+        let expected: Vec<_> =
+            first.states.iter().zip(&second.states).map(|(a, b)| Snapshot::common(a, b)).collect::<Result<_, _>>()?;
+        let writes = first.writes.max(second.writes);
+        ensure!(writes > 0, "the operator sent no write, so there is nothing to check");
+
+        let only = std::env::var(SEED)
+            .ok()
+            .map(|seed| seed.parse().map(Plan).with_context(|| format!("{SEED} is not a number")));
+        let only = only.transpose()?;
+        let plans = only.into_iter().chain(plans(writes).take(if only.is_some() { 0 } else { usize::MAX }));
+        let replay = async |plan: Plan| {
+            let outcome = Replay::run(self, Some(plan), Some(&expected)).await;
+            outcome.with_context(|| format!("with {plan} (replay it with {SEED}={})", plan.0))
+        };
+        let outcomes: Vec<_> =
+            stream::iter(plans).map(|plan| replay(plan)).buffer_unordered(self.parallel).try_collect().await?;
+        Ok(Summary { writes, replays: outcomes.len(), crashes: outcomes.iter().map(|outcome| outcome.crashes).sum() })
+    }
+}

@@ -1,0 +1,137 @@
+//! The cluster that tests run against.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    sync::OnceLock,
+};
+
+use anyhow::{Context, anyhow};
+use k8s_openapi::{
+    api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::{
+    Api, Client, Config, ResourceExt,
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
+    config::Kubeconfig,
+};
+use reconcilia::{Operator, Options};
+
+use crate::{Running, control_plane::ControlPlane, eventually, programs::find};
+
+const EXISTING: &str = "RECONCILIA_TEST_KUBECONFIG";
+
+/// A real API server. Its processes and files go when it is dropped, or when the test's process ends in any way.
+///
+/// The programs come from `KUBEBUILDER_ASSETS`, `PATH` or the cache, and are otherwise installed from conda-forge.
+/// `RECONCILIA_TEST_KUBERNETES` picks a version from there.
+pub struct Cluster {
+    kubeconfig: PathBuf,
+    plane: Option<ControlPlane>,
+}
+
+pub(crate) async fn client_from(kubeconfig: &Path) -> anyhow::Result<Client> {
+    let file = Kubeconfig::read_from(kubeconfig).with_context(|| format!("cannot read {}", kubeconfig.display()))?;
+    let mut config = Config::from_custom_kubeconfig(file, &Default::default()).await?;
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}
+
+impl Cluster {
+    /// The cluster that the tests of this process share. Each test should keep to namespaces of its own.
+    ///
+    /// If `RECONCILIA_TEST_KUBECONFIG` names a kubeconfig, that cluster is used. `KUBECONFIG` is never read.
+    pub fn shared() -> anyhow::Result<&'static Self> {
+        static SHARED: OnceLock<Result<Cluster, String>> = OnceLock::new();
+        let start = || match std::env::var_os(EXISTING).filter(|path| !path.is_empty()) {
+            Some(path) => Ok(Self { kubeconfig: std::path::absolute(path)?, plane: None }),
+            None => tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(Self::start(&[])),
+        };
+        // The caller may be inside a runtime, which cannot block on another.
+        let started = SHARED.get_or_init(|| match std::thread::spawn(start).join() {
+            Ok(started) => started.map_err(|error| format!("{error:#}")),
+            Err(_) => Err("starting the control plane panicked".into()),
+        });
+        started.as_ref().map_err(|error| anyhow!("{error}"))
+    }
+
+    /// A control plane of the caller's own, with further flags for kube-apiserver.
+    pub async fn start(api_server_flags: &[String]) -> anyhow::Result<Self> {
+        let plane = ControlPlane::start(api_server_flags).await?;
+        Ok(Self { kubeconfig: plane.kubeconfig(), plane: Some(plane) })
+    }
+
+    /// Starts kube-controller-manager, once: garbage collection, namespace deletion, Deployments and so on.
+    ///
+    /// Install CRDs first. The garbage collector takes up to 30 s to notice later ones.
+    pub fn start_controllers(&self) -> anyhow::Result<()> {
+        self.plane.as_ref().map_or(Ok(()), ControlPlane::start_controllers)
+    }
+
+    /// An administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+
+    /// An administrator's client. It belongs to the tokio runtime that asks for it.
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        client_from(&self.kubeconfig).await
+    }
+
+    /// A `kubectl` command for this cluster.
+    pub fn kubectl(&self) -> anyhow::Result<Command> {
+        let mut kubectl = Command::new(find("kubectl")?);
+        kubectl.arg("--kubeconfig").arg(&self.kubeconfig).arg("--cache-dir=");
+        Ok(kubectl)
+    }
+
+    /// Makes a new namespace, labelled `reconcilia.dev/test=true`, and returns its name.
+    pub async fn namespace(&self) -> anyhow::Result<String> {
+        let name = format!("test-{:08x}", fastrand::u32(..));
+        create_namespace(&self.client().await?, &name).await?;
+        Ok(name)
+    }
+
+    /// Installs or updates CRDs, and waits until they are served.
+    pub async fn install(&self, crds: &[CustomResourceDefinition]) -> anyhow::Result<()> {
+        let client = self.client().await?;
+        let api = Api::<CustomResourceDefinition>::all(client.clone());
+        for crd in crds {
+            let (name, spec) = (crd.name_any(), &crd.spec);
+            let apply = async || {
+                Ok(api.patch(&name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(crd)).await?)
+            };
+            // Of tests that create it at the same moment, all but one are refused.
+            if let Err::<_, anyhow::Error>(_) = apply().await {
+                apply().await?;
+            }
+            for version in spec.versions.iter().filter(|version| version.served) {
+                let path = format!("/apis/{}/{}/{}?limit=1", spec.group, version.name, spec.names.plural);
+                let is_served = async || {
+                    Ok(client.request_text(http::Request::get(&path).body(Vec::new())?).await.map(|_| true)?)
+                };
+                eventually(&format!("{name} is served"), is_served).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Installs an operator's CRDs, and runs it on the primaries in `namespace`.
+    pub async fn run(&self, operator: Operator, namespace: &str) -> anyhow::Result<Running> {
+        self.install(&operator.crds()).await?;
+        let mut options = Options::default();
+        options.watch_namespaces = vec![namespace.into()];
+        options.instance = namespace.into();
+        Ok(Running::start(operator, self.client().await?, options))
+    }
+}
+
+pub(crate) async fn create_namespace(client: &Client, name: &str) -> anyhow::Result<()> {
+    let labels = Some([("reconcilia.dev/test".into(), "true".into())].into());
+    let namespace = Namespace {
+        metadata: ObjectMeta { name: Some(name.into()), labels, ..Default::default() },
+        ..Default::default()
+    };
+    Api::all(client.clone()).create(&PostParams::default(), &namespace).await?;
+    Ok(())
+}

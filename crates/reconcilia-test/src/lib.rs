@@ -1,0 +1,39 @@
+//! Tests Kubernetes operators on a real API server.
+//!
+//! - [`Cluster`] starts etcd and kube-apiserver on loopback, once for all the tests of a process.
+//! - [`Running`] runs an operator in the test's process, and [`Process`] runs its binary.
+//! - [`Proxy`] stands between the two, records requests and injects faults.
+//! - [`Checker`] replays a [`Scenario`] with a crash at every write, and with lagging and broken watches.
+//!
+//! ```no_run
+//! # use k8s_openapi::api::core::v1::ConfigMap;
+//! # use reconcilia_test::{Cluster, eventually};
+//! # async fn test(operator: reconcilia::Operator) -> anyhow::Result<()> {
+//! let cluster = Cluster::shared()?;
+//! let namespace = cluster.namespace().await?;
+//! let _running = cluster.run(operator, &namespace).await?;
+//!
+//! let maps = kube::Api::<ConfigMap>::namespaced(cluster.client().await?, &namespace);
+//! eventually("the greeting exists", async || Ok(maps.get_opt("greeting").await?.is_some())).await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod checker;
+mod cluster;
+mod control_plane;
+mod process;
+mod programs;
+mod proxy;
+mod running;
+mod wait;
+
+pub use self::{
+    checker::{Checker, Scenario, Stage, Subject, Summary},
+    cluster::Cluster,
+    process::Process,
+    programs::install,
+    proxy::{Fault, Injection, Proxy, Request},
+    running::Running,
+    wait::{eventually, is_ready},
+};
