@@ -1,0 +1,38 @@
+//! Builds and finds the example operators, for the demo, the tests and the benchmark.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, ensure};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+
+/// The root of the checkout.
+pub fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+/// Builds binaries of the workspace with the caller's own profile, and returns the folder that they are in.
+pub fn build(names: &[&str]) -> anyhow::Result<PathBuf> {
+    let mut cargo = Command::new(env!("CARGO"));
+    // What cargo sets for a running program would make build scripts look changed.
+    for (name, _) in std::env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            cargo.env_remove(name);
+        }
+    }
+    // With the whole workspace selected, dependencies get the features that they were built with already.
+    cargo.current_dir(root()).args(["build", "--workspace"]).args(names.iter().flat_map(|name| ["--bin", name]));
+    let status = cargo.args((!cfg!(debug_assertions)).then_some("--release")).status()?;
+    ensure!(status.success(), "cannot build {}", names.join(", "));
+    let own = std::env::current_exe()?;
+    Ok(own.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).context("no folder holds this program")?.into())
+}
+
+/// The CRDs that an operator's binary prints.
+pub fn crds(program: &Path) -> anyhow::Result<Vec<CustomResourceDefinition>> {
+    let output = Command::new(program).arg("crds").output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(serde_saphyr::from_slice_multiple(&output.stdout)?)
+}
