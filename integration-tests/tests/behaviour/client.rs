@@ -1,0 +1,91 @@
+//! What the client relies on in the server, and how it meets a bad one.
+
+use kube::api::{Patch, PatchParams};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn an_apply_can_be_made_to_only_create_or_to_only_update() {
+    let t = World::new().await;
+    let role = ("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles");
+    let service = json!({"spec": {"ports": [{"port": 80}]}});
+    for (kind, mut body) in [
+        (CONFIG_MAP, json!({})),
+        (SERVICE, service),
+        (DEPLOYMENT, workload(0)),
+        (role, json!({})),
+        (WIDGET, json!({"spec": {}})),
+    ] {
+        let object = t.at(kind, if kind == role { "" } else { &t.home }, &t.home);
+        (body["apiVersion"], body["kind"]) = (json!(kind.0), json!(kind.1));
+        let apply = async |metadata: Value| {
+            let mut body = body.clone();
+            body["metadata"] = metadata;
+            body["metadata"]["name"] = json!(object.name);
+            match object.api.patch(&object.name, &PatchParams::apply("test").force(), &Patch::Apply(body)).await {
+                Err(kube::Error::Api(status)) => status.code,
+                answer => answer.map(|_| 200).unwrap(),
+            }
+        };
+        assert_eq!(
+            apply(json!({"uid": "3c1f3f5e-0000-4000-8000-000000000000"})).await,
+            409,
+            "{kind:?} was resurrected"
+        );
+        assert_eq!(apply(json!({"resourceVersion": "1"})).await, 200, "{kind:?}");
+        assert_eq!(apply(json!({"resourceVersion": "1"})).await, 409, "{kind:?} was overwritten");
+    }
+}
+
+#[tokio::test]
+async fn a_create_whose_answer_is_lost_is_settled_by_a_read() {
+    let t = World::new().await;
+    let _operator = t.run(t.copier()).await;
+    let _lag = t.proxy.inject(Fault::Hold, |request| request.is("watch", "configmaps"));
+    let _loss = t.proxy.inject_times(1, Fault::LoseAnswer, |request| request.is("create", "configmaps"));
+    t.copied(WIDGET, "w").await;
+    assert_eq!((t.count("create", "configmaps"), t.count("get", "configmaps")), (1, 1));
+}
+
+#[tokio::test]
+async fn a_429_is_repeated_only_after_its_retry_after() {
+    let t = World::new().await;
+    let _operator = t.run(t.copier()).await;
+    let _busy = t.proxy.inject_times(1, Fault::Refuse(429), |request| request.is("create", "configmaps"));
+    let began = std::time::Instant::now();
+    t.copied(WIDGET, "w").await;
+    assert!(began.elapsed() >= Duration::from_secs(1));
+    assert_eq!((t.journal.count("pass w"), t.count("create", "configmaps")), (1, 2));
+}
+
+#[tokio::test]
+async fn a_call_that_is_never_answered_ends_at_its_deadline() {
+    let t = World::new().await;
+    let _operator = t.run(t.copier()).await;
+    let _silence = t.proxy.inject_times(1, Fault::Silence, |request| request.is("create", "configmaps"));
+    t.copied(WIDGET, "w").await;
+    t.warned("w", "no answer: nothing within 30s").await;
+}
+
+#[tokio::test]
+async fn a_silent_watch_is_noticed_and_named() {
+    let t = World::new().await;
+    let operator = t.spawn("mirror", &["--watch-timeout=1s"]).await;
+    let _silence = t.proxy.inject_times(1, Fault::Silence, |request| request.is("watch", "mirrors"));
+    t.copied(MIRROR, "m").await;
+    operator.logs("cannot watch mirrors.examples.reconcilia.dev").await;
+    operator.readiness("200 OK").await;
+}
+
+#[tokio::test]
+async fn an_expired_watch_leads_to_a_new_list_whichever_way_it_is_told() {
+    let t = World::new().await;
+    let _operator = t.run(t.copier()).await;
+    t.copied(WIDGET, "first").await;
+    t.proxy.expire_watches();
+    until("it lists again", async || t.count("list", "widgets") == 2 && t.count("watch", "widgets") == 2).await;
+    let _gone = t.proxy.inject_times(1, Fault::Refuse(410), |request| request.is("watch", "widgets"));
+    t.proxy.cut_watches();
+    t.copied(WIDGET, "second").await;
+    assert_eq!((t.count("list", "widgets"), t.journal.count("pass first")), (3, 1));
+}

@@ -1,0 +1,130 @@
+//! `crds`, `graph`, `tree`, `plan`, `orphans` and `uninstall`.
+
+use crate::support::*;
+
+async fn run(t: &World<'_>, name: &str, arguments: &[&str], input: &str) -> Output {
+    output(&mut t.command(name, arguments), input).await
+}
+
+#[tokio::test]
+async fn crds_and_graph_need_no_cluster() {
+    let offline = async |name, arguments: &[&str]| {
+        output(std::process::Command::new(example(name)).args(arguments).env("KUBECONFIG", "/nowhere"), "")
+            .await
+            .success()
+    };
+    assert_has(
+        &offline("mirror", &["crds"]).await,
+        &["name: mirrors.examples.reconcilia.dev", "observedGeneration: -1"],
+    );
+    assert_eq!(offline("sidecar", &["crds"]).await, "");
+    assert_has(
+        &offline("webpage", &["graph"]).await,
+        &["flowchart TD", "p0n1[\"pods<br>Deployment\"]", "p0n0 --> p0n1", "p0n1 -.-> p0n3"],
+    );
+    assert_has(&offline("webpage", &["graph", "--format=dot"]).await, &["digraph", "p0n2 -> p0n3 [style=dashed];"]);
+}
+
+#[tokio::test]
+async fn tree_shows_dependents_across_namespaces_with_their_state() {
+    let t = World::new().await;
+    let _operator = t.spawn("mirror", &[]).await;
+    let (mirror, copy) = t.copied(MIRROR, "m").await;
+    let expected = format!("Mirror {}/m  ready\n└─ copies (ConfigMap)\n   └─ ConfigMap {}/m  ready\n", t.home, t.away);
+    assert_eq!(run(&t, "mirror", &["tree", "m", "-n", &t.home], "").await.success(), expected);
+    copy.set_finalizers(&["other.io/slow"]).await;
+    mirror.delete().await;
+    copy.terminating().await;
+    assert_has(
+        &run(&t, "mirror", &["tree", &format!("{}/m", t.home)], "").await.success(),
+        &[&format!("{}/m  terminating", t.away)],
+    );
+    assert_has(&run(&t, "mirror", &["tree", "nothing"], "").await.failure(), &["found no Mirror default/nothing"]);
+}
+
+#[tokio::test]
+async fn plan_shows_creations_diffs_and_deletions_and_changes_nothing() {
+    let t = World::new().await;
+    let (operator, third) = (t.spawn("mirror", &[]).await, t.namespace().await);
+    let spec = json!({"targets": [t.away, third], "data": {"same": "a", "changed": "b", "dropped": "c"}});
+    t.here(MIRROR, "m").create(json!({"spec": spec})).await.ready().await;
+    drop(operator);
+    let (writes, plan) = (t.proxy.writes().len(), async |input: &str| {
+        run(&t, "mirror", &["plan", "-f", "-", "-n", &t.home], input).await
+    });
+    let mirror = |name: &str, spec: &Value| json!({"apiVersion": MIRROR.0, "kind": "Mirror", "metadata": {"name": name}, "spec": spec});
+    assert_has(&plan(&mirror("m", &spec).to_string()).await.success(), &["no changes"]);
+
+    let changed = mirror("m", &json!({"targets": [t.away], "data": {"same": "a", "changed": "x"}}));
+    let list =
+        json!({"kind": "List", "items": [changed, mirror("new", &json!({"targets": [t.home], "data": {"k": "v"}}))]});
+    let shown = plan(&format!("\u{feff}kind: Service\r\napiVersion: v1\r\n---\r\n{list}\r\n")).await.success();
+    let (change, delete) = (format!("~ change ConfigMap {}/m", t.away), format!("- delete ConfigMap {third}/m"));
+    assert_has(
+        &shown,
+        &[
+            &change,
+            "-   changed: b",
+            "+   changed: x",
+            "-   dropped: c",
+            &delete,
+            &format!("+ create ConfigMap {}/new", t.home),
+            "+   k: v",
+        ],
+    );
+
+    let head = format!("apiVersion: {}\nkind: Mirror\nmetadata: {{name: x}}\nspec:\n  targets:\n  - a\n", MIRROR.0);
+    assert_has(&plan(&format!("{head}  - [b]\n")).await.failure(), &["standard input:7:"]);
+    assert_has(
+        &plan(&format!("{head}  date: a\n")).await.failure(),
+        &["standard input:7:", "unknown field \"spec.date\""],
+    );
+    assert_has(&plan(&head).await.out, &["! copies failed", "namespaces \"a\" not found"]);
+    assert_has(&plan("").await.failure(), &["holds no Mirror"]);
+    assert_eq!(t.proxy.writes().len(), writes);
+}
+
+#[tokio::test]
+async fn orphans_lists_what_the_sweep_would_delete_and_deletes_it_when_told() {
+    let t = World::new().await;
+    let operator = t.spawn("mirror", &[]).await;
+    let ((mirror, orphan), (_, kept)) = (t.copied(MIRROR, "m").await, t.copied(MIRROR, "kept").await);
+    drop(operator);
+    mirror.wrench_out().await;
+    let what = format!("ConfigMap {}/m: its owner Mirror {}/m does not exist\n", t.away, t.home);
+    assert_eq!(run(&t, "mirror", &["orphans"], "").await.success(), format!("would delete {what}"));
+    assert!(orphan.exists().await);
+    assert_eq!(run(&t, "mirror", &["orphans", "--delete"], "").await.success(), format!("deleted {what}"));
+    assert!(!orphan.exists().await && kept.exists().await);
+}
+
+#[tokio::test]
+async fn uninstall_asks_first_refuses_beside_a_leader_and_can_be_run_again() {
+    for fate in ["retain", "delete"] {
+        let t = World::new().await;
+        let operator =
+            t.spawn("mirror", &["--leader-elect", "--lease-duration=5s", "--lease-namespace", &t.home]).await;
+        let pairs = [t.copied(MIRROR, "a").await, t.copied(MIRROR, "b").await];
+        let uninstall = async |answer| run(&t, "mirror", &["uninstall", "--dependents", fate], answer).await;
+        assert_has(&uninstall("y\n").await.failure(), &["holds the lease", "stop the operator first"]);
+        operator.process.signal("TERM").unwrap();
+        operator.process.exited().await.unwrap();
+
+        let (writes, declined) = (t.accepted().len(), uninstall("n\n").await);
+        assert_has(
+            &declined.out,
+            &[&format!("release Mirror {}/a", t.home), &format!("{fate} ConfigMap {}/a", t.away)],
+        );
+        assert!(!declined.ok && t.accepted().len() == writes);
+
+        let refusal =
+            t.proxy.inject(Fault::Refuse(500), |request| request.is("patch", "mirrors") && request.name == "b");
+        assert_has(&uninstall("y\n").await.failure(), &["1 of 2 primaries are not released"]);
+        drop(refusal);
+        assert_has(&uninstall("y\n").await.success(), &["[1/1] Mirror", "released"]);
+        for (mirror, copy) in pairs {
+            assert_eq!(mirror.get().await["metadata"]["finalizers"], Value::Null);
+            assert_eq!((copy.exists().await, marker(&copy.get().await)), (fate == "retain", Value::Null));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! External things, in a cloud of the test's own that picks ids.
+
+use std::collections::BTreeMap;
+
+use anyhow::ensure;
+use parking_lot::Mutex;
+use reconcilia::{Claim, External, Found, ListExternal};
+
+use crate::support::*;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Thing {
+    name: String,
+    size: u8,
+    tag: Option<String>,
+}
+
+#[derive(Clone, Default)]
+struct Cloud(Arc<Mutex<BTreeMap<String, Thing>>>, Journal);
+
+impl Cloud {
+    fn names(&self) -> Vec<String> {
+        self.0.lock().values().map(|thing| format!("{} {}", thing.name, thing.size)).collect()
+    }
+
+    async fn holds(&self, names: &[&str]) {
+        until(&format!("the cloud holds {names:?}"), async || self.names() == names).await;
+    }
+
+    fn change(&self, claim: &Claim, change: impl FnOnce(&mut Thing)) {
+        change(self.0.lock().get_mut(claim.id().unwrap()).unwrap());
+    }
+
+    fn all(&self) -> impl Iterator<Item = (String, Found<u8>)> {
+        self.0.lock().clone().into_iter().map(|(id, thing)| (thing.name, Found::new(thing.size).id(id).tag(thing.tag)))
+    }
+}
+
+impl External for Cloud {
+    type Spec = u8;
+    type State = u8;
+
+    async fn observe(&self, claim: &Claim) -> anyhow::Result<Option<Found<u8>>> {
+        ensure!(!self.1.is("down"), "no credentials");
+        Ok(self.all().find(|(name, _)| name == claim.name()).map(|(_, found)| found))
+    }
+
+    async fn create(&self, claim: &Claim, size: &u8) -> anyhow::Result<Found<u8>> {
+        self.1.note("create");
+        let id = format!("id-{}", self.1.count("create"));
+        self.0.lock().insert(id.clone(), Thing { name: claim.name().into(), size: *size, tag: Some(claim.tag()) });
+        self.1.pause_while("slow").await;
+        Ok(Found::new(*size).id(id))
+    }
+
+    fn differs(&self, desired: &u8, actual: &u8) -> bool {
+        desired != actual
+    }
+
+    async fn update(&self, claim: &Claim, size: &u8, _: &u8) -> anyhow::Result<u8> {
+        self.change(claim, |thing| thing.size = *size);
+        Ok(*size)
+    }
+
+    async fn retag(&self, claim: &Claim) -> anyhow::Result<()> {
+        self.change(claim, |thing| thing.tag = Some(claim.tag()));
+        Ok(())
+    }
+
+    async fn delete(&self, claim: &Claim) -> anyhow::Result<()> {
+        self.0.lock().remove(claim.id().unwrap());
+        Ok(())
+    }
+}
+
+impl ListExternal for Cloud {
+    async fn list(&self) -> anyhow::Result<Vec<Found<u8>>> {
+        Ok(self.all().map(|(_, found)| found).collect())
+    }
+}
+
+const RECORD: &str = "/metadata/annotations/external.reconcilia.dev~1widgets";
+
+fn things(t: &World, cloud: &Cloud, listed: bool) -> Script {
+    let cloud = cloud.clone();
+    t.script().flow(move |flow| {
+        let desired = async |_: &Script, widget: &Widget, _: &Cx| {
+            Ok(widget.spec.targets.iter().map(|name| (name.clone(), widget.spec.count)).collect())
+        };
+        let node = flow.external("things", cloud.clone(), desired).poll(MS * 50);
+        listed.then(|| node.sweep_every(MS * 50));
+    })
+}
+
+#[tokio::test]
+async fn things_are_made_repaired_pruned_and_deleted_and_a_strangers_is_not() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let _operator = t.run(things(&t, &cloud, false)).await;
+    let widget = t.widget("w", json!({"targets": ["a"], "count": 1})).await;
+    widget.has(RECORD, json!(r#"[{"node":"things","name":"a","id":"id-1"}]"#)).await;
+    cloud.0.lock().get_mut("id-1").unwrap().size = 9;
+    cloud.holds(&["a 1"]).await;
+
+    cloud.0.lock().insert("theirs".into(), Thing { name: "c".into(), size: 7, tag: None });
+    widget.set_spec(json!({"targets": ["b", "c"], "count": 2})).await;
+    widget.unready("c: it exists and is not owned by this Widget").await;
+    cloud.holds(&["b 2", "c 7"]).await;
+    // Whoever can edit the primary can edit the record, so that must not be enough.
+    widget
+        .annotate(
+            "external.reconcilia.dev/widgets",
+            r#"[{"node":"things","name":"b"},{"node":"things","name":"c","id":"theirs"}]"#,
+        )
+        .await;
+    widget.delete().await;
+    widget.gone().await;
+    assert_eq!(cloud.names(), ["c 7"]);
+}
+
+#[tokio::test]
+async fn a_crash_between_the_create_and_its_record_neither_leaks_nor_duplicates() {
+    for deleted_meanwhile in [false, true] {
+        let (t, cloud) = (World::new().await, Cloud::default());
+        cloud.1.set("slow", true);
+        let operator = t.run(things(&t, &cloud, false)).await;
+        let widget = t.widget("w", json!({"targets": ["a"]})).await;
+        cloud.holds(&["a 0"]).await;
+        operator.kill().await;
+        assert_eq!(widget.get().await.pointer(RECORD), Some(&json!(r#"[{"node":"things","name":"a"}]"#)));
+        if deleted_meanwhile {
+            widget.delete().await;
+        }
+        let _operator = t.run(things(&t, &cloud, false)).await;
+        if !deleted_meanwhile {
+            assert_has(widget.ready().await.pointer(RECORD).unwrap().as_str().unwrap(), &["id-1"]);
+            widget.delete().await;
+        }
+        widget.gone().await;
+        assert_eq!((cloud.names().len(), cloud.1.count("create")), (0, 1));
+    }
+}
+
+#[tokio::test]
+async fn a_delete_that_cannot_succeed_says_so_and_retain_is_the_way_out() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let _operator = t.run(things(&t, &cloud, false)).await;
+    let widget = t.widget("w", json!({"targets": ["a"]})).await;
+    widget.ready().await;
+    cloud.1.set("down", true);
+    widget.delete().await;
+    widget.unready("cannot delete a (set reconcilia.dev/on-delete: retain to leave it): no credentials").await;
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    widget.gone().await;
+    assert_eq!(cloud.names(), ["a 0"]);
+}
+
+#[tokio::test]
+async fn the_sweep_covers_listed_things_and_spares_the_retained() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let operator = t.run(things(&t, &cloud, true)).await;
+    for name in ["retained", "alive", "orphan"] {
+        t.widget(name, json!({"targets": [name]})).await.ready().await;
+    }
+    t.here(WIDGET, "retained").annotate("reconcilia.dev/on-delete", "retain").await;
+    t.here(WIDGET, "retained").delete().await;
+    t.here(WIDGET, "retained").gone().await;
+    operator.kill().await;
+    t.here(WIDGET, "orphan").wrench_out().await;
+    let _operator = t.run_sweeping(things(&t, &cloud, true)).await;
+    cloud.holds(&["retained 0", "alive 0"]).await;
+}
+
+#[tokio::test]
+async fn a_dropped_external_node_keeps_the_finalizer_and_says_what_to_do() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let operator = t.run(things(&t, &cloud, false)).await;
+    let widget = t.widget("w", json!({"targets": ["a"]})).await;
+    widget.ready().await;
+    operator.kill().await;
+    let _operator = t.run(t.script()).await;
+    assert_eq!(
+        widget.unready("declare that node with a false `when`").await["metadata"]["finalizers"],
+        json!([FINALIZER])
+    );
+}

@@ -1,0 +1,27 @@
+//! reconcilia's behaviour on a real API server. One binary, so that all tests share one control plane.
+
+mod support;
+
+mod bad_input;
+mod checker;
+mod client;
+mod commands;
+mod daemons;
+mod deletion;
+mod drift;
+mod election;
+mod externals;
+mod manifests;
+mod mirror;
+mod orphans;
+mod passes;
+mod postgres_schema;
+mod reaper;
+mod retention;
+mod scope;
+mod sidecar;
+mod sources;
+mod strangers;
+mod timers;
+mod webpage;
+mod workflows;

@@ -1,0 +1,137 @@
+//! `manifests`, the RBAC that it derives, and what a running operator shows of itself.
+
+use std::collections::BTreeSet;
+
+use crate::support::*;
+
+async fn manifests(t: &World<'_>, name: &str, flags: &[&str]) -> (String, Vec<Value>) {
+    let mut command = t.command(name, &["manifests", "--image", "localhost/operator:1", "--namespace", &t.home]);
+    let text = output(command.args(flags).env_remove("RECONCILIA_WATCH_NAMESPACE").env("KUBECONFIG", "/nowhere"), "")
+        .await
+        .success();
+    let objects = serde_saphyr::from_multiple(&text).unwrap();
+    (text, objects)
+}
+
+/// Each rule as `ClusterRole configmaps get,list`.
+fn rules(objects: &[Value]) -> Vec<String> {
+    let words =
+        |list: &Value| Vec::from_iter(list.as_array().unwrap().iter().map(|word| word.as_str().unwrap())).join(",");
+    let of_role = |role: &Value| -> Vec<_> {
+        let rules = role["rules"].as_array().into_iter().flatten();
+        rules
+            .map(|rule| {
+                format!("{} {} {}", role["kind"].as_str().unwrap(), words(&rule["resources"]), words(&rule["verbs"]))
+            })
+            .collect()
+    };
+    objects.iter().flat_map(of_role).collect()
+}
+
+#[tokio::test]
+async fn rbac_follows_from_the_declaration() {
+    let t = World::new().await;
+    let expected = [
+        "ClusterRole configmaps create,delete,get,list,patch,watch",
+        "ClusterRole events create",
+        "ClusterRole mirrors get,list,patch,watch",
+        "ClusterRole mirrors/status patch",
+        "Role leases create",
+        "Role leases get,list,patch,watch",
+    ];
+    assert_eq!(rules(&manifests(&t, "mirror", &[]).await.1), expected);
+    let (text, sidecar) = manifests(&t, "sidecar", &["--selector=a=b", "--folder=/$(x)"]).await;
+    assert_eq!(rules(&sidecar), ["ClusterRole configmaps get,list,watch", "ClusterRole secrets get,list,watch"]);
+    assert!(
+        !text.contains("leader-elect") && text.contains("--selector=a=b") && text.contains("--folder=/$$(x)"),
+        "{text}"
+    );
+    assert!(
+        rules(&manifests(&t, "reaper", &[]).await.1).contains(&"ClusterRole pods delete,get,list,patch,watch".into())
+    );
+    assert!(!manifests(&t, "webpage", &["--watch-namespace", &t.away]).await.0.contains("ClusterRole"));
+    let far_reaching = rules(&manifests(&t, "mirror", &["--watch-namespace", &t.away]).await.1);
+    assert_eq!(far_reaching.iter().filter(|rule| rule.starts_with("ClusterRole")).collect::<Vec<_>>(), [expected[0]]);
+}
+
+#[tokio::test]
+async fn every_examples_pods_are_admitted_under_the_restricted_standard() {
+    let t = World::new().await;
+    t.at(NAMESPACE, "", &t.home).label("pod-security.kubernetes.io/enforce", "restricted").await;
+    let mut pods = 0;
+    for (name, replicas) in [("mirror", 2), ("webpage", 2), ("postgres-schema", 2), ("sidecar", 1), ("reaper", 2)] {
+        let text = manifests(&t, name, &[]).await.0;
+        let applied = t.kubectl(&["apply", "--server-side", "--warnings-as-errors", "-f", "-"], &text).await;
+        applied.success();
+        pods += replicas;
+    }
+    until("all Pods are made", async || t.here(POD, "").siblings("").await.len() == pods).await;
+}
+
+#[tokio::test]
+async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restored() {
+    let t = World::new().await;
+    let scope = ["--watch-namespace", &t.home, "--target-namespace", &t.away, "--selector=!ignored"];
+    let (text, _) = manifests(&t, "mirror", &scope).await;
+    let install =
+        async || t.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], &text).await.success();
+    assert!(!text.contains("ClusterRole"));
+    install().await;
+    let (name, folder) = (format!("mirror.{}", t.home), tempfile::tempdir().unwrap());
+    let mut config: Value =
+        serde_saphyr::from_str(&t.kubectl(&["config", "view", "--raw", "--minify", "--flatten"], "").await.success())
+            .unwrap();
+    config["users"][0]["user"] =
+        json!({"token": t.kubectl(&["create", "token", &name, "-n", &t.home], "").await.success().trim()});
+    std::fs::write(folder.path().join("config"), config.to_string()).unwrap();
+    let mut command =
+        t.command("mirror", &["run", "--leader-elect", "--lease-namespace", &t.home, "--watch-timeout=1s"]);
+    let operator = Binary::ready(command.args(scope).env("KUBECONFIG", folder.path().join("config"))).await;
+    let (mirror, copy) = t.copied(MIRROR, "m").await;
+
+    t.at(("rbac.authorization.k8s.io/v1", "Role", "roles"), &t.away, &name).patch(json!({"rules": []})).await;
+    operator.readiness(&format!("cannot watch configmaps in {}", t.away)).await;
+    mirror.delete().await;
+    mirror.unready("cannot delete resource \"configmaps\"").await;
+    operator.readiness(&format!("not permitted to delete configmaps in {}", t.away)).await;
+    install().await;
+    mirror.gone().await;
+    assert!(!copy.exists().await);
+    operator.readiness("200 OK").await;
+}
+
+#[tokio::test]
+async fn logs_can_be_json_with_a_span_per_pass_and_the_dashboard_asks_only_for_real_metrics() {
+    let t = World::new().await;
+    let operator = t
+        .spawn("mirror", &["--log-format=json", "--leader-elect", "--lease-namespace", &t.home, "--orphan-grace=10ms"])
+        .await;
+    let (_, copy) = t.copied(MIRROR, "unique-name").await;
+    t.swept(&copy.get().await).await;
+    let failing = t.here(MIRROR, "failing").create(json!({"spec": {"targets": [format!("{}-none", t.home)]}})).await;
+    let failed = failing.unready("not found").await;
+    let lines: Vec<Value> = operator.process.stderr().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let span = &lines.iter().find(|line| line["level"] == "WARN").unwrap()["span"];
+    assert_eq!(
+        [&span["kind"], &span["namespace"], &span["name"], &span["uid"]],
+        ["Mirror", &t.home, "failing", uid(&failed)]
+    );
+
+    let timers = t.spawn("reaper", &["--every=10ms"]).await;
+    let mut pod = pod_template();
+    pod["metadata"]["labels"]["examples.reconcilia.dev/reap"] = json!("true");
+    t.here(POD, "p").create(pod).await;
+    let dashboard: Value =
+        serde_json::from_slice(&std::fs::read(tools::root().join("deploy/grafana-dashboard.json")).unwrap()).unwrap();
+    let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let selectors = queries.flat_map(|target| {
+        target["expr"].as_str().unwrap().split_inclusive('{').filter_map(|part| part.strip_suffix('{'))
+    });
+    let names: BTreeSet<_> = selectors.map(|before| before.rsplit(['(', ' ']).next().unwrap()).collect();
+    assert!(names.len() >= 10);
+    let served = async || operator.fetch("/metrics").await + &timers.fetch("/metrics").await;
+    for name in names {
+        until(&format!("{name} is served"), async || served().await.contains(&format!("\n{name}{{"))).await;
+    }
+    assert!(!served().await.contains("unique-name"));
+}

@@ -1,0 +1,29 @@
+//! What the tests share. Helpers panic, so that a test reads as a story.
+
+mod journal;
+mod objects;
+mod webhook;
+mod widgets;
+mod world;
+
+pub use std::{sync::Arc, time::Duration};
+
+pub use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+pub use reconcilia::{Kind, Options, prelude::*};
+pub use reconcilia_test::{Fault, Process, Running};
+pub use serde_json::{Value, json};
+
+pub use self::{journal::Journal, objects::*, webhook::Webhook, widgets::*, world::*};
+
+pub const MS: Duration = Duration::from_millis(1);
+
+pub async fn until<F: Future<Output = bool>>(what: &str, condition: impl Fn() -> F) {
+    reconcilia_test::eventually(what, async || Ok(condition().await)).await.unwrap();
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

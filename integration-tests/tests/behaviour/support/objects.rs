@@ -1,0 +1,200 @@
+//! Objects as JSON, read and written as an administrator.
+
+use kube::{
+    Api,
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch},
+};
+
+use super::*;
+
+/// An API version, a kind and its plural.
+pub type Type = (&'static str, &'static str, &'static str);
+
+pub const CONFIG_MAP: Type = ("v1", "ConfigMap", "configmaps");
+pub const CRD: Type = ("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
+pub const DEPLOYMENT: Type = ("apps/v1", "Deployment", "deployments");
+pub const EVENT: Type = ("v1", "Event", "events");
+pub const LEASE: Type = ("coordination.k8s.io/v1", "Lease", "leases");
+pub const MIRROR: Type = ("examples.reconcilia.dev/v1", "Mirror", "mirrors");
+pub const NAMESPACE: Type = ("v1", "Namespace", "namespaces");
+pub const POD: Type = ("v1", "Pod", "pods");
+pub const SECRET: Type = ("v1", "Secret", "secrets");
+pub const SERVICE: Type = ("v1", "Service", "services");
+pub const STATEFUL_SET: Type = ("apps/v1", "StatefulSet", "statefulsets");
+pub const WEB_PAGE: Type = ("examples.reconcilia.dev/v1", "WebPage", "webpages");
+pub const WIDGET: Type = ("tests.reconcilia.dev/v1", "Widget", "widgets");
+
+pub const MARKER: &str = "reconcilia.dev/marker";
+
+/// One name of one kind, whether or not such an object exists.
+#[derive(Clone)]
+pub struct Obj {
+    pub api: Api<DynamicObject>,
+    types: (String, String),
+    pub name: String,
+}
+
+impl Obj {
+    /// An empty namespace stands for a cluster-scoped kind.
+    pub fn new(
+        client: &kube::Client,
+        (api_version, kind, plural): (&str, &str, &str),
+        namespace: &str,
+        name: &str,
+    ) -> Self {
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural);
+        let api = match namespace {
+            "" => Api::all_with(client.clone(), &resource),
+            _ => Api::namespaced_with(client.clone(), namespace, &resource),
+        };
+        Self { api, types: (api_version.into(), kind.into()), name: name.into() }
+    }
+
+    /// `null` if it does not exist.
+    pub async fn get(&self) -> Value {
+        json!(self.api.get_opt(&self.name).await.unwrap())
+    }
+
+    pub async fn exists(&self) -> bool {
+        !self.get().await.is_null()
+    }
+
+    /// All objects of its kind and namespace that match `labels`.
+    pub async fn siblings(&self, labels: &str) -> Vec<Value> {
+        self.api.list(&ListParams::default().labels(labels)).await.unwrap().iter().map(|object| json!(object)).collect()
+    }
+
+    pub async fn create(self, mut body: Value) -> Self {
+        (body["apiVersion"], body["kind"]) = (json!(self.types.0), json!(self.types.1));
+        body["metadata"]["name"] = json!(self.name);
+        self.api.create(&Default::default(), &serde_json::from_value(body).unwrap()).await.unwrap();
+        self
+    }
+
+    /// Creates it from a saved object, as a backup tool does.
+    pub async fn restore(&self, saved: &Value) {
+        let (mut body, metadata) = (saved.clone(), &saved["metadata"]);
+        body["metadata"] = json!({"labels": metadata["labels"], "annotations": metadata["annotations"], "finalizers": metadata["finalizers"]});
+        self.clone().create(body).await;
+    }
+
+    pub async fn patch(&self, patch: Value) -> Value {
+        json!(self.api.patch(&self.name, &Default::default(), &Patch::Merge(patch)).await.unwrap())
+    }
+
+    pub async fn set_spec(&self, spec: Value) {
+        self.patch(json!({"spec": spec})).await;
+    }
+
+    pub async fn set_status(&self, status: Value) {
+        self.api.patch_status(&self.name, &Default::default(), &Patch::Merge(json!({"status": status}))).await.unwrap();
+    }
+
+    pub async fn annotate(&self, name: &str, value: impl Serialize) -> Value {
+        self.patch(json!({"metadata": {"annotations": {name: value}}})).await
+    }
+
+    pub async fn label(&self, name: &str, value: impl Serialize) {
+        self.patch(json!({"metadata": {"labels": {name: value}}})).await;
+    }
+
+    pub async fn set_finalizers(&self, finalizers: &[&str]) {
+        self.patch(json!({"metadata": {"finalizers": finalizers}})).await;
+    }
+
+    pub async fn force_pass(&self) {
+        self.annotate("reconcilia.dev/reconcile-at", fastrand::u64(..).to_string()).await;
+    }
+
+    pub async fn delete(&self) {
+        self.delete_with(&DeleteParams::background()).await;
+    }
+
+    pub async fn delete_with(&self, parameters: &DeleteParams) {
+        self.api.delete(&self.name, parameters).await.unwrap();
+    }
+
+    /// Deletes it and then strips its finalizers, as an impatient user does.
+    pub async fn wrench_out(&self) {
+        self.delete().await;
+        let strip = Patch::Merge(json!({"metadata": {"finalizers": null}}));
+        let _ = self.api.patch(&self.name, &Default::default(), &strip).await;
+        assert!(!self.exists().await);
+    }
+
+    /// Waits for a state, and returns it.
+    pub async fn until(&self, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+        let last = parking_lot::Mutex::new(Value::Null);
+        let holds = async || {
+            let now = self.get().await;
+            *last.lock() = now.clone();
+            Ok(test(&now))
+        };
+        let reached = reconcilia_test::eventually(what, holds).await;
+        assert!(reached.is_ok(), "{} {} never came to be {what}: {:#}", self.types.1, self.name, last.lock());
+        last.into_inner()
+    }
+
+    pub async fn present(&self) -> Value {
+        self.until("present", |object| !object.is_null()).await
+    }
+
+    pub async fn gone(&self) {
+        self.until("gone", Value::is_null).await;
+    }
+
+    pub async fn terminating(&self) {
+        self.until("terminating", |object| object["metadata"]["deletionTimestamp"].is_string()).await;
+    }
+
+    pub async fn ready(&self) -> Value {
+        self.until("ready", reconcilia_test::is_ready).await
+    }
+
+    /// Waits until it is not ready, for a reason that mentions `text`.
+    pub async fn unready(&self, text: &str) -> Value {
+        self.until(&format!("unready for {text:?}"), |object| {
+            let ready = condition(object, "Ready");
+            ready["status"] == "False" && ready["message"].as_str().unwrap().contains(text)
+        })
+        .await
+    }
+
+    pub async fn has(&self, pointer: &str, value: Value) -> Value {
+        self.until(&format!("{value} at {pointer}"), |object| {
+            !object.is_null() && *object.pointer(pointer).unwrap_or(&Value::Null) == value
+        })
+        .await
+    }
+}
+
+pub fn condition<'a>(object: &'a Value, name: &str) -> &'a Value {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+}
+
+pub fn marker(object: &Value) -> Value {
+    object["metadata"]["annotations"][MARKER].as_str().map_or(Value::Null, |text| serde_json::from_str(text).unwrap())
+}
+
+pub fn uid(object: &Value) -> &str {
+    object["metadata"]["uid"].as_str().unwrap()
+}
+
+pub fn pod_template() -> Value {
+    json!({"metadata": {"labels": {"app": "a"}}, "spec": {"containers": [{"name": "main", "image": "localhost/none"}]}})
+}
+
+pub fn workload(replicas: u8) -> Value {
+    json!({"spec": {"replicas": replicas, "selector": {"matchLabels": {"app": "a"}}, "template": pod_template()}})
+}
+
+/// A CRD that keeps any field, in a group of the test's own.
+pub fn loose_crd(group: &str, kind: &str) -> Value {
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let version =
+        json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let names = json!({"kind": kind, "plural": kind.to_lowercase() + "s"});
+    json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}})
+}
