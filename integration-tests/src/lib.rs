@@ -1,1 +1,20 @@
 //! Compiles the code in the README and in docs/. The behaviour tests are in tests/behaviour.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {
+        $(
+            #[cfg(doctest)]
+            #[doc = include_str!(concat!("../../", $path))]
+            mod $name {}
+        )*
+    };
+}
+
+pages! {
+    readme: "README.md",
+    first_operator: "docs/first-operator.md",
+    dependents: "docs/dependents.md",
+    lifecycle: "docs/lifecycle.md",
+    testing: "docs/testing.md",
+    deploying: "docs/deploying.md",
+}

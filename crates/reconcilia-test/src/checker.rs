@@ -96,8 +96,7 @@ impl<'a> Checker<'a> {
             let outcome = Replay::run(self, Some(plan), Some(&expected)).await;
             outcome.with_context(|| format!("with {plan} (replay it with {SEED}={})", plan.0))
         };
-        let outcomes: Vec<_> =
-            stream::iter(plans).map(|plan| replay(plan)).buffer_unordered(self.parallel).try_collect().await?;
+        let outcomes: Vec<_> = stream::iter(plans).map(&replay).buffer_unordered(self.parallel).try_collect().await?;
         Ok(Summary { writes, replays: outcomes.len(), crashes: outcomes.iter().map(|outcome| outcome.crashes).sum() })
     }
 }

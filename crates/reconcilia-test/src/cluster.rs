@@ -98,11 +98,10 @@ impl Cluster {
         let api = Api::<CustomResourceDefinition>::all(client.clone());
         for crd in crds {
             let (name, spec) = (crd.name_any(), &crd.spec);
-            let apply = async || {
-                Ok(api.patch(&name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(crd)).await?)
-            };
+            let apply =
+                async || api.patch(&name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(crd)).await;
             // Of tests that create it at the same moment, all but one are refused.
-            if let Err::<_, anyhow::Error>(_) = apply().await {
+            if apply().await.is_err() {
                 apply().await?;
             }
             for version in spec.versions.iter().filter(|version| version.served) {

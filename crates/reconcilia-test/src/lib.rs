@@ -32,7 +32,7 @@ pub use self::{
     checker::{Checker, Scenario, Stage, Subject, Summary},
     cluster::Cluster,
     process::Process,
-    programs::install,
+    programs::{install, install_kubernetes},
     proxy::{Fault, Injection, Proxy, Request},
     running::Running,
     wait::{eventually, is_ready},

@@ -16,14 +16,23 @@ const VERSION_VARIABLE: &str = "RECONCILIA_TEST_KUBERNETES";
 
 /// Finds `etcd`, `kube-apiserver`, `kube-controller-manager` or `kubectl`.
 pub(crate) fn find(program: &str) -> anyhow::Result<PathBuf> {
-    let version = env::var(VERSION_VARIABLE).ok().filter(|version| !version.is_empty());
-    if version.is_none() {
+    if chosen_version().is_none() {
         let asset = env::var_os("KUBEBUILDER_ASSETS").map(|folder| Path::new(&folder).join(program));
         if let Some(found) = asset.filter(|path| path.is_file()).or_else(|| which::which(program).ok()) {
             return Ok(found);
         }
     }
-    let version = version.as_deref().unwrap_or(KUBERNETES);
+    let absent = || format!("{program} is neither in KUBEBUILDER_ASSETS nor on PATH");
+    Ok(install_kubernetes().with_context(absent)?.join(program))
+}
+
+fn chosen_version() -> Option<String> {
+    env::var(VERSION_VARIABLE).ok().filter(|version| !version.is_empty())
+}
+
+/// Installs etcd and the Kubernetes programs into the user's cache, unless that is done, and returns their folder.
+pub fn install_kubernetes() -> anyhow::Result<PathBuf> {
+    let version = chosen_version().unwrap_or_else(|| KUBERNETES.into());
     let is_plain = version.split('.').all(|number| number.parse::<u32>().is_ok());
     ensure!(is_plain, "{VERSION_VARIABLE} is {version:?}, not a version such as {KUBERNETES}");
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -31,8 +40,7 @@ pub(crate) fn find(program: &str) -> anyhow::Result<PathBuf> {
         cache.context("there is no home folder; set XDG_CACHE_HOME")?.join(format!("reconcilia/kubernetes-{version}"));
     let packages =
         [format!("kubernetes-server={version}"), format!("kubernetes-client={version}"), format!("etcd={ETCD}")];
-    let programs = install(&folder, &packages.each_ref().map(String::as_str));
-    Ok(programs.with_context(|| format!("{program} is neither in KUBEBUILDER_ASSETS nor on PATH"))?.join(program))
+    install(&folder, &packages.each_ref().map(String::as_str))
 }
 
 /// Installs packages such as `postgresql=17` from conda-forge, unless that is done, and returns their `bin` folder.

@@ -80,7 +80,7 @@ impl Graph {
     ) -> Vec<Option<State<S::Error>>> {
         let included: Vec<bool> = reasons.iter().map(Option::is_some).collect();
         let is_gone = |result: &Result<Removal, S::Error>| matches!(result, Ok(Removal::Gone));
-        let results = walk(&self.edges, Incoming, &included, limit, |n| steps.remove(n), is_gone).await;
+        let results = walk(&self.edges, Incoming, &included, limit, |n| steps.remove(n, &included), is_gone).await;
         let gone: Vec<bool> = results.iter().map(|result| result.as_ref().is_some_and(is_gone)).collect();
         let state = |(node, (result, reason)): (usize, (_, Option<String>))| {
             reason.map(|reason| match result {

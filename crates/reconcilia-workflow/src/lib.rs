@@ -28,8 +28,8 @@ pub trait Steps {
     /// Runs a node whose parents are all ready.
     fn run(&self, node: usize) -> impl Future<Output = Result<Ran, Self::Error>> + Send;
 
-    /// Removes a node whose children are all gone.
-    fn remove(&self, node: usize) -> impl Future<Output = Result<Removal, Self::Error>> + Send;
+    /// Removes a node whose children are all gone. `leaving` says, by node, which are being removed in this run.
+    fn remove(&self, node: usize, leaving: &[bool]) -> impl Future<Output = Result<Removal, Self::Error>> + Send;
 }
 
 /// How a node's run ended.

@@ -134,7 +134,8 @@ impl Steps for Player<'_> {
         self.model.nodes[node].run.clone()
     }
 
-    async fn remove(&self, node: usize) -> Result<Removal, Self::Error> {
+    async fn remove(&self, node: usize, leaving: &[bool]) -> Result<Removal, Self::Error> {
+        assert!(leaving.iter().enumerate().all(|(other, leaves)| self.model.excluded(other).is_some() == *leaves));
         assert!(self.model.children(node).all(|child| self.trace.lock().unwrap().removed.contains(&child)));
         self.take_time(node).await;
         self.trace.lock().unwrap().removed.push(node);

@@ -21,7 +21,7 @@ mod visit;
 mod workflow;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, VecDeque},
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
@@ -42,6 +42,7 @@ pub use self::{
     workflow::{Declared, Node, Workflow, sort},
 };
 use self::{
+    farewell::Farewell,
     handler::{Handlers, Typed},
     lane::Rules,
     life::Life,
@@ -131,6 +132,8 @@ pub(crate) struct Controller {
     queue: Queue<Arc<Life>>,
     /// The primaries that we hold and no longer reconcile.
     adrift: Mutex<HashMap<Key, Arc<Life>>>,
+    /// Those of them that have ended lately. A lagging watch may yet show one as selected.
+    recently_adrift: Mutex<VecDeque<(Box<str>, Arc<Farewell>)>>,
     events: mpsc::Sender<(Key, Value)>,
     outbox: Mutex<Option<mpsc::Receiver<(Key, Value)>>>,
     first_list: TaskTracker,
@@ -185,6 +188,7 @@ impl Controller {
             sources,
             reader,
             adrift: Mutex::default(),
+            recently_adrift: Mutex::default(),
             events,
             outbox: Mutex::new(Some(outbox)),
             first_list: TaskTracker::new(),

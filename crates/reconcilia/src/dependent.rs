@@ -9,6 +9,7 @@ mod fields;
 mod kubernetes;
 mod node;
 mod observed;
+mod orphans;
 mod pass;
 mod prune;
 mod readiness;
@@ -30,6 +31,7 @@ pub(crate) use self::{
     external::{ExternalNode, Listed, Lister},
     node::{Env, Gate, Hook, Managed, NodeSpec, Observed, Sort, Test, call},
     observed::Observer,
+    orphans::Orphans,
     pass::{Memory, Output, Pass, Planned},
     readiness::readiness,
 };

@@ -60,6 +60,7 @@ pub use self::{
 
 /// What most operators need: `use reconcilia::prelude::*`.
 pub mod prelude {
+    pub use anyhow;
     pub use kube::{CustomResource, ResourceExt as _, core::ObjectMeta};
     pub use schemars::JsonSchema;
     pub use serde::{Deserialize, Serialize};

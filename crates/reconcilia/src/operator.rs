@@ -173,6 +173,11 @@ impl Operator {
             if self.blueprints[..position].iter().any(|earlier| earlier.kind.qualified() == kind.qualified()) {
                 mistakes.push(format!("{kind} has two reconcilers, which would share one finalizer; merge them"));
             }
+            let made = || blueprint.declared.managed().map(|node| &node.kind).chain(&blueprint.declared.former);
+            // Each version's watch would show the other's objects as undesired.
+            if let Some(twice) = made().find(|a| made().any(|b| a.qualified() == b.qualified() && *a != b)) {
+                mistakes.push(format!("the dependents of {kind} have {twice} at two API versions; use one"));
+            }
             if self.observer && (blueprint.releases_finalizers() || blueprint.declared.managed().next().is_some()) {
                 mistakes.push(format!("an observer cannot have dependents or a cleanup, as {kind} does; use `gone`"));
             }

@@ -143,5 +143,12 @@ async fn a_mistake_in_the_declaration_fails_at_start_and_points_at_its_line() {
     assert_has(&failure(operator(twice)).await, &[&format!("bad_input.rs:{line}:"), "\"same\" is already declared"]);
     assert_has(&failure(operator(t.copier()).observer()).await, &["an observer cannot have dependents"]);
     assert_has(&failure(operator(t.script()).reconcile(t.script())).await, &["two reconcilers"]);
+    let versions = t.script().flow(|flow| {
+        ["a.io/v1", "a.io/v2"]
+            .map(|at| Kind::namespaced(at, "A", "as"))
+            .into_iter()
+            .for_each(|kind| flow.former_kind(kind))
+    });
+    assert_has(&failure(operator(versions)).await, &["A at two API versions"]);
     assert_has(&failure(Operator::new("My Operator")).await, &["not a valid operator name"]);
 }

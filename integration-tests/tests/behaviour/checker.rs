@@ -76,7 +76,7 @@ async fn webpage_survives_a_kill_at_every_write() {
 async fn leaky(client: kube::Client, stage: Stage, is_careless: bool) {
     let (maps, widgets) = (
         Api::<ConfigMap>::namespaced(client.clone(), &stage.namespace(1)),
-        Api::<Widget>::namespaced(client, &stage.namespace(0)),
+        Obj::new(&client, WIDGET, &stage.namespace(0), "").api,
     );
     let mut events = watcher(widgets, watcher::Config::default()).default_backoff().boxed();
     while let Some(event) = events.next().await {

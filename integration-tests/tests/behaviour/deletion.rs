@@ -198,3 +198,37 @@ async fn a_handler_that_is_overtaken_never_touches_the_namesake() {
     assert_eq!([condition(&namesake, "Old"), &namesake["metadata"]["labels"]], [&Value::Null; 2]);
     assert!(t.events("w").await.is_empty());
 }
+
+#[tokio::test]
+async fn a_namesake_waits_for_the_end_of_a_primary_that_had_left() {
+    let t = World::new().await;
+    let _operator = t.run(t.mourner(|setup| _ = setup.selector("!ignored"))).await;
+    let (widget, _) = t.copied(WIDGET, "w").await;
+    widget.label("ignored", "").await;
+    t.journal.reaches("gone 0 Left", 1).await;
+    t.journal.set("broken", true);
+    widget.delete().await;
+    widget.unready("it is broken").await;
+    widget.set_finalizers(&[]).await;
+    t.widget("w", json!({"count": 7})).await;
+    t.copied(WIDGET, "later").await;
+    t.journal.set("broken", false);
+    widget.ready().await;
+    let lines = t.journal.lines("");
+    let position = |line: &str| lines.iter().position(|other| other == line).unwrap();
+    assert!(position("cleanup 0") < position("pass 7"), "{lines:?}");
+}
+
+#[tokio::test]
+async fn a_change_that_takes_a_primary_out_of_the_selector_is_not_overwritten() {
+    let t = World::new().await;
+    let _operator = t.run(t.copier().with(|setup| _ = setup.selector("!ignored"))).await;
+    let held = t.proxy.inject_times(1, Fault::Hold, |request| request.is("patch", "widgets"));
+    let widget = t.widget("w", json!({"targets": [t.away]})).await;
+    held.hit().await.unwrap();
+    let left = widget.patch(json!({"metadata": {"labels": {"ignored": ""}, "finalizers": ["other.io/x"]}})).await;
+    t.flush().await;
+    drop(held);
+    until("its end has been handled", async || t.count("get", "widgets") == 2).await;
+    assert_eq!(widget.get().await, left);
+}

@@ -120,6 +120,6 @@ async fn a_handler_that_outlasts_the_shutdown_deadline_is_aborted_and_the_lease_
     t.widget("w", json!({})).await;
     t.journal.reaches("pass", 1).await;
     operator.stop().await.unwrap();
-    let lease = t.here(LEASE, &format!("widgets.{}", t.home)).get().await;
+    let lease = t.here(LEASE, &format!("widgets-{}", t.home)).get().await;
     assert_eq!([&lease["spec"]["holderIdentity"], &lease["spec"]["leaseDurationSeconds"]], [&Value::Null, &json!(600)]);
 }

@@ -183,3 +183,34 @@ async fn a_dropped_external_node_keeps_the_finalizer_and_says_what_to_do() {
         json!([FINALIZER])
     );
 }
+
+#[tokio::test]
+async fn cascade_orphan_keeps_things_across_a_restart_and_in_the_sweep() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let script = || {
+        let cloud = cloud.clone();
+        t.script().flow(move |flow| {
+            let desired = async |_: &Script, widget: &Widget, _: &Cx| Ok(vec![(widget.name_any(), 0)]);
+            flow.external("things", cloud.clone(), desired).sweep_every(MS * 50);
+            flow.one("evidence", |_| ConfigMap::default());
+        })
+    };
+    let operator = t.run(script()).await;
+    let widgets = [t.copied(WIDGET, "restarted").await.0, t.copied(WIDGET, "swept").await.0];
+    operator.kill().await;
+    for widget in &widgets {
+        widget.delete_with(&kube::api::DeleteParams::orphan()).await;
+        widget.has("/metadata/finalizers", json!([FINALIZER])).await;
+    }
+    widgets[1].set_finalizers(&[]).await;
+    cloud.1.set("down", true);
+    let operator = t.run(script()).await;
+    widgets[0].unready("no credentials").await;
+    operator.kill().await;
+    cloud.1.set("down", false);
+    let _operator = t.run_sweeping(script()).await;
+    widgets[0].gone().await;
+    t.here(CONFIG_MAP, "swept").has("/metadata/labels", Value::Null).await;
+    let is_retained = |thing: &Thing| thing.tag.as_ref().unwrap().contains(r#""retain":true"#);
+    assert_eq!(cloud.0.lock().values().filter(|thing| is_retained(thing)).count(), 2);
+}

@@ -77,7 +77,7 @@ async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restor
         async || t.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], &text).await.success();
     assert!(!text.contains("ClusterRole"));
     install().await;
-    let (name, folder) = (format!("mirror.{}", t.home), tempfile::tempdir().unwrap());
+    let (name, folder) = (format!("mirror-{}", t.home), tempfile::tempdir().unwrap());
     let mut config: Value =
         serde_saphyr::from_str(&t.kubectl(&["config", "view", "--raw", "--minify", "--flatten"], "").await.success())
             .unwrap();
@@ -113,7 +113,7 @@ async fn logs_can_be_json_with_a_span_per_pass_and_the_dashboard_asks_only_for_r
     let lines: Vec<Value> = operator.process.stderr().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let span = &lines.iter().find(|line| line["level"] == "WARN").unwrap()["span"];
     assert_eq!(
-        [&span["kind"], &span["namespace"], &span["name"], &span["uid"]],
+        ["kind", "namespace", "name", "uid"].map(|field| &span[format!("object.{field}")]),
         ["Mirror", &t.home, "failing", uid(&failed)]
     );
 

@@ -355,3 +355,16 @@ async fn a_deletion_in_the_foreground_leaves_nothing() {
     widget.gone().await;
     assert!(!t.copy("w").exists().await && !t.here(CONFIG_MAP, "w").exists().await);
 }
+
+#[tokio::test]
+async fn a_desired_object_that_cannot_exist_does_not_hold_the_finalizer() {
+    let t = World::new().await;
+    let script = Script::<Gizmo>::new(&t.journal).flow(|flow| _ = flow.one("map", |_| ConfigMap::default()));
+    let only_ours = |options: &mut Options| options.selector = format!("test={}", t.home);
+    let _operator = t.start(operator(script).crd::<Gizmo>(), only_ours).await;
+    let body = json!({"metadata": {"labels": {"test": t.home}}, "spec": {"targets": []}});
+    let gizmo = t.at(GIZMO, "", &t.home).create(body).await;
+    gizmo.unready("needs a namespace").await;
+    gizmo.delete().await;
+    gizmo.gone().await;
+}

@@ -88,3 +88,33 @@ async fn cascade_orphan_retains_whether_or_not_the_operator_saw_it() {
         assert_released(&object).await;
     }
 }
+
+#[tokio::test]
+async fn a_terminating_or_shared_dependent_is_no_evidence_of_cascade_orphan() {
+    let t = World::new().await;
+    let operator = t.run(t.copier()).await;
+    let spec = json!({"targets": [t.home, t.away]});
+    let (slow, shared) = (t.widget("slow", spec.clone()).await, t.widget("shared", spec.clone()).await);
+    let (_, _) = (slow.ready().await, shared.ready().await);
+    operator.kill().await;
+    t.here(CONFIG_MAP, "slow").set_finalizers(&["other.io/slow"]).await;
+    slow.wrench_out().await;
+    t.here(CONFIG_MAP, "slow").terminating().await;
+    t.widget("slow", spec).await;
+    let other = t.here(SECRET, "other").create(json!({})).await.get().await;
+    let mut owners = t.here(CONFIG_MAP, "shared").get().await["metadata"]["ownerReferences"].take();
+    owners
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"apiVersion": "v1", "kind": "Secret", "name": "other", "uid": uid(&other)}));
+    t.here(CONFIG_MAP, "shared").patch(json!({"metadata": {"ownerReferences": owners}})).await;
+    shared.wrench_out().await;
+    t.here(CONFIG_MAP, "shared").has("/metadata/ownerReferences/0/name", json!("other")).await;
+
+    let _operator = t.run_sweeping(t.copier()).await;
+    slow.unready("is terminating").await;
+    slow.delete().await;
+    t.copy("slow").gone().await;
+    t.copy("shared").gone().await;
+    t.here(CONFIG_MAP, "shared").has("/metadata/labels", Value::Null).await;
+}

@@ -113,16 +113,21 @@ async fn a_false_condition_removes_children_first_and_waits_for_each() {
 }
 
 #[tokio::test]
-async fn an_object_that_moves_to_another_node_is_kept() {
+async fn an_object_that_moves_to_another_node_is_kept_also_while_that_is_held_back() {
     let t = World::new().await;
     let script = t.script().flow(|flow| {
         flow.many("off", copies).when(|widget| !widget.spec.flag);
-        flow.many("on", copies).when(|widget| widget.spec.flag);
+        let gate = flow.one("gate", |_| Secret::default()).ready_when(|gate| !gate.labels().contains_key("closed"));
+        flow.many("on", copies).after(gate).when(|widget| widget.spec.flag);
     });
     let _operator = t.run(script).await;
     let (widget, copy) = t.copied(WIDGET, "w").await;
     let before = copy.get().await;
+    t.here(SECRET, "w").label("closed", "").await;
+    widget.unready("gate").await;
     widget.set_spec(json!({"flag": true})).await;
+    widget.unready("off: node on is held up").await;
+    t.here(SECRET, "w").label("closed", ()).await;
     widget.ready().await;
     let after = copy.get().await;
     assert_eq!((uid(&after), &marker(&after)["node"]), (uid(&before), &json!("on")));

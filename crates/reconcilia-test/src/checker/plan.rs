@@ -86,11 +86,13 @@ impl Plan {
             Kind::Random => {
                 let mut rng = self.rng(2);
                 let refusals = [403, 409, 410, 429, 500, 503].map(Fault::Refuse);
-                // Each strikes once at most, so that the operator's backoff stays short.
+                // Each strikes once at most, so that the operator's backoff stays short. Discovery is spared,
+                // since an operator that cannot reach the server at start exits.
                 let faults = refusals.into_iter().chain([Fault::LoseAnswer; 3]).chain([Fault::Delay(LAG)]);
                 let mut injections = Vec::from_iter(faults.map(|fault| {
                     let rng = Mutex::new(rng.fork());
-                    proxy.inject_times(1, fault, move |_| rng.lock().u8(..30) == 0)
+                    proxy
+                        .inject_times(1, fault, move |request| !request.resource.is_empty() && rng.lock().u8(..30) == 0)
                 }));
                 injections.extend([false, true].map(|of_primaries| lag(LAG * rng.u32(..3) / 2, of_primaries)));
                 injections

@@ -50,6 +50,9 @@ pub(crate) enum Known {
 
 pub(crate) type Indexer = Arc<dyn Fn(&Object) -> Vec<String> + Send + Sync>;
 
+/// A value of an index, and an object that has it.
+type Entry = (Box<str>, Key);
+
 /// What is known of one key beyond the watch.
 #[derive(Default)]
 struct Pending {
@@ -80,7 +83,7 @@ pub(crate) struct Store {
     pending: HashMap<Key, Pending>,
     /// How far each watch has come, by its namespace. The empty name is the watch on all.
     progress: HashMap<String, u64>,
-    indexes: Vec<(Indexer, BTreeSet<(Box<str>, Key)>)>,
+    indexes: Vec<(Indexer, BTreeSet<Entry>)>,
     clock: u64,
 }
 
@@ -278,7 +281,7 @@ impl Store {
     }
 }
 
-fn entries(indexer: &Indexer, object: &Object) -> Vec<(Box<str>, Key)> {
+fn entries(indexer: &Indexer, object: &Object) -> Vec<Entry> {
     indexer(object).into_iter().map(|value| (value.into(), object.key.clone())).collect()
 }
 

@@ -20,14 +20,25 @@ impl Work<Arc<Life>> for Controller {
     }
 
     fn run(self: Arc<Self>, key: Key, job: Job<Arc<Life>>, attempt: u32) -> impl Future<Output = Done> + Send {
-        let (kind, namespace, name) = (self.kind().name(), key.namespace(), key.name());
+        // In JSON logs, a field called `name` would collide with the span's own.
+        macro_rules! span {
+            ($name:literal, $uid:expr) => {
+                tracing::info_span!(
+                    $name,
+                    object.kind = self.kind().name(),
+                    object.namespace = key.namespace(),
+                    object.name = key.name(),
+                    object.uid = $uid,
+                )
+            };
+        }
         let span = match &job {
-            Job::Visit(life) => tracing::info_span!("pass", kind, namespace, name, uid = &*life.primary.uid),
-            Job::Tick(life, _) => tracing::info_span!("tick", kind, namespace, name, uid = &*life.primary.uid),
-            Job::End(life, _) => tracing::info_span!("end", kind, namespace, name, uid = &*life.primary.uid),
+            Job::Visit(life) => span!("pass", &*life.primary.uid),
+            Job::Tick(life, _) => span!("tick", &*life.primary.uid),
+            Job::End(life, _) => span!("end", &*life.primary.uid),
             Job::Section(_) => tracing::Span::none(),
-            Job::Tend => tracing::info_span!("tend", kind, namespace, name),
-            Job::Sweep => tracing::info_span!("sweep", kind, namespace, name),
+            Job::Tend => span!("tend", tracing::field::Empty),
+            Job::Sweep => span!("sweep", tracing::field::Empty),
         };
         let run = async move {
             match &job {

@@ -26,6 +26,9 @@ use crate::{
 /// How often a teardown is looked at that waits for a watch, in case that stays silent.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// How many primaries that were finalised outside the selector are remembered.
+const REMEMBERED: usize = 1024;
+
 pub(super) fn finished(report: &Report) -> Result<(), Holdup> {
     match (report.failure(), report.waiting()) {
         (Some(failure), _) => Err(Holdup::Failed(failure)),
@@ -54,15 +57,15 @@ impl Visit {
                 self.life.stop_daemons().await;
                 self.pass.ensure_fresh()?;
             }
-            Step::BeforeTeardown if written.before_teardown => {
-                if primary.latest().meta().annotation(annotation).is_none() {
-                    let env = env.map_err(Holdup::Failed)?;
-                    self.pass.probe(env).await;
-                    hook("before_teardown", handlers.before_teardown(env).await)?;
-                    // If this is lost, only a restart would repeat the hook, whereas an error here would.
-                    let noted = primary.edit(|_, _| Some(json!({"metadata": {"annotations": {annotation: "true"}}})));
-                    noted.await.inspect_err(|error| tracing::warn!("{error}")).ok();
-                }
+            Step::BeforeTeardown
+                if written.before_teardown && primary.latest().meta().annotation(annotation).is_none() =>
+            {
+                let env = env.map_err(Holdup::Failed)?;
+                self.pass.probe(env).await;
+                hook("before_teardown", handlers.before_teardown(env).await)?;
+                // If this is lost, only a restart would repeat the hook, whereas an error here would.
+                let noted = primary.edit(|_, _| Some(json!({"metadata": {"annotations": {annotation: "true"}}})));
+                noted.await.inspect_err(|error| tracing::warn!("{error}")).ok();
             }
             Step::Dependents if self.controller.may_own() || primary.was_held() => {
                 finished(&self.pass.tear_down(env.ok()).await)?
@@ -235,6 +238,11 @@ impl Controller {
         };
         if done.result == Ok(None) {
             self.adrift.lock().remove(key);
+            {
+                let mut recent = self.recently_adrift.lock();
+                recent.truncate(REMEMBERED - 1);
+                recent.push_front((primary.uid.clone(), life.farewell.clone()));
+            }
             let has_successor = self.cached(key).is_some_and(|object| object.uid != primary.uid);
             self.queue.update(key, |lane, now| has_successor.then(|| lane.tend(now)));
         }
@@ -247,14 +255,11 @@ impl Controller {
             if !self.is_fresh() {
                 return Err(Retry::stale("the caches are older than the election"));
             }
-            let (orphans, things) = (self.estate().owned_by(key), self.dependents.listed.of(key));
-            let is_suspect = self.primaries.covers(key.namespace()) && self.cached(key).is_none();
-            if is_suspect
-                && !(orphans.is_empty() && things.is_empty())
-                && self.estate().whereabouts(key).await? == Whereabouts::Gone
-            {
-                self.estate().sweep(orphans).await?;
-                self.dependents.sweep_things(things).await?;
+            let orphans = self.dependents.orphans_of(key);
+            let is_suspect =
+                !orphans.is_empty() && self.primaries.covers(key.namespace()) && self.cached(key).is_none();
+            if is_suspect && self.estate().whereabouts(key).await? == Whereabouts::Gone {
+                tokio::time::timeout(self.settings.timeout, self.dependents.sweep(orphans)).await??;
             }
             Ok(())
         };

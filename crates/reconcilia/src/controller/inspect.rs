@@ -7,16 +7,9 @@ use anyhow::anyhow;
 use super::{Controller, ending::finished, farewell::Holdup, life::Life};
 use crate::{
     api::{DecodeError, Key, Object},
-    dependent::{Claim, Planned, Report},
-    ownership::{Owned, Primary, Whereabouts},
+    dependent::{Orphans, Planned, Report},
+    ownership::{Primary, Whereabouts},
 };
-
-/// What is marked for a primary that the server says is gone.
-pub(crate) struct Orphans {
-    pub owner: Key,
-    pub objects: Vec<Owned>,
-    pub things: Vec<(usize, Claim)>,
-}
 
 impl Controller {
     fn life_of(&self, object: &Arc<Object>) -> Arc<Life> {
@@ -44,9 +37,9 @@ impl Controller {
         owners.retain(|owner| self.primaries.covers(owner.namespace()) && self.cached(owner).is_none());
         let (mut orphans, mut doubts) = (Vec::new(), Vec::new());
         for owner in owners {
-            let (objects, things) = (self.estate().owned_by(&owner), self.dependents.listed.of(&owner));
+            let found = self.dependents.orphans_of(&owner);
             match self.estate().whereabouts(&owner).await {
-                Ok(Whereabouts::Gone) => orphans.push(Orphans { owner, objects, things }),
+                Ok(Whereabouts::Gone) => orphans.push(found),
                 Ok(Whereabouts::Present) => {}
                 Err(error) => doubts.push(format!("what is marked for {} {owner}: {error}", self.kind())),
             }
@@ -87,6 +80,7 @@ impl Controller {
         let caches = || [&self.primaries].into_iter().chain(&self.held);
         caches().any(|cache| !cache.is_filled_for(Some(namespace)))
             || caches().flat_map(|cache| cache.all()).any(|object| is_there(&object.key) && self.is_held_by_us(&object))
+            || { self.adrift.lock().keys().any(is_there) }
             || self.queue.keys().iter().any(|key| is_there(key) && is_busy(key))
     }
 }

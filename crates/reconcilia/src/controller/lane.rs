@@ -201,8 +201,13 @@ impl<L: Clone + PartialEq> Lane<L> {
 
     pub fn depart(&mut self, departure: Departure, now: Instant) {
         if let Some(Current { life, .. }) = self.current.take() {
-            self.ended.push_back((life, departure, Slot { due: Some(now), urgent: true, ..Slot::default() }));
+            self.end(life, departure, now);
         }
+    }
+
+    /// Puts a life's end ahead of all but earlier ends.
+    pub fn end(&mut self, life: L, departure: Departure, now: Instant) {
+        self.ended.push_back((life, departure, Slot { due: Some(now), urgent: true, ..Slot::default() }));
     }
 
     pub fn request_section(&mut self, life: &L, now: Instant) {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{daemon::Crew, events::Allowance, farewell::Farewell};
-use crate::{api::Object, dependent::Memory, ownership::Primary};
+use crate::{api::Object, cache::Change, dependent::Memory, ownership::Primary};
 
 pub(super) struct Life {
     pub primary: Arc<Primary>,
@@ -34,6 +34,14 @@ impl Life {
     pub fn new(primary: Primary, farewell: Option<Arc<Farewell>>) -> Arc<Self> {
         let (memory, notes) = Default::default();
         Arc::new(Self { primary: Arc::new(primary), memory, farewell: farewell.unwrap_or_default(), notes })
+    }
+
+    /// A departure pairs the content before it with the version after, so no write may be based on it.
+    pub fn see(&self, change: &Change) {
+        match &change.new {
+            Some(object) => self.primary.see(object),
+            None => change.old.iter().for_each(|last| self.primary.note_finalizers(last)),
+        }
     }
 
     pub fn crew(&self) -> Option<Arc<Crew>> {

@@ -99,7 +99,7 @@ impl Controller {
                 self.on_unreconciled(object, change)
             };
         };
-        life.primary.see(object);
+        life.see(change);
         let began_deleting = object.deleting && change.old.as_ref().is_some_and(|old| !old.deleting);
         if let Some(crew) = life.crew() {
             crew.changes.send_replace(());
@@ -127,9 +127,13 @@ impl Controller {
         self.queue.update(&object.key, |lane, now| {
             let adrift = self.adrift.lock().remove(&object.key);
             let earlier = lane.lives().chain(&adrift).find(|life| life.primary.uid == object.uid);
-            let life = Life::new(primary, earlier.map(|life| life.farewell.clone()));
+            let recent = || Some(self.recently_adrift.lock().iter().find(|(uid, _)| *uid == object.uid)?.1.clone());
+            let life = Life::new(primary, earlier.map(|life| life.farewell.clone()).or_else(recent));
             life.notes.lock().first_list = (initial && !self.first_list.is_closed()).then(|| self.first_list.token());
             lane.depart(Departure::Unclear, now);
+            if let Some(predecessor) = adrift.filter(|life| life.primary.uid != object.uid) {
+                lane.end(predecessor, Departure::Unclear, now);
+            }
             lane.arrive(life, !initial, now);
             if object.deleting {
                 lane.changed(true, now);
@@ -165,7 +169,7 @@ impl Controller {
     fn on_unreconciled(&self, object: &Arc<Object>, change: &Change) {
         let key = &object.key;
         let adrift = self.adrift.lock().get(key).cloned();
-        adrift.iter().filter(|life| life.primary.uid == object.uid).for_each(|life| life.primary.see(object));
+        adrift.iter().filter(|life| life.primary.uid == object.uid).for_each(|life| life.see(change));
         // One that we admit is about to arrive by the other watch.
         let needs_tending =
             adrift.is_some() || change.new.is_some() && self.is_held_by_us(object) && !self.admits(object, true);

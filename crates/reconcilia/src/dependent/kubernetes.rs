@@ -218,7 +218,7 @@ impl Item<'_> {
         }
         permitted?;
         if found.deleting {
-            estate.mark(kind, found, &self.marker, false).await?;
+            estate.mark(kind, found, &self.marker, true).await?;
             return Ok(Some(Applied::Terminating(format!("{kind} {key} is terminating, and will be made again"))));
         }
         let Some(object) = estate.mark(kind, found, &self.marker, true).await? else { return Ok(None) };

@@ -323,7 +323,7 @@ impl Steps for Walk<'_> {
         Ok(waits.map_or(Ran::Ready, Ran::Waiting))
     }
 
-    async fn remove(&self, node: usize) -> Result<Removal, Failure> {
-        Ok(self.pass.remove_node(node, self.env).await?.map_or(Removal::Gone, Removal::Waiting))
+    async fn remove(&self, node: usize, leaving: &[bool]) -> Result<Removal, Failure> {
+        Ok(self.pass.remove_node(node, leaving, self.env).await?.map_or(Removal::Gone, Removal::Waiting))
     }
 }

@@ -10,7 +10,7 @@ use super::{CONCURRENCY, Env, NodeState, Pass, Report, Sort, call, pass::sum_up}
 use crate::{
     api::Kind,
     failure::{Failure, Retry},
-    ownership::{CONFLICT_TRIES, Manner, Marker, Owned, Removed},
+    ownership::{CONFLICT_TRIES, Manner, Marker, ON_DELETE, Owned, Removed},
 };
 
 /// How often something is looked at whose end no watch reports.
@@ -48,7 +48,9 @@ impl Pass {
     /// Reads an object, and gives it its labels back if its marker is ours.
     async fn settle(&self, kind: &Kind, key: &crate::Key) -> anyhow::Result<()> {
         let estate = self.estate();
-        if estate.cache(kind).is_none_or(|cache| cache.is_unserved() || !cache.covers(key.namespace())) {
+        let is_possible = key.check().is_ok() && key.namespace().is_some() == kind.is_namespaced();
+        if !is_possible || estate.cache(kind).is_none_or(|cache| cache.is_unserved() || !cache.covers(key.namespace()))
+        {
             return Ok(());
         }
         for _ in 0..CONFLICT_TRIES {
@@ -67,9 +69,17 @@ impl Pass {
         if self.is_dry() || !all && !self.nodes().iter().any(|node| node.retain) {
             return Ok(());
         }
+        // The evidence of `--cascade=orphan` is about to go, and external things need it after a restart too.
+        if all
+            && self.primary.latest().deleting
+            && self.nodes().iter().any(|node| matches!(node.sort, Sort::External(_)))
+        {
+            let note = serde_json::json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
+            self.primary.edit(|_, meta| (meta.annotation(ON_DELETE) != Some("retain")).then(|| note.clone())).await?;
+        }
         let mut owned = self.removable(|owned| !owned.marker.retain && (all || self.manner(owned).retain)).await?;
         // A lost reference is the evidence of `--cascade=orphan`. It goes last, so that it outlasts a crash.
-        owned.sort_by_cached_key(|owned| owned.marker.lost_reference(&owned.object.meta()));
+        owned.sort_by_cached_key(Owned::shows_orphaning);
         for Owned { kind, object, marker } in owned {
             let marker = Marker::retaining(marker);
             if self.estate().mark(&kind, &object, &marker, true).await?.is_none() {
@@ -99,8 +109,10 @@ impl Pass {
 
     fn manner(&self, owned: &Owned) -> Manner {
         let node = self.dependents.declared.position(&owned.marker.node).map(|node| &self.nodes()[node]);
+        let is_shared =
+            || self.primary.is_ending() && owned.marker.owner == self.primary.owner() && owned.lost_reference();
         Manner {
-            retain: node.is_some_and(|node| node.retain) || self.primary.retains(),
+            retain: node.is_some_and(|node| node.retain) || self.primary.retains() || is_shared(),
             foreground: node.and_then(|node| node.managed()).is_some_and(|managed| managed.foreground),
         }
     }
@@ -120,13 +132,16 @@ impl Pass {
         Ok(removed)
     }
 
+    async fn remove_as_declared(&self, owned: &Owned) -> anyhow::Result<Option<String>> {
+        Ok(match self.remove_object(owned, self.manner(owned)).await? {
+            Removed::Gone => None,
+            Removed::Terminating(why) => Some(why),
+        })
+    }
+
     /// Removes objects side by side, and says which of them are still terminating.
     pub(super) async fn remove_objects(&self, owned: &[Owned]) -> Result<Option<String>, Failure> {
-        let remove = async |owned| match self.remove_object(owned, self.manner(owned)).await? {
-            Removed::Gone => Ok(None),
-            Removed::Terminating(why) => Ok(Some(why)),
-        };
-        let work: Vec<_> = owned.iter().map(|owned| remove(owned)).collect();
+        let work: Vec<_> = owned.iter().map(|owned| self.remove_as_declared(owned)).collect();
         sum_up(stream::iter(work).buffered(CONCURRENCY).collect().await)
     }
 
@@ -134,12 +149,29 @@ impl Pass {
         self.progress.lock().claims.contains_key(&(owned.kind.clone(), owned.object.key.clone()))
     }
 
+    /// A node of this kind that stays, and whose desired set is not known. An object may be moving to it.
+    fn undecided(&self, kind: &Kind, leaving: &[bool]) -> Option<&str> {
+        let computed = &self.progress.lock().computed;
+        let mut staying =
+            self.nodes().iter().enumerate().filter(|(node, _)| !leaving[*node] && !computed.contains(node));
+        staying.find_map(|(_, node)| (node.managed()?.kind == *kind).then_some(&*node.name))
+    }
+
     /// Removes all of a node, and says what it waits for.
-    pub(super) async fn remove_node(&self, node: usize, env: Option<&Env>) -> Result<Option<String>, Failure> {
+    pub(super) async fn remove_node(
+        &self,
+        node: usize,
+        leaving: &[bool],
+        env: Option<&Env>,
+    ) -> Result<Option<String>, Failure> {
         let spec = &self.nodes()[node];
         let owned =
             |owned: &Owned| owned.marker.node == spec.name && !self.is_claimed(owned) && !self.is_collected(owned);
-        let mut waits = self.remove_objects(&self.removable(owned).await?).await?;
+        let owned = self.removable(owned).await?;
+        if let Some(other) = owned.iter().find_map(|owned| self.undecided(&owned.kind, leaving)) {
+            return Ok(Some(format!("node {other} is held up, and may want the same objects")));
+        }
+        let mut waits = self.remove_objects(&owned).await?;
         if let Sort::External(external) = &spec.sort {
             waits = waits.or(self.remove_externals(node, external, &[]).await?);
         }
@@ -161,20 +193,17 @@ impl Pass {
         node.is_some_and(|node| node.collected)
             && self.primary.is_ending()
             && owned.marker.wants_reference()
-            && !owned.marker.lost_reference(&owned.object.meta())
+            && !owned.lost_reference()
     }
 
     /// Removes the objects that no node claimed, of each kind whose nodes have all had their say.
     pub(super) async fn prune(&self, excluded: &[bool], report: &mut Report) {
-        let computed = self.progress.lock().computed.clone();
-        let undecided: Vec<&Kind> = (self.nodes().iter().enumerate())
-            .filter(|(node, _)| !excluded[*node] && !computed.contains(node))
-            .filter_map(|(_, node)| Some(&node.managed()?.kind))
-            .collect();
         let is_surplus = |owned: &Owned| {
             let node = self.dependents.declared.position(&owned.marker.node);
             // An excluded node's objects go in the graph's order.
-            node.is_none_or(|node| !excluded[node]) && !undecided.contains(&&owned.kind) && !self.is_claimed(owned)
+            node.is_none_or(|node| !excluded[node])
+                && self.undecided(&owned.kind, excluded).is_none()
+                && !self.is_claimed(owned)
         };
         self.remove_leftovers(is_surplus, report).await;
     }

@@ -33,7 +33,7 @@ impl Pass {
             self.probe(env).await;
         }
         self.prepare().await?;
-        if !self.primary.retains() && self.own().iter().any(|owned| owned.marker.lost_reference(&owned.object.meta())) {
+        if !self.primary.retains() && self.own().iter().any(Owned::shows_orphaning) {
             self.primary.retain_all();
             self.prepare().await?;
         }
@@ -51,7 +51,7 @@ impl Pass {
                 Sort::Managed(managed) if first && self.primary.was_held() => {
                     let cache = self.estate().cache(&managed.kind);
                     for desired in self.desired_objects(managed, env).await.unwrap_or_default() {
-                        if desired.key.check().is_ok() && cache.is_some_and(|cache| cache.get(&desired.key).is_none()) {
+                        if cache.is_some_and(|cache| cache.get(&desired.key).is_none()) {
                             self.memory.doubt(&managed.kind, &desired.key);
                         }
                     }

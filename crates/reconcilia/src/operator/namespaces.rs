@@ -16,7 +16,7 @@ type Names = BTreeSet<String>;
 
 enum Source {
     Fixed(Option<Names>),
-    Labels { caches: Caches, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
+    Labels { caches: Box<Caches>, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
     Stream(futures::stream::Fuse<BoxStream<'static, Names>>, Names),
 }
 
@@ -36,7 +36,7 @@ impl<'a> Namespaces<'a> {
             (Some(sets), _) => Source::Stream(sets.fuse(), Names::new()),
             (None, None) => Source::Fixed(options.watched()),
             (None, Some(selector)) => {
-                let caches = Caches::new(runtime.shared.caches.api.clone(), options.watch_timeout);
+                let caches = Box::new(Caches::new(runtime.shared.caches.api.clone(), options.watch_timeout));
                 let spec = Spec::new(&Kind::of::<Namespace>(), Selector::default(), Reach::Cluster);
                 let (cache, changed) =
                     (caches.cache(Spec { content: Content::Metadata, ..spec }), Arc::new(Notify::new()));

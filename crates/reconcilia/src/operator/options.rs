@@ -83,6 +83,6 @@ impl Options {
 
     /// What the Lease and the manifests are named.
     pub(super) fn installation(&self, operator: &str) -> String {
-        if self.instance == "default" { operator.into() } else { format!("{operator}.{}", self.instance) }
+        if self.instance == "default" { operator.into() } else { format!("{operator}-{}", self.instance) }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
 use super::{Hold, Identity, Marker, OWNER_UID, Reading};
 use crate::{
     api::{Answer, ApiError, Key, Kind, Meta, Object, Query, Write},
@@ -14,6 +16,21 @@ pub(crate) struct Owned {
     pub kind: Kind,
     pub object: Arc<Object>,
     pub marker: Marker,
+}
+
+impl Owned {
+    /// The garbage collector takes our reference away on `--cascade=orphan`, and from an object that has another owner.
+    pub fn lost_reference(&self) -> bool {
+        let is_ours = |reference: &OwnerReference| reference.uid == self.marker.owner.uid;
+        self.marker.wants_reference()
+            && !self.object.deleting
+            && !self.object.meta().owner_references.iter().any(is_ours)
+    }
+
+    /// Whether it is evidence that its owner was deleted with `--cascade=orphan`.
+    pub fn shows_orphaning(&self) -> bool {
+        self.lost_reference() && self.object.meta().owner_references.is_empty()
+    }
 }
 
 pub(crate) struct Estate {

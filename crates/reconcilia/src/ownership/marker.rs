@@ -124,11 +124,6 @@ impl Marker {
         reachable && group == owner.group && reference.kind == owner.kind && reference.name == owner.name
     }
 
-    /// The garbage collector takes the reference away when the owner is deleted with `--cascade=orphan`.
-    pub fn lost_reference(&self, meta: &Meta) -> bool {
-        self.wants_reference() && !meta.owner_references.iter().any(|reference| reference.uid == self.owner.uid)
-    }
-
     /// `existing`, with our reference set or taken away.
     pub fn references(&self, owner: &Kind, existing: &[OwnerReference]) -> Vec<OwnerReference> {
         let mut ours = self.wants_reference().then(|| OwnerReference {

@@ -33,13 +33,18 @@ impl Primary {
         primary
     }
 
-    /// Takes in a state of this uid, in whatever order states come.
-    pub fn see(&self, object: &Arc<Object>) {
+    /// Remembers what the finalizers of any one state of this uid show.
+    pub fn note_finalizers(&self, object: &Object) {
         if object.deleting || !self.was_held() {
             let meta = object.meta();
             self.was_held.fetch_or(self.estate.hold.is_on(&meta), SeqCst);
             self.orphaning.fetch_or(object.deleting && meta.finalizers.iter().any(|name| name == "orphan"), SeqCst);
         }
+    }
+
+    /// Takes in a state of this uid, in whatever order states come.
+    pub fn see(&self, object: &Arc<Object>) {
+        self.note_finalizers(object);
         let mut latest = self.latest.lock();
         if object.version >= latest.version {
             *latest = object.clone();

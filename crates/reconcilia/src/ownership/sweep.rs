@@ -17,24 +17,20 @@ impl Estate {
         Ok(self.caches.api.get(&self.kind, owner).await?.map_or(Whereabouts::Gone, |_| Whereabouts::Present))
     }
 
-    /// Whether the sweep keeps `orphans`, which share a gone owner. One lost reference means `--cascade=orphan`.
-    pub fn sweep_retains(orphans: &[Owned]) -> bool {
-        orphans.iter().any(|orphan| orphan.marker.lost_reference(&orphan.object.meta()))
-    }
-
     /// Removes `orphans`, which were read before their owner was found [`Gone`](Whereabouts::Gone).
     ///
     /// Each write depends on the resourceVersion that was read, so it cannot undo an adoption.
-    pub async fn sweep(&self, mut orphans: Vec<Owned>) -> anyhow::Result<()> {
-        let manner = Manner { retain: Self::sweep_retains(&orphans), foreground: false };
+    /// With `retain`, all of them are released.
+    pub async fn sweep(&self, mut orphans: Vec<Owned>, retain: bool) -> anyhow::Result<()> {
         // The evidence for retaining goes last, so that it outlasts a crash.
-        orphans.sort_by_cached_key(|orphan| orphan.marker.lost_reference(&orphan.object.meta()));
+        orphans.sort_by_cached_key(Owned::shows_orphaning);
         let mut result = Ok(());
         for orphan in &orphans {
+            let manner = Manner { retain: retain || orphan.lost_reference(), foreground: false };
             match self.remove(orphan, manner).await {
                 Ok(Removed::Terminating(_)) if orphan.object.deleting => {}
                 Ok(_) => drop(self.caches.api.metrics.swept.get_or_create(&[("kind", orphan.kind.qualified())]).inc()),
-                Err(error) if manner.retain => return Err(error),
+                Err(error) if retain => return Err(error),
                 Err(error) => result = Err(error),
             }
         }

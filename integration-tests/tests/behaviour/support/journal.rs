@@ -7,16 +7,19 @@ use parking_lot::Mutex;
 use super::*;
 
 #[derive(Clone, Default)]
-pub struct Journal(Arc<(Mutex<Vec<String>>, Mutex<HashSet<String>>)>);
+pub struct Journal {
+    lines: Arc<Mutex<Vec<String>>>,
+    switches: Arc<Mutex<HashSet<String>>>,
+}
 
 impl Journal {
     pub fn note(&self, line: impl Into<String>) {
-        self.0.0.lock().push(line.into());
+        self.lines.lock().push(line.into());
     }
 
     /// The lines that start with `start`.
     pub fn lines(&self, start: &str) -> Vec<String> {
-        self.0.0.lock().iter().filter(|line| line.starts_with(start)).cloned().collect()
+        self.lines.lock().iter().filter(|line| line.starts_with(start)).cloned().collect()
     }
 
     pub fn count(&self, start: &str) -> usize {
@@ -34,12 +37,12 @@ impl Journal {
     }
 
     pub fn set(&self, switch: &str, on: bool) {
-        let switches = &mut self.0.1.lock();
+        let switches = &mut self.switches.lock();
         _ = if on { switches.insert(switch.into()) } else { switches.remove(switch) };
     }
 
     pub fn is(&self, switch: &str) -> bool {
-        self.0.1.lock().contains(switch)
+        self.switches.lock().contains(switch)
     }
 
     /// Keeps a handler waiting while `switch` is on.

@@ -92,15 +92,21 @@ impl Dependents {
         Ok(gained)
     }
 
-    /// Deletes listed things, which were read before their owner was found gone, if their tags are still the same.
-    pub async fn sweep_things(&self, things: Vec<(usize, Claim)>) -> anyhow::Result<()> {
+    /// Deletes or retains listed things whose owner is gone, if their tags are still the same.
+    pub(in crate::dependent) async fn sweep_things(
+        &self,
+        things: Vec<(usize, Claim)>,
+        retain: bool,
+    ) -> anyhow::Result<()> {
         for (node, claim) in things {
             let spec = &self.declared.nodes[node];
             let Sort::External(external) = &spec.sort else { continue };
             let found = external.system.find(&claim).await?;
-            if !spec.retain
-                && found.is_some_and(|found| tag_of(&self.estate, &claim, &found).as_ref() == Some(&claim.marker))
-            {
+            let is_same =
+                found.is_some_and(|found| tag_of(&self.estate, &claim, &found).as_ref() == Some(&claim.marker));
+            if is_same && (retain || spec.retain) {
+                external.system.mark(&Claim { marker: claim.marker.clone().retaining(), ..claim.clone() }).await?;
+            } else if is_same {
                 external.system.remove(&claim).await?;
                 tracing::info!("deleted {} {}", spec.name, claim.name());
                 self.estate.caches.api.metrics.swept.get_or_create(&[("kind", spec.name.clone())]).inc();

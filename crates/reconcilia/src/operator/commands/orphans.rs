@@ -1,7 +1,7 @@
 //! `orphans`: what the sweep would remove.
 
 use super::{Session, say};
-use crate::ownership::{Estate, Marker, Reading};
+use crate::ownership::{Marker, Reading};
 
 impl Session {
     pub async fn orphans(&self, delete: bool) -> anyhow::Result<()> {
@@ -10,22 +10,18 @@ impl Session {
             let (all, doubts) = controller.orphans().await?;
             for orphans in all {
                 let why = format!("its owner {} {} does not exist", controller.kind(), orphans.owner);
-                let retains = Estate::sweep_retains(&orphans.objects);
+                let verb = |retain: bool| if retain || orphans.retain { "release" } else { "delete" };
                 let mut lines = Vec::new();
                 for orphan in &orphans.objects {
-                    let verb = if retains || orphan.marker.retain { "release" } else { "delete" };
+                    let verb = verb(orphan.marker.retain || orphan.lost_reference());
                     lines.push((verb, format!("{} {}", orphan.kind, orphan.object.key)));
                 }
                 let nodes = &controller.dependents.declared.nodes;
-                lines.extend(
-                    orphans
-                        .things
-                        .iter()
-                        .map(|(node, claim)| ("delete", format!("{} {}", nodes[*node].name, claim.name()))),
-                );
+                lines.extend(orphans.things.iter().map(|(node, claim)| {
+                    (verb(nodes[*node].retain), format!("{} {}", nodes[*node].name, claim.name()))
+                }));
                 if delete {
-                    controller.estate().sweep(orphans.objects).await?;
-                    controller.dependents.sweep_things(orphans.things).await?;
+                    controller.dependents.sweep(orphans).await?;
                 }
                 for (verb, what) in lines {
                     count += 1;

@@ -56,9 +56,8 @@ impl Session {
             self.ensure_no_leader().await?;
         }
         for (controller, mut found) in orphans {
-            found.objects.iter_mut().for_each(|orphan| orphan.marker.retain |= retain);
-            controller.estate().sweep(found.objects).await?;
-            controller.dependents.sweep_things(if retain { Vec::new() } else { found.things }).await?;
+            found.retain |= retain;
+            controller.dependents.sweep(found).await?;
         }
         let mut failures = 0;
         for (done, (controller, primary)) in primaries.iter().enumerate() {
