@@ -1,0 +1,12 @@
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN cargo build --release \
+ && install -D "target/release/{{project-name}}" /image/operator \
+ && cp --parents --dereference $(ldd /image/operator | grep -o '/[^ ]*') /image \
+ && cp --parents --recursive /usr/share/zoneinfo /image
+
+FROM scratch
+COPY --from=build /image /
+USER 65532:65532
+ENTRYPOINT ["/operator"]

@@ -1,0 +1,164 @@
+//! A fresh control plane with an audit log, one contender, and the means to measure it.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{Client, Config, config::Kubeconfig};
+use reconcilia_test::{Cluster, Process};
+use serde_json::{Value, json};
+
+pub const MIRRORS: &str = "/apis/examples.reconcilia.dev/v1/namespaces/home/mirrors";
+pub const TARGETS: [&str; 3] = ["a", "b", "c"];
+const DRIVER: &str = "bench-driver";
+
+pub struct Arena {
+    operator: Option<Process>,
+    pub command: Vec<String>,
+    client: Client,
+    audit: BufReader<File>,
+    cluster: Cluster,
+    _folder: tempfile::TempDir,
+}
+
+impl Arena {
+    pub async fn new(crds: &[CustomResourceDefinition], command: Vec<String>) -> anyhow::Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let (policy, log) = (folder.path().join("policy.json"), folder.path().join("audit.log"));
+        let rule = json!({"level": "Metadata", "users": ["admin"], "omitStages": ["RequestReceived"]});
+        fs::write(&policy, json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]}).to_string())?;
+        let flags = [
+            format!("--audit-policy-file={}", policy.display()),
+            format!("--audit-log-path={}", log.display()),
+            "--audit-log-maxsize=100000".into(),
+        ];
+        let cluster = Cluster::start(&flags).await?;
+        cluster.install(crds).await?;
+        let mut config =
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(cluster.kubeconfig())?, &Default::default()).await?;
+        config.headers.push((http::header::USER_AGENT, DRIVER.parse()?));
+        let audit = BufReader::new(File::open(log)?);
+        let mut arena = Self { operator: None, command, client: config.try_into()?, audit, cluster, _folder: folder };
+        for name in TARGETS.iter().chain(&["home"]) {
+            arena.call("POST", "/api/v1/namespaces", json!({"metadata": {"name": name}})).await?;
+        }
+        arena.requests()?;
+        Ok(arena)
+    }
+
+    pub async fn call(&self, method: &str, path: &str, body: Value) -> anyhow::Result<Value> {
+        let content_type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        Ok(self
+            .client
+            .request(http::Request::builder().method(method).uri(path).header("content-type", content_type).body(body)?)
+            .await?)
+    }
+
+    /// Makes `count` calls, `width` at a time.
+    pub async fn each<T>(
+        &self,
+        count: usize,
+        width: usize,
+        call: impl AsyncFn(usize) -> anyhow::Result<T>,
+    ) -> anyhow::Result<()> {
+        stream::iter(0..count).map(|number| call(number)).buffer_unordered(width).try_for_each(async |_| Ok(())).await
+    }
+
+    /// Watches `path` from now on. The future ends with the time at which `count` different names have passed `test`.
+    pub async fn watch<T: Fn(&str, &Value) -> bool>(
+        &self,
+        path: &str,
+        count: usize,
+        test: T,
+    ) -> anyhow::Result<impl Future<Output = anyhow::Result<Instant>> + use<T>> {
+        let separator = if path.contains('?') { '&' } else { '?' };
+        let listed = self.call("GET", &format!("{path}{separator}limit=1"), Value::Null).await?;
+        let version = listed["metadata"]["resourceVersion"].as_str().context("the list has no version")?;
+        let request =
+            http::Request::get(format!("{path}{separator}watch=true&resourceVersion={version}")).body(Vec::new())?;
+        let mut lines = futures::AsyncBufReadExt::lines(Box::pin(self.client.request_stream(request).await?));
+        Ok(async move {
+            let mut passed = BTreeSet::new();
+            while passed.len() < count {
+                let Ok(Some(line)) = tokio::time::timeout(Duration::from_secs(300), lines.next()).await else {
+                    bail!("only {} of {count} objects got there", passed.len());
+                };
+                let event: Value = serde_json::from_str(&line?)?;
+                if test(event["type"].as_str().unwrap_or_default(), &event["object"]) {
+                    passed.insert(event["object"]["metadata"]["name"].to_string());
+                }
+            }
+            Ok(Instant::now())
+        })
+    }
+
+    /// Kills the contender if it runs, and starts it.
+    pub fn start(&mut self) -> anyhow::Result<Instant> {
+        self.operator = None;
+        let began = Instant::now();
+        self.operator = Some(Process::start(
+            Command::new(&self.command[0]).args(&self.command[1..]).env("KUBECONFIG", self.cluster.kubeconfig()),
+        )?);
+        Ok(began)
+    }
+
+    /// The contender's requests since this was last asked. A watch is not counted.
+    pub fn requests(&mut self) -> anyhow::Result<usize> {
+        let lines = (&mut self.audit).lines().collect::<Result<Vec<_>, _>>()?;
+        Ok(lines
+            .iter()
+            .filter(|line| {
+                line.contains(r#""stage":"ResponseComplete""#)
+                    && !line.contains(DRIVER)
+                    && !line.contains(r#""verb":"watch""#)
+            })
+            .count())
+    }
+
+    /// Waits until the contender has neither sent a request nor been busy for a second, and returns its requests.
+    pub async fn settle(&mut self) -> anyhow::Result<f64> {
+        let mut total = self.requests()?;
+        loop {
+            let before = self.cpu()?;
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            match self.requests()? {
+                0 if self.cpu()? - before < 0.05 => return Ok(total as f64),
+                more => total += more,
+            }
+        }
+    }
+
+    fn proc(&self, file: &str) -> anyhow::Result<String> {
+        let operator = self.operator.as_ref().context("no contender runs")?;
+        anyhow::ensure!(operator.status().is_none(), "the contender ended:\n{}", operator.stderr());
+        Ok(fs::read_to_string(format!("/proc/{}/{file}", operator.id()))?)
+    }
+
+    /// User and system time, in seconds. The kernel counts them in hundredths.
+    pub fn cpu(&self) -> anyhow::Result<f64> {
+        let stat = self.proc("stat")?;
+        stat.rsplit(')')
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+            .skip(11)
+            .take(2)
+            .map(|ticks| Ok(ticks.parse::<f64>()? / 100.0))
+            .sum()
+    }
+
+    /// `VmRSS` or its peak `VmHWM`, in MiB.
+    pub fn memory(&self, field: &str) -> anyhow::Result<f64> {
+        let status = self.proc("status")?;
+        let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
+        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse::<f64>()? / 1024.0)
+    }
+}

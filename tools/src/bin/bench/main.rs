@@ -1,0 +1,126 @@
+//! What `mirror` costs beside its peers, on a real control plane. docs/performance.md gives the method.
+
+mod arena;
+mod workloads;
+
+use std::{collections::BTreeMap, path::Path, process::Command};
+
+use anyhow::ensure;
+use clap::{Parser, ValueEnum};
+
+use self::arena::Arena;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Contender {
+    Reconcilia,
+    Tuned,
+    Kopf,
+    Floor,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Workload {
+    /// Create, restart, edit, idle and delete
+    Phases,
+    /// Mirrors that are deleted 0 to 6 ms after their creation
+    Race,
+    /// A fresh edit during a start-up backlog
+    Backlog,
+    /// Memory beside ConfigMaps that are none of the operator's
+    Unrelated,
+    /// Memory over create-and-delete cycles
+    Churn,
+    /// Idle timers, in `reaper`
+    Timers,
+}
+
+#[derive(Parser)]
+struct Flags {
+    #[arg(value_enum, default_value = "phases")]
+    workload: Workload,
+    /// How many objects
+    #[arg(short, default_value_t = 1000)]
+    n: usize,
+    /// How many times each contender runs
+    #[arg(long, default_value_t = 3)]
+    runs: usize,
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "reconcilia,tuned,kopf,floor")]
+    only: Vec<Contender>,
+}
+
+impl Contender {
+    fn command(self, built: &Path) -> anyhow::Result<Vec<String>> {
+        let words = |program: &Path, arguments: &[&str]| {
+            [program.display().to_string()].into_iter().chain(arguments.iter().map(ToString::to_string)).collect()
+        };
+        let (environment, script) =
+            (built.join("kopf"), tools::root().join("tools/kopf/mirror.py").display().to_string());
+        if self == Self::Kopf && !environment.join("bin/kopf").exists() {
+            ensure!(
+                Command::new("python3").args(["-m", "venv"]).arg(&environment).status()?.success(),
+                "cannot make a venv"
+            );
+            let requirements = tools::root().join("tools/kopf/requirements.txt");
+            ensure!(
+                Command::new(environment.join("bin/pip"))
+                    .args(["install", "-qr"])
+                    .arg(requirements)
+                    .status()?
+                    .success(),
+                "cannot install kopf"
+            );
+        }
+        Ok(match self {
+            Self::Reconcilia => words(&built.join("mirror"), &["run", "--listen=127.0.0.1:0"]),
+            Self::Tuned => words(&built.join("peer"), &["tuned"]),
+            Self::Floor => words(&built.join("peer"), &["floor"]),
+            Self::Kopf => {
+                words(&environment.join("bin/kopf"), &["run", "--standalone", "--all-namespaces", "--quiet", &script])
+            }
+        })
+    }
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let Flags { workload, n, runs, only } = Flags::parse();
+    ensure!(!cfg!(debug_assertions), "a debug build's figures mean nothing; add --release");
+    let built = tools::build(&["mirror", "reaper", "peer"])?;
+    let crds = tools::crds(&built.join("mirror"))?;
+    let (mut names, mut figures) = (Vec::new(), BTreeMap::<_, Vec<f64>>::new());
+    // Interleaved, so that a slow spell of the machine falls on all alike.
+    for run in 1..=runs {
+        for (column, contender) in only.iter().enumerate() {
+            let mut arena = Arena::new(&crds, contender.command(&built)?).await?;
+            let measured = match workload {
+                Workload::Phases => arena.phases(n).await,
+                Workload::Race => arena.race(n).await,
+                Workload::Backlog => arena.backlog(n).await,
+                Workload::Unrelated => arena.unrelated(n).await,
+                Workload::Churn => arena.churn(n).await,
+                Workload::Timers => arena.timers(n, &built.join("reaper")).await,
+            }?;
+            eprintln!("run {run}, {contender:?}: {measured:.3?}");
+            names = measured.iter().map(|(name, _)| *name).collect();
+            measured.into_iter().for_each(|(name, value)| figures.entry((name, column)).or_default().push(value));
+        }
+    }
+    println!(
+        "| median (range) of {runs}, N = {n} | {} |",
+        Vec::from_iter(only.iter().map(|name| format!("{name:?}"))).join(" | ")
+    );
+    println!("|{}", "---|".repeat(only.len() + 1));
+    for name in names {
+        let cells = (0..only.len()).map(|column| summary(figures.remove(&(name, column)).unwrap_or_default()));
+        println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
+    }
+    Ok(())
+}
+
+fn summary(mut values: Vec<f64>) -> String {
+    values.sort_by(f64::total_cmp);
+    let median = (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0;
+    let digits = if median.abs() < 10.0 { 2 } else { usize::from(median < 100.0) };
+    let [median, least, most] = [median, values[0], values[values.len() - 1]].map(|value| format!("{value:.digits$}"));
+    if least == most { median } else { format!("{median} ({least}–{most})") }
+}
