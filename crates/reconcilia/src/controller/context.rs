@@ -35,7 +35,7 @@ impl<P: KubeObject> Context<P> {
         self.visit.previous.is_none()
     }
 
-    /// The primary as the last successful pass in this process saw it.
+    /// The primary as the last successful pass in this process saw it. It may hold that pass's own writes too.
     pub fn previous(&self) -> Option<P> {
         self.visit.previous.as_ref()?.decode(&Kind::of::<P>()).ok()
     }

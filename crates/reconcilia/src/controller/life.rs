@@ -18,7 +18,7 @@ pub(super) struct Life {
 
 #[derive(Default)]
 pub(super) struct Notes {
-    /// The state that the last successful pass saw.
+    /// The state that the last successful pass saw, with that pass's own writes.
     pub previous: Option<Arc<Object>>,
     pub crew: Option<Arc<Crew>>,
     pub events: Option<Box<Allowance>>,
@@ -39,7 +39,19 @@ impl Life {
     /// A departure pairs the content before it with the version after, so no write may be based on it.
     pub fn see(&self, change: &Change) {
         match &change.new {
-            Some(object) => self.primary.see(object),
+            Some(object) => {
+                self.primary.see(object);
+                // The same state, so one copy can serve.
+                if let Some(previous) = self
+                    .notes
+                    .lock()
+                    .previous
+                    .as_mut()
+                    .filter(|previous| previous.version == object.version && object.version != 0)
+                {
+                    *previous = object.clone();
+                }
+            }
             None => change.old.iter().for_each(|last| self.primary.note_finalizers(last)),
         }
     }

@@ -142,7 +142,10 @@ impl Visit {
             controller.warn(&self.life, "ReconcileFailed", &self.pass.failure(&error).message);
             return Done::new(Err(When::Backoff));
         }
-        self.life.notes.lock().previous = Some(self.object.clone());
+        let left = self.life.primary.after_own_writes(&self.object);
+        let cached =
+            controller.primaries.get(&left.key).filter(|cached| cached.version == left.version && left.version != 0);
+        self.life.notes.lock().previous = Some(cached.unwrap_or(left));
         if !self.life.primary.is_ending() {
             controller.start_daemons(&self.life);
         }

@@ -16,6 +16,8 @@ pub(crate) struct Primary {
     pub key: Key,
     pub uid: Box<str>,
     latest: Mutex<Arc<Object>>,
+    /// The first and the last version of our latest run of writes that nobody else came between.
+    own_run: Mutex<(u64, u64)>,
     /// Concurrent nodes would only conflict with each other.
     writing: tokio::sync::Mutex<()>,
     was_held: AtomicBool,
@@ -26,9 +28,10 @@ pub(crate) struct Primary {
 
 impl Primary {
     pub fn new(estate: Arc<Estate>, object: &Arc<Object>) -> Self {
-        let (writing, was_held, orphaning, deleted_by_handler, gone) = Default::default();
+        let (own_run, writing, was_held, orphaning, deleted_by_handler, gone) = Default::default();
         let (key, uid, latest) = (object.key.clone(), object.uid.clone(), Mutex::new(object.clone()));
-        let primary = Self { estate, key, uid, latest, writing, was_held, orphaning, deleted_by_handler, gone };
+        let primary =
+            Self { estate, key, uid, latest, own_run, writing, was_held, orphaning, deleted_by_handler, gone };
         primary.see(object);
         primary
     }
@@ -53,6 +56,13 @@ impl Primary {
 
     pub fn latest(&self) -> Arc<Object> {
         self.latest.lock().clone()
+    }
+
+    /// The latest state if only our own writes lie between `seen` and it, and otherwise `seen`.
+    pub fn after_own_writes(&self, seen: &Arc<Object>) -> Arc<Object> {
+        let (latest, (first, last)) = (self.latest(), *self.own_run.lock());
+        let is_ours = last != 0 && (first..=last).contains(&seen.version) && latest.version == last;
+        if is_ours { latest } else { seen.clone() }
     }
 
     pub fn owner(&self) -> Owner {
@@ -142,9 +152,11 @@ impl Primary {
             tries += 1;
             let (manager, writer) = (identity.manager_for("primary"), self.estate.writer(&self.key));
             match caches.write(kind, &self.key, &manager, &writer, write).await {
-                Ok(Answer::Stored(object)) => {
-                    self.see(&object);
-                    return Ok(Some(object));
+                Ok(Answer::Stored(stored)) => {
+                    let run = &mut *self.own_run.lock();
+                    *run = (if run.1 == object.version { run.0 } else { object.version }, stored.version);
+                    self.see(&stored);
+                    return Ok(Some(stored));
                 }
                 Ok(Answer::Removed(_)) => self.set_gone(),
                 // A namesake's uid makes the patch invalid (422) before it can conflict.

@@ -14,7 +14,9 @@ use super::*;
 pub fn example(name: &str) -> PathBuf {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT
-        .get_or_init(|| tools::build(&["mirror", "webpage", "postgres-schema", "sidecar", "reaper"]).unwrap())
+        .get_or_init(|| {
+            tools::build(&["mirror", "webpage", "postgres-schema", "sidecar", "reaper", "demo", "programs"]).unwrap()
+        })
         .join(name)
 }
 

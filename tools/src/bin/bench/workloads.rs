@@ -43,6 +43,8 @@ impl Arena {
             object["data"]["edit"] == text || object["spec"]["data"]["edit"] == text && is_ready(object)
         };
         let changed = self.watch(&format!("{path}{only}"), 1, shows).await?;
+        // The watch has taken the pooled connection. A handshake for a new one must not count.
+        self.call("GET", "/version", Value::Null).await?;
         tokio::time::sleep_until(when.into()).await;
         let (began, path) = (Instant::now(), format!("{MIRRORS}/m{number}"));
         Ok(millis(began, try_join!(self.call("PATCH", &path, patch), changed)?.1))

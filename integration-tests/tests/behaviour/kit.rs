@@ -1,0 +1,42 @@
+//! The test kit itself.
+
+use std::process::Command;
+
+use crate::support::*;
+
+/// The ids and command lines of the processes that `parent` started.
+fn children(parent: u32) -> Vec<(String, String)> {
+    let ids = std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let is_child = |id: &String| {
+        let status = std::fs::read_to_string(format!("/proc/{id}/status"));
+        status.is_ok_and(|status| status.contains(&format!("\nPPid:\t{parent}\n")))
+    };
+    ids.filter(is_child).map(|id| (id.clone(), command_line(&id))).collect()
+}
+
+/// Empty once the process has ended.
+fn command_line(id: &str) -> String {
+    std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default()
+}
+
+#[tokio::test]
+async fn nothing_is_left_running_or_on_disk_after_a_kill() {
+    let folder = tempfile::tempdir().unwrap();
+    let demo = Process::start(Command::new(example("demo")).env("TMPDIR", folder.path())).unwrap();
+    until("the demo's operator runs", async || demo.stdout().contains("$ kubectl")).await;
+    let started = children(demo.id());
+    demo.signal("KILL").unwrap();
+    for program in ["etcd\0", "kube-apiserver\0", "mirror\0"] {
+        assert!(started.iter().any(|(_, command)| command.contains(program)), "{program} is not in {started:?}");
+    }
+    until("they have all ended", async || started.iter().all(|(id, _)| command_line(id).is_empty())).await;
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn without_an_installer_it_says_how_to_get_one() {
+    let empty = tempfile::tempdir().unwrap();
+    let mut command = Command::new(example("programs"));
+    let message = output(command.env("PATH", empty.path()).env("XDG_CACHE_HOME", empty.path()), "").await.failure();
+    assert_has(&message, &["needs micromamba, mamba, conda or pixi", "micromamba-installation"]);
+}
