@@ -54,7 +54,7 @@ impl<K: Source> Reconciler for Files<K> {
 
 #[derive(clap::Args, Default)]
 struct Flags {
-    /// Files go to DIR/<namespace>/<configmap|secret>/<name>/<key>
+    /// Files go to `DIR/<namespace>/<configmap|secret>/<name>/<key>`
     #[arg(long, value_name = "DIR")]
     folder: PathBuf,
 }

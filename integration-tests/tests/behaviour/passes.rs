@@ -281,3 +281,19 @@ async fn a_pass_knows_its_first_sight_and_what_the_last_success_saw() {
     }
     assert_eq!(t.journal.lines("saw"), ["saw true None 1", "saw false Some(1) 2", "saw false Some(1) 3"]);
 }
+
+#[tokio::test]
+async fn no_dependent_is_made_while_a_webhook_drops_the_finalizer() {
+    let t = World::new().await;
+    let strip = json!([{"op": "add", "path": "/metadata/finalizers", "value": []}]);
+    let _webhook = Webhook::start(&t, &["UPDATE"], "widgets", Some(strip)).await;
+    let widget = t.widget("w", json!({"targets": [t.away]})).await;
+    until("the webhook is in force", async || {
+        widget.force_pass().await;
+        t.journal.count("admit") > 0
+    })
+    .await;
+    let _operator = t.run(t.copier()).await;
+    widget.unready("the server did not keep our finalizer").await;
+    assert!(!t.copy("w").exists().await);
+}

@@ -229,12 +229,15 @@ impl Controller {
         if self.needs_hold {
             let hold = async {
                 let Some(held) = self.take_hold(&visit).await? else { return Ok(None) };
+                // The pass goes on from the server's answer, which may show more than our write, or less.
+                let meta = held.meta();
+                if held.deleting || is_paused(&meta) || !self.admits(&held, true) {
+                    return Err(Retry::stale("the primary changed"));
+                }
+                let is_held = self.estate().hold.take(&meta, &self.recorded_kinds).is_none();
+                anyhow::ensure!(is_held, "the server did not keep our finalizer as written; does a webhook remove it?");
                 if held.version == visit.version {
                     return Ok(Some((visit.clone(), env)));
-                }
-                // The pass goes on from the server's answer, which may show more than our write.
-                if held.deleting || is_paused(&held.meta()) || !self.admits(&held, true) {
-                    return Err(Retry::stale("the primary changed"));
                 }
                 let visit = self.visit_at(&life, visit.attempt, fresh);
                 Ok(Some((visit.clone(), visit.bind()?)))
