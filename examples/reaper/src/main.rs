@@ -74,6 +74,7 @@ fn ttl(pod: &Pod) -> anyhow::Result<Option<Duration>> {
 async fn main() -> ExitCode {
     Operator::new("reaper")
         .permit::<Pod>(&["delete"])
+        .env("TZ", "UTC")
         .main_with(|operator, reaper: Reaper| Ok(operator.reconcile(reaper)))
         .await
 }

@@ -46,9 +46,9 @@ async fn rbac_follows_from_the_declaration() {
         !text.contains("leader-elect") && text.contains("--selector=a=b") && text.contains("--folder=/$$(x)"),
         "{text}"
     );
-    assert!(
-        rules(&manifests(&t, "reaper", &[]).await.1).contains(&"ClusterRole pods delete,get,list,patch,watch".into())
-    );
+    let (text, reaper) = manifests(&t, "reaper", &[]).await;
+    assert!(rules(&reaper).contains(&"ClusterRole pods delete,get,list,patch,watch".into()));
+    assert_has(&text, &["name: TZ", "value: UTC"]);
     assert!(!manifests(&t, "webpage", &["--watch-namespace", &t.away]).await.0.contains("ClusterRole"));
     let far_reaching = rules(&manifests(&t, "mirror", &["--watch-namespace", &t.away]).await.1);
     assert_eq!(far_reaching.iter().filter(|rule| rule.starts_with("ClusterRole")).collect::<Vec<_>>(), [expected[0]]);
