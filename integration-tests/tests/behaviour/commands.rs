@@ -102,8 +102,7 @@ async fn orphans_lists_what_the_sweep_would_delete_and_deletes_it_when_told() {
 async fn uninstall_asks_first_refuses_beside_a_leader_and_can_be_run_again() {
     for fate in ["retain", "delete"] {
         let t = World::new().await;
-        let operator =
-            t.spawn("mirror", &["--leader-elect", "--lease-duration=5s", "--lease-namespace", &t.home]).await;
+        let operator = t.spawn("mirror", &["--leader-elect", "--lease-namespace", &t.home]).await;
         let pairs = [t.copied(MIRROR, "a").await, t.copied(MIRROR, "b").await];
         let uninstall = async |answer| run(&t, "mirror", &["uninstall", "--dependents", fate], answer).await;
         assert_has(&uninstall("y\n").await.failure(), &["holds the lease", "stop the operator first"]);

@@ -229,6 +229,8 @@ async fn a_change_that_takes_a_primary_out_of_the_selector_is_not_overwritten() 
     let left = widget.patch(json!({"metadata": {"labels": {"ignored": ""}, "finalizers": ["other.io/x"]}})).await;
     t.flush().await;
     drop(held);
-    until("its end has been handled", async || t.count("get", "widgets") == 2).await;
+    let reads =
+        || t.proxy.requests().iter().filter(|request| request.is("get", "widgets") && request.name == "w").count();
+    until("the conflict and the departure have each been read", async || reads() >= 2).await;
     assert_eq!(widget.get().await, left);
 }

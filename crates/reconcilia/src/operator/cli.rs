@@ -17,7 +17,7 @@ use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 use super::{
     Error, Operator, Options,
-    commands::{self, Fate, Session},
+    commands::{self, Fate, Inspection},
     manifests::{Installation, yaml},
     runtime,
 };
@@ -247,17 +247,17 @@ async fn dispatch(operator: Operator, command: Command, flags: Vec<String>) -> a
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),
         Command::Plan { filename, namespace, scope } => {
             let documents = commands::read_documents(&filename)?;
-            Session::open(operator, scope.options(), Writes::DryRun).await?.plan(documents, namespace).await
+            Inspection::open(operator, scope.options(), Writes::DryRun).await?.plan(documents, namespace).await
         }
         Command::Tree { name, namespace, scope } => {
-            Session::open(operator, scope.options(), Writes::DryRun).await?.tree(&name, namespace)
+            Inspection::open(operator, scope.options(), Writes::DryRun).await?.tree(&name, namespace)
         }
         Command::Orphans { delete, scope } => {
-            Session::open(operator, scope.options(), Writes::Allowed).await?.orphans(delete).await
+            Inspection::open(operator, scope.options(), Writes::Allowed).await?.orphans(delete).await
         }
         Command::Uninstall { dependents, yes, lease_namespace, scope } => {
             let options = Options { lease_namespace, ..scope.options() };
-            Session::open(operator, options, Writes::Allowed).await?.uninstall(dependents, yes).await
+            Inspection::open(operator, options, Writes::Allowed).await?.uninstall(dependents, yes).await
         }
     }
 }

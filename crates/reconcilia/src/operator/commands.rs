@@ -20,13 +20,13 @@ use super::{Operator, Options, cli, namespaces::Namespaces, runtime::Runtime};
 use crate::api::{Writes, connect, find_cluster};
 
 /// An operator whose caches are filled, and whose queues do not run.
-pub(super) struct Session {
+pub(super) struct Inspection {
     runtime: Runtime,
     options: Options,
     default_namespace: String,
 }
 
-impl Session {
+impl Inspection {
     pub async fn open(operator: Operator, options: Options, writes: Writes) -> anyhow::Result<Self> {
         let config = find_cluster(&operator.name).await?;
         let runtime = Runtime::connect(operator, connect(&config)?, &options, writes)

@@ -1,9 +1,9 @@
 //! `orphans`: what the sweep would remove.
 
-use super::{Session, say};
+use super::{Inspection, say};
 use crate::ownership::{Marker, Reading};
 
-impl Session {
+impl Inspection {
     pub async fn orphans(&self, delete: bool) -> anyhow::Result<()> {
         let (mut count, mut unreadable) = (0, std::collections::BTreeSet::new());
         for controller in &self.runtime.controllers {

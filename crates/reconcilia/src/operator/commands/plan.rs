@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Session, documents::Document, say};
+use super::{Inspection, documents::Document, say};
 use crate::{
     api::{Answer, Key, Object, Write},
     controller::Controller,
@@ -13,7 +13,7 @@ use crate::{
     json::{drop_nulls, map_at, merge_patch, remove_at},
 };
 
-impl Session {
+impl Inspection {
     pub async fn plan(&self, documents: Vec<Document>, namespace: Option<String>) -> anyhow::Result<()> {
         let controllers = &self.runtime.controllers;
         let (mut primaries, mut failures) = (0, 0);

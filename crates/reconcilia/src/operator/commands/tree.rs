@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::Value;
 
-use super::{Session, graph::describe, say};
+use super::{Inspection, graph::describe, say};
 use crate::{
     api::{Key, Object},
     controller::Controller,
@@ -13,7 +13,7 @@ use crate::{
     ownership::Owned,
 };
 
-impl Session {
+impl Inspection {
     pub fn tree(&self, name: &str, namespace: Option<String>) -> anyhow::Result<()> {
         let given = Key::parse(name);
         let namespace = given.namespace().or(namespace.as_deref()).unwrap_or(&self.default_namespace);

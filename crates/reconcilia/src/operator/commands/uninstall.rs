@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::coordination::v1::Lease;
 
-use super::{Session, say};
+use super::{Inspection, say};
 use crate::{
     api::{Kind, Object, Query},
     controller::Controller,
@@ -20,7 +20,7 @@ pub(in crate::operator) enum Fate {
     Delete,
 }
 
-impl Session {
+impl Inspection {
     /// Each step leaves a state from which the command can be run again.
     pub async fn uninstall(&self, fate: Fate, confirmed: bool) -> anyhow::Result<()> {
         self.ensure_no_leader().await?;
