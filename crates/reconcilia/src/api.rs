@@ -25,6 +25,7 @@ pub(crate) use self::{
     error::{ApiError, Cause},
     fence::{Fence, NOT_LEADER, Writes},
     key::check_dns_label,
+    kind::group_of,
     object::{DecodeError, Meta, Object},
     write::{Answer, Write},
 };

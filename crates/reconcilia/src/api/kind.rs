@@ -61,7 +61,7 @@ impl Kind {
     }
 
     pub(crate) fn group(&self) -> &str {
-        self.0.api_version.split_once('/').map_or("", |(group, _)| group)
+        group_of(&self.0.api_version)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -110,6 +110,11 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
+}
+
+/// The core group is empty.
+pub(crate) fn group_of(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
 }
 
 pub(super) fn version_path(api_version: &str) -> String {

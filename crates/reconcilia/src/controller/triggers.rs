@@ -70,9 +70,9 @@ impl Controller {
             .is_some_and(|writer| writer.controller == self.estate().controller && writer.lane == *lane)
     }
 
-    /// Whether a primary is ours to reconcile. If the filter cannot tell, it stays as it `was`.
-    pub(super) fn admits(&self, object: &Object, was: bool) -> bool {
-        let passes = |filter: &crate::dependent::Test<_, _>| guarded(|| filter(object)).unwrap_or(was);
+    /// Whether a primary is ours to reconcile. One that does not decode is let in, so that its pass can say so.
+    pub(super) fn admits(&self, object: &Object) -> bool {
+        let passes = |filter: &crate::dependent::Test<_, _>| guarded(|| filter(object)).unwrap_or(true);
         self.shared.is_active(object.key.namespace())
             && self.primaries.spec.labels.matches(object)
             && self.settings.filter.as_ref().is_none_or(passes)
@@ -90,8 +90,7 @@ impl Controller {
         let key = &object.key;
         let life =
             self.queue.update(key, |lane, _| lane.current().cloned()).filter(|life| life.primary.uid == object.uid);
-        // One that does not decode is let in, so that its pass can say so. That pass writes no finalizer.
-        let is_admitted = change.new.is_some() && self.admits(object, true);
+        let is_admitted = change.new.is_some() && self.admits(object);
         let Some(life) = life else {
             return if is_admitted {
                 self.arrive(object, change.initial)
@@ -172,7 +171,7 @@ impl Controller {
         adrift.iter().filter(|life| life.primary.uid == object.uid).for_each(|life| life.see(change));
         // One that we admit is about to arrive by the other watch.
         let needs_tending =
-            adrift.is_some() || change.new.is_some() && self.is_held_by_us(object) && !self.admits(object, true);
+            adrift.is_some() || change.new.is_some() && self.is_held_by_us(object) && !self.admits(object);
         let leaves_some = change.new.is_none() && !self.estate().owned_by(key).is_empty();
         self.queue.update(key, |lane, now| {
             if needs_tending {

@@ -231,7 +231,7 @@ impl Controller {
                 let Some(held) = self.take_hold(&visit).await? else { return Ok(None) };
                 // The pass goes on from the server's answer, which may show more than our write, or less.
                 let meta = held.meta();
-                if held.deleting || is_paused(&meta) || !self.admits(&held, true) {
+                if held.deleting || is_paused(&meta) || !self.admits(&held) {
                     return Err(Retry::stale("the primary changed"));
                 }
                 let is_held = self.estate().hold.take(&meta, &self.recorded_kinds).is_none();
@@ -258,7 +258,7 @@ impl Controller {
         if hold.is_another_instances(&visit.object.meta()) {
             visit.pass.find_handed_over().await?;
         }
-        let may_take = |object: &Object| !object.deleting && self.admits(object, true);
+        let may_take = |object: &Object| !object.deleting && self.admits(object);
         Ok(primary.edit(|object, meta| hold.take(meta, &self.recorded_kinds).filter(|_| may_take(object))).await?)
     }
 

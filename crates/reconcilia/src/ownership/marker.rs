@@ -11,7 +11,7 @@ use super::{
     identity::{MANAGED_BY, MARKER, OWNER_UID},
 };
 use crate::{
-    api::{Key, Kind, Meta},
+    api::{Key, Kind, Meta, group_of},
     json::map_at,
 };
 
@@ -118,7 +118,7 @@ impl Marker {
 
     /// Whether a reference is to our owner or to an earlier object of its name.
     pub fn is_owner(&self, reference: &OwnerReference) -> bool {
-        let group = reference.api_version.split_once('/').map_or("", |(group, _)| group);
+        let group = group_of(&reference.api_version);
         let owner = &self.owner.place;
         let reachable = owner.namespace.is_empty() || owner.namespace == self.object.namespace;
         reachable && group == owner.group && reference.kind == owner.kind && reference.name == owner.name

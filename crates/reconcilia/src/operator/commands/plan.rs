@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Inspection, documents::Document, say};
 use crate::{
-    api::{Answer, Key, Object, Write},
+    api::{Answer, Key, Object, Write, group_of},
     controller::Controller,
     dependent::{NodeState, Planned},
     json::{drop_nulls, map_at, merge_patch, remove_at},
@@ -20,7 +20,7 @@ impl Inspection {
         for document in &documents {
             let (kind, api_version) =
                 (&document.value["kind"], document.value["apiVersion"].as_str().unwrap_or_default());
-            let group = api_version.split_once('/').map_or("", |(group, _)| group);
+            let group = group_of(api_version);
             let Some(controller) =
                 controllers.iter().find(|of| *kind == of.kind().name() && group == of.kind().group())
             else {
