@@ -3,7 +3,11 @@
 mod arena;
 mod workloads;
 
-use std::{collections::BTreeMap, path::Path, process::Command};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::ensure;
 use clap::{Parser, ValueEnum};
@@ -46,6 +50,9 @@ struct Flags {
     runs: usize,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "reconcilia,tuned,kopf,floor")]
     only: Vec<Contender>,
+    /// Take the programs from this folder instead of building them; repeat it to compare builds
+    #[arg(long, value_name = "DIR")]
+    built: Vec<PathBuf>,
 }
 
 impl Contender {
@@ -83,15 +90,23 @@ impl Contender {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let Flags { workload, n, runs, only } = Flags::parse();
+    let Flags { workload, n, runs, only, built } = Flags::parse();
     ensure!(!cfg!(debug_assertions), "a debug build's figures mean nothing; add --release");
-    let built = tools::build(&["mirror", "reaper", "peer"])?;
-    let crds = tools::crds(&built.join("mirror"))?;
+    let programs: &[&str] =
+        if matches!(workload, Workload::Timers) { &["mirror", "reaper"] } else { &["mirror", "peer"] };
+    let builds = if built.is_empty() { vec![tools::build(programs)?] } else { built };
+    let crds = tools::crds(&builds[0].join("mirror"))?;
+    let columns: Vec<_> =
+        builds.iter().flat_map(|built| only.iter().map(move |contender| (built, contender))).collect();
+    let title = |(built, contender): &(&PathBuf, &Contender)| match builds.len() {
+        1 => format!("{contender:?}"),
+        _ => format!("{contender:?} of {}", built.display()),
+    };
     let (mut names, mut figures) = (Vec::new(), BTreeMap::<_, Vec<f64>>::new());
     // Interleaved, so that a slow spell of the machine falls on all alike.
     for run in 1..=runs {
-        for (column, contender) in only.iter().enumerate() {
-            let mut arena = Arena::new(&crds, contender.command(&built)?).await?;
+        for (column, (built, contender)) in columns.iter().enumerate() {
+            let mut arena = Arena::new(&crds, contender.command(built)?).await?;
             let measured = match workload {
                 Workload::Phases => arena.phases(n).await,
                 Workload::Race => arena.race(n).await,
@@ -100,18 +115,15 @@ async fn main() -> anyhow::Result<()> {
                 Workload::Churn => arena.churn(n).await,
                 Workload::Timers => arena.timers(n, &built.join("reaper")).await,
             }?;
-            eprintln!("run {run}, {contender:?}: {measured:.3?}");
+            eprintln!("run {run}, {}: {measured:.3?}", title(&columns[column]));
             names = measured.iter().map(|(name, _)| *name).collect();
             measured.into_iter().for_each(|(name, value)| figures.entry((name, column)).or_default().push(value));
         }
     }
-    println!(
-        "| median (range) of {runs}, N = {n} | {} |",
-        Vec::from_iter(only.iter().map(|name| format!("{name:?}"))).join(" | ")
-    );
-    println!("|{}", "---|".repeat(only.len() + 1));
+    println!("| median (range) of {runs}, N = {n} | {} |", Vec::from_iter(columns.iter().map(title)).join(" | "));
+    println!("|{}", "---|".repeat(columns.len() + 1));
     for name in names {
-        let cells = (0..only.len()).map(|column| summary(figures.remove(&(name, column)).unwrap_or_default()));
+        let cells = (0..columns.len()).map(|column| summary(figures.remove(&(name, column)).unwrap_or_default()));
         println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
     }
     Ok(())

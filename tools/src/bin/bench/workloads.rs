@@ -17,13 +17,18 @@ type Figures = anyhow::Result<Vec<(&'static str, f64)>>;
 const EDITS: usize = 200;
 const IDLE: Duration = Duration::from_secs(5);
 
+/// Random, so that it flatters nobody who compresses or shares what is cached.
+fn payload() -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(1024).collect()
+}
+
 fn millis(from: Instant, to: Instant) -> f64 {
     (to - from).as_secs_f64() * 1000.0
 }
 
 impl Arena {
     async fn create(&self, number: usize) -> anyhow::Result<Value> {
-        let spec = json!({"targets": TARGETS, "data": {"payload": "x".repeat(1024), "edit": "0"}});
+        let spec = json!({"targets": TARGETS, "data": {"payload": payload(), "edit": "0"}});
         let mirror = json!({"apiVersion": "examples.reconcilia.dev/v1", "kind": "Mirror", "metadata": {"name": format!("m{number}")}, "spec": spec});
         self.call("POST", MIRRORS, mirror).await
     }
@@ -117,7 +122,7 @@ impl Arena {
         self.start()?;
         self.settle().await?;
         let alone = self.memory("VmHWM")?;
-        let map = |number| json!({"metadata": {"name": format!("u{number}")}, "data": {"payload": "x".repeat(1024)}});
+        let map = |number| json!({"metadata": {"name": format!("u{number}")}, "data": {"payload": payload()}});
         self.each(n, 16, async |number| self.call("POST", "/api/v1/namespaces/a/configmaps", map(number)).await)
             .await?;
         self.start()?;
