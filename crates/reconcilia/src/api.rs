@@ -11,9 +11,11 @@ mod fence;
 mod key;
 mod kind;
 mod object;
+mod page;
+mod text;
 mod write;
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
@@ -27,6 +29,7 @@ pub(crate) use self::{
     key::check_dns_label,
     kind::group_of,
     object::{DecodeError, Meta, Object},
+    text::Packer,
     write::{Answer, Write},
 };
 pub use self::{
@@ -146,5 +149,10 @@ async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T, Caus
 }
 
 fn parse(body: &[u8]) -> Result<Arc<Object>, Cause> {
-    Object::parse(String::from_utf8_lossy(body).trim_end()).map(Arc::new).map_err(|error| Cause::garbled(&error))
+    Object::parse(text(body).trim_end()).map(Arc::new).map_err(|error| Cause::garbled(&error))
+}
+
+/// The lossy conversion alone is several times slower on valid text.
+fn text(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }

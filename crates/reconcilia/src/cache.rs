@@ -141,7 +141,7 @@ fn learn(cache: &Cache, object: &Arc<Object>, writer: Option<&Writer>) {
     // Only the server can evaluate a field selector, so a new object has to come by the watch.
     let selected = cache.spec.labels.matches(object) && (cache.spec.fields.is_empty() || current.is_some());
     let known = match current {
-        _ if selected => Known::Present(cache.trim(object.clone())),
+        _ if selected => Known::Present(cache.trim(object).map_or_else(|| object.clone(), Arc::new)),
         Some(current) if current.version > object.version => return,
         _ => Known::Absent(object.uid.clone()),
     };

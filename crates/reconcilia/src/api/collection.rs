@@ -2,15 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::BytesMut;
 use http_body_util::BodyExt;
+use kube::client::Body;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Api, ApiError, Call, Cause, Kind, Object, kind::escape, within};
+use super::{Api, ApiError, Call, Cause, DEADLINE, Kind, Object, kind::escape, page::Page, text, within};
 
-/// A page is held whole while it is read, so its size bounds the memory that a list needs.
-const PAGE: usize = 200;
+/// The server holds a page whole while it sends it.
+const PAGE: usize = 500;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Query {
@@ -26,20 +26,6 @@ pub(crate) enum WatchEvent {
     /// The object was deleted, or left the selector.
     Removed(Object),
     Bookmark(Object),
-}
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: PageMeta,
-    #[serde(borrow, default)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PageMeta {
-    resource_version: String,
-    r#continue: String,
 }
 
 #[derive(Deserialize)]
@@ -75,19 +61,20 @@ impl Api {
     /// Lists the current state page by page, and returns its resourceVersion.
     pub async fn list(&self, query: &Query, mut each: impl FnMut(Object)) -> Result<String, ApiError> {
         const PARTIAL: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-        let garbled = |error| query.error("list", Cause::garbled(&error));
+        let garbled = |error| Cause::garbled(&error);
+        let mut item = |item: &[u8]| Object::parse(&text(item)).map(&mut each).map_err(garbled);
         let mut parameters = format!("limit={PAGE}");
         loop {
-            let body =
-                self.fetch(&query.call(&parameters, PARTIAL)).await.map_err(|cause| query.error("list", cause))?;
-            let page: Page = serde_json::from_slice(&body).map_err(garbled)?;
-            for item in page.items.unwrap_or_default() {
-                each(Object::parse(item.get()).map_err(garbled)?);
+            let read = async {
+                let (body, mut page) = (self.open(&query.call(&parameters, PARTIAL)).await?, Page::default());
+                read_chunks(body.into_body(), |bytes| page.read(bytes, &mut item)).await?;
+                page.finish().map_err(garbled)
+            };
+            let page = within(DEADLINE, read).await.map_err(|cause| query.error("list", cause))?;
+            if page.r#continue.is_empty() {
+                return Ok(page.resource_version);
             }
-            if page.metadata.r#continue.is_empty() {
-                return Ok(page.metadata.resource_version);
-            }
-            parameters = format!("limit={PAGE}&continue={}", escape(&page.metadata.r#continue));
+            parameters = format!("limit={PAGE}&continue={}", escape(&page.r#continue));
         }
     }
 
@@ -113,27 +100,34 @@ impl Api {
         let parameters =
             format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
         let watch = async {
-            let mut body = self.open(&query.call(&parameters, PARTIAL)).await?.into_body();
+            let body = self.open(&query.call(&parameters, PARTIAL)).await?.into_body();
             opened();
-            let mut buffer = BytesMut::new();
-            while let Some(frame) = body.frame().await {
-                let Ok(data) = frame.map_err(Cause::unanswered)?.into_data() else { continue };
-                for part in data.split_inclusive(|&byte| byte == b'\n') {
-                    buffer.extend_from_slice(part);
-                    if part.ends_with(b"\n") {
-                        each(read_event(&buffer)?);
-                        buffer.clear();
-                    }
+            let mut line = Vec::new();
+            let read = |mut bytes: &[u8]| {
+                while let Some(end) = memchr::memchr(b'\n', bytes) {
+                    line.extend_from_slice(&bytes[..end]);
+                    each(read_event(&text(&line))?);
+                    line.clear();
+                    bytes = &bytes[end + 1..];
                 }
-            }
-            Ok(())
+                line.extend_from_slice(bytes);
+                Ok(())
+            };
+            read_chunks(body, read).await
         };
         within(Duration::from_secs(seconds + 1 + seconds / 5), watch).await.map_err(|cause| query.error("watch", cause))
     }
 }
 
-fn read_event(line: &[u8]) -> Result<WatchEvent, Cause> {
-    let line: Line = serde_json::from_slice(line).map_err(|error| Cause::garbled(&error))?;
+async fn read_chunks(mut body: Body, mut each: impl FnMut(&[u8]) -> Result<(), Cause>) -> Result<(), Cause> {
+    while let Some(frame) = body.frame().await {
+        frame.map_err(Cause::unanswered)?.data_ref().map_or(Ok(()), |bytes| each(bytes))?;
+    }
+    Ok(())
+}
+
+fn read_event(line: &str) -> Result<WatchEvent, Cause> {
+    let line: Line = serde_json::from_str(line).map_err(|error| Cause::garbled(&error))?;
     let event = match line.r#type {
         "ADDED" | "MODIFIED" => WatchEvent::Applied,
         "DELETED" => WatchEvent::Removed,

@@ -59,6 +59,8 @@ fn direct(config: &Config) -> kube::Result<Client> {
     tcp.set_connect_timeout(Some(Duration::from_secs(10)));
     let transport: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
+        // After one list, a connection would keep a buffer of 400 KiB.
+        .http1_max_buf_size(32 * 1024)
         .build(config.rustls_https_connector_with_connector(tcp)?);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

@@ -2,13 +2,13 @@
 //!
 //! Only the metadata has to decode, so one object that does not fit its Rust type cannot fail a whole list.
 
-use std::{collections::BTreeMap, fmt, ops::Range};
+use std::{borrow::Cow, collections::BTreeMap, fmt, ops::Range};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 
-use super::{Key, Kind};
+use super::{Key, Kind, Packer, text::Text};
 
 pub(crate) struct Object {
     pub key: Key,
@@ -17,7 +17,7 @@ pub(crate) struct Object {
     pub version: u64,
     pub generation: Option<i64>,
     pub deleting: bool,
-    json: Box<str>,
+    json: Text,
     metadata: Range<u32>,
 }
 
@@ -77,17 +77,17 @@ impl Object {
             version: header.resource_version.parse().unwrap_or(0),
             generation: header.generation,
             deleting: header.deletion_timestamp.is_some(),
-            json: json.into(),
+            json: Text::Plain(json.into()),
             metadata: range.start as u32..range.end as u32,
         })
     }
 
-    fn metadata(&self) -> &str {
-        self.json.get(self.metadata.start as usize..self.metadata.end as usize).unwrap_or("{}")
+    fn metadata(&self) -> Cow<'_, str> {
+        self.json.get(self.metadata.start as usize..self.metadata.end as usize)
     }
 
     pub fn meta(&self) -> Meta {
-        serde_json::from_str(self.metadata()).unwrap_or_default()
+        serde_json::from_str(&self.metadata()).unwrap_or_default()
     }
 
     pub fn value(&self) -> Value {
@@ -96,7 +96,7 @@ impl Object {
 
     /// The fields that `T` has, which costs less than the whole.
     pub fn part<T: DeserializeOwned + Default>(&self) -> T {
-        serde_json::from_str(&self.json).unwrap_or_default()
+        serde_json::from_str(&self.json.whole()).unwrap_or_default()
     }
 
     /// Whether the server removed this state rather than stored it, because nothing held it any more.
@@ -109,15 +109,21 @@ impl Object {
 
     /// A copy without `managedFields`, or `None` if it has none.
     pub fn without_managed_fields(&self) -> Option<Self> {
-        let fields = serde_json::from_str::<Header>(self.metadata()).ok()?.managed_fields?.get();
-        let cut = range_of(fields, &self.json);
+        let json = self.json.whole();
+        let metadata = json.get(self.metadata.start as usize..self.metadata.end as usize)?;
+        let cut = range_of(serde_json::from_str::<Header>(metadata).ok()?.managed_fields?.get(), &json);
         Some(Self {
             key: self.key.clone(),
             uid: self.uid.clone(),
-            json: [self.json.get(..cut.start)?, "null", self.json.get(cut.end..)?].concat().into(),
+            json: Text::Plain([json.get(..cut.start)?, "null", json.get(cut.end..)?].concat().into()),
             metadata: self.metadata.start..self.metadata.end + 4 - cut.len() as u32,
             ..*self
         })
+    }
+
+    /// The same object in less memory, and a little slower to read.
+    pub fn packed(self, packer: &mut Packer) -> Self {
+        Self { json: packer.pack(&self.json.whole()), ..self }
     }
 
     pub fn metadata_only(&self) -> Option<Self> {
@@ -126,7 +132,7 @@ impl Object {
 
     /// Decodes the object. A status that does not fit is left out, since the runtime adds fields of its own there.
     pub fn decode<K: DeserializeOwned>(&self, kind: &Kind) -> Result<K, DecodeError> {
-        if let Ok(decoded) = serde_json::from_str(&self.json) {
+        if let Ok(decoded) = serde_json::from_str(&self.json.whole()) {
             return Ok(decoded);
         }
         let mut value = self.value();

@@ -5,18 +5,19 @@
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::watched::{Cache, Health};
 use crate::{
-    api::{ApiError, Query, WatchEvent},
+    api::{ApiError, Object, Packer, Query, WatchEvent},
     failure::Backoff,
 };
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(100), most: Duration::from_secs(10) };
 
 pub(super) async fn run(cache: Arc<Cache>, namespace: String) {
-    let feed = Feed { query: cache.query(&namespace), cache, namespace };
+    let feed = Feed { query: cache.query(&namespace), cache, namespace, packer: Mutex::default() };
     let mut resume = None;
     let mut failures = 0;
     loop {
@@ -42,9 +43,15 @@ struct Feed {
     cache: Arc<Cache>,
     namespace: String,
     query: Query,
+    packer: Mutex<Packer>,
 }
 
 impl Feed {
+    /// Only what the watch shows is packed. An answer to a write stays just until its echo.
+    fn keep(&self, object: Object) -> Arc<Object> {
+        Arc::new(self.cache.trim(&object).unwrap_or(object).packed(&mut self.packer.lock()))
+    }
+
     /// Lists if there is no version to resume from, and then reads one watch to its end.
     async fn follow(&self, resume: &mut Option<String>) -> Result<(), ApiError> {
         let from = match resume {
@@ -63,8 +70,8 @@ impl Feed {
             self.cache.edit(|store| {
                 store.advance(&self.namespace, version);
                 match event {
-                    WatchEvent::Applied(object) => store.applied(self.cache.trim(Arc::new(object))),
-                    WatchEvent::Removed(object) => store.removed(self.cache.trim(Arc::new(object))),
+                    WatchEvent::Applied(object) => store.applied(self.keep(object)),
+                    WatchEvent::Removed(object) => store.removed(Arc::new(self.cache.trim(&object).unwrap_or(object))),
                     WatchEvent::Bookmark(_) => Vec::new(),
                 }
             });
@@ -81,7 +88,7 @@ impl Feed {
         });
         let each = |object| {
             self.cache.edit(|store| {
-                let mut changes = store.listed(&mut relist, self.cache.trim(Arc::new(object)));
+                let mut changes = store.listed(&mut relist, self.keep(object));
                 changes.iter_mut().for_each(|change| change.initial = initial);
                 changes
             });

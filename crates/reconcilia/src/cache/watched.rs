@@ -167,14 +167,13 @@ impl Cache {
         }
     }
 
-    /// The object as this cache keeps it.
-    pub(super) fn trim(&self, object: Arc<Object>) -> Arc<Object> {
-        let object = match self.spec.content {
-            Content::ObjectAndManagedFields => return object,
-            Content::Metadata => object.metadata_only().map_or(object, Arc::new),
-            Content::Object => object,
-        };
-        object.without_managed_fields().map_or(object, Arc::new)
+    /// A copy without what this cache does not keep, if the object has any of that.
+    pub(super) fn trim(&self, object: &Object) -> Option<Object> {
+        match self.spec.content {
+            Content::ObjectAndManagedFields => None,
+            Content::Metadata => object.metadata_only().map(|slim| slim.without_managed_fields().unwrap_or(slim)),
+            Content::Object => object.without_managed_fields(),
+        }
     }
 
     pub(super) fn query(&self, namespace: &str) -> Query {

@@ -145,6 +145,8 @@ impl Visit {
         let left = self.life.primary.after_own_writes(&self.object);
         let cached =
             controller.primaries.get(&left.key).filter(|cached| cached.version == left.version && left.version != 0);
+        // The cache's copy serves in the place of the answer to our write.
+        cached.iter().for_each(|cached| self.life.primary.see(cached));
         self.life.notes.lock().previous = Some(cached.unwrap_or(left));
         if !self.life.primary.is_ending() {
             controller.start_daemons(&self.life);

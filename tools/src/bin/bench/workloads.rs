@@ -17,7 +17,7 @@ type Figures = anyhow::Result<Vec<(&'static str, f64)>>;
 const EDITS: usize = 200;
 const IDLE: Duration = Duration::from_secs(5);
 
-/// Random, so that it flatters nobody who compresses or shares what is cached.
+/// Random, so that it does not compress, and only a Mirror and its own copies have it in common.
 fn payload() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(1024).collect()
 }
