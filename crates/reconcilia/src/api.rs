@@ -13,6 +13,7 @@ mod kind;
 mod object;
 mod page;
 mod text;
+mod turns;
 mod write;
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
@@ -21,6 +22,7 @@ use bytes::Bytes;
 use http::{Method, Request, Response, header};
 use kube::client::Body;
 
+use self::turns::Turns;
 pub(crate) use self::{
     collection::{Query, WatchEvent},
     connect::{connect, find_cluster},
@@ -45,6 +47,7 @@ const JSON: &str = "application/json";
 pub(crate) struct Api {
     client: kube::Client,
     fenced: kube::Client,
+    turns: Arc<Turns>,
     pub fence: Fence,
     pub metrics: Arc<Metrics>,
     pub denials: Arc<denials::Denials>,
@@ -68,7 +71,12 @@ impl<'a> Call<'a> {
 
 impl Api {
     pub fn new(client: kube::Client, fence: Fence, metrics: Arc<Metrics>) -> Self {
-        Self { fenced: fence.client(client.clone()), client, fence, metrics, denials: Arc::default() }
+        let (fenced, turns) = (fence.client(client.clone()), Arc::new(Turns::for_workers(1)));
+        Self { client, fenced, turns, fence, metrics, denials: Arc::default() }
+    }
+
+    pub fn for_workers(self, workers: usize) -> Self {
+        Self { turns: Arc::new(Turns::for_workers(workers)), ..self }
     }
 
     /// The client that authors get.
@@ -94,8 +102,8 @@ impl Api {
 
     /// Sends a request and reads the whole answer.
     async fn fetch(&self, call: &Call<'_>) -> Result<Bytes, Cause> {
-        let fetch = async { self.open(call).await?.into_body().collect_bytes().await.map_err(Cause::unanswered) };
-        within(DEADLINE, fetch).await
+        let fetch = async || self.open(call).await?.into_body().collect_bytes().await.map_err(Cause::unanswered);
+        self.turns.take(|| within(DEADLINE, fetch())).await
     }
 
     /// Sends a request and returns a successful answer with its body unread.

@@ -76,6 +76,10 @@ impl Blueprint {
         self.declared.mistakes.iter().chain(&self.settings.mistakes)
     }
 
+    pub fn workers(&self) -> usize {
+        self.settings.workers
+    }
+
     pub fn needs_hold(&self) -> bool {
         let written = self.handlers.written();
         self.declared.needs_finalizer() || written.cleanup || written.before_teardown

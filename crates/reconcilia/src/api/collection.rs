@@ -127,6 +127,13 @@ async fn read_chunks(mut body: Body, mut each: impl FnMut(&[u8]) -> Result<(), C
 }
 
 fn read_event(line: &str) -> Result<WatchEvent, Cause> {
+    // The usual form needs no scan to find the object.
+    let usual = [r#"{"type":"MODIFIED","object":"#, r#"{"type":"ADDED","object":"#];
+    if let Some(Ok(object)) =
+        usual.iter().find_map(|start| line.strip_prefix(start)?.strip_suffix('}')).map(Object::parse)
+    {
+        return Ok(WatchEvent::Applied(object));
+    }
     let line: Line = serde_json::from_str(line).map_err(|error| Cause::garbled(&error))?;
     let event = match line.r#type {
         "ADDED" | "MODIFIED" => WatchEvent::Applied,

@@ -5,7 +5,10 @@
 use std::{borrow::Cow, collections::BTreeMap, fmt, ops::Range};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::{Value, value::RawValue};
 
 use super::{Key, Kind, Packer, text::Text};
@@ -17,8 +20,11 @@ pub(crate) struct Object {
     pub version: u64,
     pub generation: Option<i64>,
     pub deleting: bool,
+    pub has_status: bool,
     json: Text,
+    /// Where the metadata lies in the text, and where its `managedFields` do.
     metadata: Range<u32>,
+    managed_fields: Range<u32>,
 }
 
 /// The metadata that decisions rest on.
@@ -43,6 +49,7 @@ impl Meta {
 struct Envelope<'a> {
     #[serde(borrow)]
     metadata: &'a RawValue,
+    status: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,22 +75,33 @@ pub(crate) struct DecodeError {
 
 impl Object {
     pub fn parse(json: &str) -> Result<Self, serde_json::Error> {
-        let metadata = serde_json::from_str::<Envelope>(json)?.metadata.get();
-        let header: Header = serde_json::from_str(metadata)?;
-        let range = range_of(metadata, json);
+        let Envelope { metadata, status } = serde_json::from_str(json)?;
+        let header: Header = serde_json::from_str(metadata.get())?;
         Ok(Self {
             key: Key::at(header.namespace.as_deref().filter(|namespace| !namespace.is_empty()), &header.name),
             uid: header.uid,
             version: header.resource_version.parse().unwrap_or(0),
             generation: header.generation,
             deleting: header.deletion_timestamp.is_some(),
+            has_status: status.is_some(),
             json: Text::Plain(json.into()),
-            metadata: range.start as u32..range.end as u32,
+            metadata: range_of(metadata.get(), json),
+            managed_fields: header.managed_fields.map_or(0..0, |fields| range_of(fields.get(), json)),
         })
     }
 
+    /// The text in `range`, which holds the metadata, with `null` for the `managedFields`.
+    fn slim(&self, range: Range<u32>) -> Cow<'_, str> {
+        let text = self.json.get(range.start as usize..range.end as usize);
+        let at = |offset: u32| offset.saturating_sub(range.start) as usize;
+        match text.get(..at(self.managed_fields.start)).zip(text.get(at(self.managed_fields.end)..)) {
+            Some((before, after)) if !self.managed_fields.is_empty() => [before, "null", after].concat().into(),
+            _ => text,
+        }
+    }
+
     fn metadata(&self) -> Cow<'_, str> {
-        self.json.get(self.metadata.start as usize..self.metadata.end as usize)
+        self.slim(self.metadata.clone())
     }
 
     pub fn meta(&self) -> Meta {
@@ -109,14 +127,12 @@ impl Object {
 
     /// A copy without `managedFields`, or `None` if it has none.
     pub fn without_managed_fields(&self) -> Option<Self> {
-        let json = self.json.whole();
-        let metadata = json.get(self.metadata.start as usize..self.metadata.end as usize)?;
-        let cut = range_of(serde_json::from_str::<Header>(metadata).ok()?.managed_fields?.get(), &json);
-        Some(Self {
+        (!self.managed_fields.is_empty()).then(|| Self {
             key: self.key.clone(),
             uid: self.uid.clone(),
-            json: Text::Plain([json.get(..cut.start)?, "null", json.get(cut.end..)?].concat().into()),
-            metadata: self.metadata.start..self.metadata.end + 4 - cut.len() as u32,
+            json: Text::Plain(self.slim(0..u32::MAX).into()),
+            metadata: self.metadata.start..self.metadata.end + 4 - self.managed_fields.len() as u32,
+            managed_fields: 0..0,
             ..*self
         })
     }
@@ -145,9 +161,9 @@ impl Object {
     }
 }
 
-fn range_of(part: &str, whole: &str) -> Range<usize> {
+fn range_of(part: &str, whole: &str) -> Range<u32> {
     let start = part.as_ptr() as usize - whole.as_ptr() as usize;
-    start..start + part.len()
+    start as u32..(start + part.len()) as u32
 }
 
 /// Leaves out the content, which may be a Secret's.

@@ -171,7 +171,7 @@ impl Cache {
     pub(super) fn trim(&self, object: &Object) -> Option<Object> {
         match self.spec.content {
             Content::ObjectAndManagedFields => None,
-            Content::Metadata => object.metadata_only().map(|slim| slim.without_managed_fields().unwrap_or(slim)),
+            Content::Metadata => object.metadata_only(),
             Content::Object => object.without_managed_fields(),
         }
     }

@@ -62,9 +62,10 @@ impl Pass {
         for result in stream::iter(work).buffered(CONCURRENCY).collect::<Vec<_>>().await {
             results.push(result.and_then(|applied| match applied {
                 Applied::Terminating(why) => Ok(Some(why)),
-                Applied::Live(object, value) => {
-                    self.note_secret(kind, || value.clone());
-                    let waits = self.waits_for(node, &value, || readiness(kind, &value));
+                Applied::Live(object) => {
+                    self.note_secret(kind, || object.value());
+                    let state = || if object.has_status { object.value() } else { Value::Null };
+                    let waits = self.waits_for(node, || object.value(), || readiness(kind, &state()));
                     let name = format!("{kind} {}", object.key);
                     live.push(object);
                     Ok(waits.with_context(|| name.clone())?.map(|why| format!("{name}: {why}")))
@@ -77,7 +78,7 @@ impl Pass {
 }
 
 enum Applied {
-    Live(Arc<Object>, Value),
+    Live(Arc<Object>),
     /// It can be made again once it is gone.
     Terminating(String),
 }
@@ -107,7 +108,7 @@ impl Item<'_> {
         for _ in 0..CONFLICT_TRIES {
             let attempt = match &live {
                 None => self.create().await,
-                Some(object) => self.update(object).await,
+                Some(object) => Box::pin(self.update(object)).await,
             };
             match attempt {
                 Ok(Some(applied)) => return Ok(applied),
@@ -200,13 +201,12 @@ impl Item<'_> {
     }
 
     fn wrote(&self, verb: &'static str, before: Value, object: Arc<Object>) -> Applied {
-        let after = object.value();
         if self.pass.is_dry() {
-            self.pass.plan(verb, Some(self.kind()), self.key().to_string(), before, after.clone());
+            self.pass.plan(verb, Some(self.kind()), self.key().to_string(), before, object.value());
         } else {
             tracing::debug!("{verb}d {} {}", self.kind(), self.key());
         }
-        Applied::Live(object, after)
+        Applied::Live(object)
     }
 
     /// `None` means that the object has to be read again.
@@ -231,25 +231,36 @@ impl Item<'_> {
             return Ok(Some(if unmarked {
                 self.wrote("change", found.value(), object)
             } else {
-                Applied::Live(object, live)
+                Applied::Live(object)
             }));
         }
 
-        let mut body = self.manifest(&self.sparing_ignored(&live, &fields))?;
-        let mut base = object;
-        if let Some(entries) = fields.handover(&body) {
-            let mut patch = json!({"metadata": {"managedFields": entries}});
+        let desired = self.sparing_ignored(&live, &fields);
+        let (mut body, mut base) = (self.manifest(&desired)?, object);
+        // A merge patch costs the server less than an apply.
+        let values =
+            fields.new_values(&body).filter(|_| !self.pass.is_dry() && fields.missing(&desired.body).is_empty());
+        let answer = if let Some(mut patch) = values {
             guard(&mut patch, &base, &base.meta());
-            let Some(handed_over) = self.write(Write::Merge(&patch)).await? else { return Ok(None) };
-            base = handed_over;
-        }
-        guard(&mut body, &base, &base.meta());
-        match self.write(Write::Apply(&body)).await {
+            self.write(Write::Merge(&patch)).await
+        } else {
+            if let Some(entries) = fields.handover(&body) {
+                let mut patch = json!({"metadata": {"managedFields": entries}});
+                guard(&mut patch, &base, &base.meta());
+                let Some(handed_over) = self.write(Write::Merge(&patch)).await? else { return Ok(None) };
+                base = handed_over;
+            }
+            guard(&mut body, &base, &base.meta());
+            self.write(Write::Apply(&body)).await
+        };
+        match answer {
             Ok(Some(object)) if self.pass.is_dry() => self.foresee(found, object, &body).await.map(Some),
             Ok(object) => Ok(object.map(|object| self.wrote("change", Value::Null, object))),
             Err(error) if error.is_immutable() && self.managed.recreate && !self.marker.retain => {
                 self.recreate(base).await
             }
+            Err(error) if error.is_immutable() && !self.managed.recreate => Err(anyhow::Error::from(error)
+                .context("an immutable field differs, and the node has no `recreate_if_immutable`")),
             Err(error) => Err(error.into()),
         }
     }

@@ -92,7 +92,7 @@ impl Pass {
                 let value = object.value();
                 self.note_secret(kind, || value.clone());
                 live.push(object);
-                Ok(self.waits_for(node, &value, || Ok(None))?.map(|why| format!("{kind} {key}: {why}")))
+                Ok(self.waits_for(node, || &value, || Ok(None))?.map(|why| format!("{kind} {key}: {why}")))
             }));
         }
         self.progress.lock().outputs.insert(node, Output::Objects(kind.clone(), live));

@@ -2,6 +2,7 @@
 
 use std::{
     any::TypeId,
+    borrow::Borrow,
     collections::{HashMap, HashSet},
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -231,16 +232,16 @@ impl Pass {
     }
 
     /// What a live object or state waits for, by the author's test or else by `built_in`.
-    pub(super) fn waits_for(
+    pub(super) fn waits_for<V: Borrow<Value>>(
         &self,
         node: usize,
-        live: &Value,
+        live: impl FnOnce() -> V,
         built_in: impl FnOnce() -> anyhow::Result<Option<String>>,
     ) -> anyhow::Result<Option<String>> {
         match &self.nodes()[node].ready {
             // A plan shows the whole graph, as it would be applied in the end.
             _ if self.is_dry() => Ok(None),
-            Some(test) => Ok(guarded(|| test(live))?.objection("it is not ready")),
+            Some(test) => Ok(guarded(|| test(live().borrow()))?.objection("it is not ready")),
             None => built_in(),
         }
     }

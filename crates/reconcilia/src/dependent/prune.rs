@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{CONCURRENCY, Env, NodeState, Pass, Report, Sort, call, pass::sum_up};
 use crate::{
-    api::Kind,
+    api::{Key, Kind},
     failure::{Failure, Retry},
     ownership::{CONFLICT_TRIES, Manner, Marker, ON_DELETE, Owned, Removed},
 };
@@ -24,9 +24,11 @@ impl Pass {
         owned
     }
 
-    /// The same, and what earlier primaries of its name left behind, as far as `wanted`.
+    /// The same, and what earlier primaries of its name left behind, as far as it is `wanted` and no node claims it.
     pub(super) async fn removable(&self, wanted: impl Fn(&Owned) -> bool) -> anyhow::Result<Vec<Owned>> {
-        let mut owned = self.estate().owned_by(&self.primary.key);
+        let is_claimed =
+            |kind: &Kind, key: &Key| self.progress.lock().claims.contains_key(&(kind.clone(), key.clone()));
+        let mut owned = self.estate().owned_by_except(&self.primary.key, is_claimed);
         owned.retain(wanted);
         let is_own = |owned: &Owned| owned.marker.owner.uid == *self.primary.uid;
         if !owned.iter().all(is_own) && !self.holds_name().await? {
@@ -46,7 +48,7 @@ impl Pass {
     }
 
     /// Reads an object, and gives it its labels back if its marker is ours.
-    async fn settle(&self, kind: &Kind, key: &crate::Key) -> anyhow::Result<()> {
+    async fn settle(&self, kind: &Kind, key: &Key) -> anyhow::Result<()> {
         let estate = self.estate();
         let is_possible = key.check().is_ok() && key.namespace().is_some() == kind.is_namespaced();
         if !is_possible || estate.cache(kind).is_none_or(|cache| cache.is_unserved() || !cache.covers(key.namespace()))
@@ -145,10 +147,6 @@ impl Pass {
         sum_up(stream::iter(work).buffered(CONCURRENCY).collect().await)
     }
 
-    fn is_claimed(&self, owned: &Owned) -> bool {
-        self.progress.lock().claims.contains_key(&(owned.kind.clone(), owned.object.key.clone()))
-    }
-
     /// A node of this kind that stays, and whose desired set is not known. An object may be moving to it.
     fn undecided(&self, kind: &Kind, leaving: &[bool]) -> Option<&str> {
         let computed = &self.progress.lock().computed;
@@ -165,8 +163,7 @@ impl Pass {
         env: Option<&Env>,
     ) -> Result<Option<String>, Failure> {
         let spec = &self.nodes()[node];
-        let owned =
-            |owned: &Owned| owned.marker.node == spec.name && !self.is_claimed(owned) && !self.is_collected(owned);
+        let owned = |owned: &Owned| owned.marker.node == spec.name && !self.is_collected(owned);
         let owned = self.removable(owned).await?;
         if let Some(other) = owned.iter().find_map(|owned| self.undecided(&owned.kind, leaving)) {
             return Ok(Some(format!("node {other} is held up, and may want the same objects")));
@@ -201,9 +198,7 @@ impl Pass {
         let is_surplus = |owned: &Owned| {
             let node = self.dependents.declared.position(&owned.marker.node);
             // An excluded node's objects go in the graph's order.
-            node.is_none_or(|node| !excluded[node])
-                && self.undecided(&owned.kind, excluded).is_none()
-                && !self.is_claimed(owned)
+            node.is_none_or(|node| !excluded[node]) && self.undecided(&owned.kind, excluded).is_none()
         };
         self.remove_leftovers(is_surplus, report).await;
     }

@@ -12,7 +12,7 @@ use super::{Error, Operator, Options, crd, election::Election, namespaces::Names
 use crate::{
     api::{Api, Fence, NOT_LEADER, Writes},
     cache::Caches,
-    controller::{Controller, Shared},
+    controller::{Blueprint, Controller, Shared},
     metrics::Metrics,
     ownership::Identity,
 };
@@ -34,7 +34,8 @@ impl Runtime {
     ) -> Result<Self, Error> {
         operator.check()?;
         options.check().map_err(Error::Setup)?;
-        let api = Api::new(client, Fence::new(writes), Arc::new(Metrics::new()));
+        let workers = operator.blueprints.iter().map(Blueprint::workers).fold(0, usize::saturating_add);
+        let api = Api::new(client, Fence::new(writes), Arc::new(Metrics::new())).for_workers(workers);
         let shared = Arc::new(Shared {
             caches: Arc::new(Caches::new(api, options.watch_timeout)),
             identity: Identity { operator: operator.name, instance: options.instance.clone() },

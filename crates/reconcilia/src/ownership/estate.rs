@@ -93,15 +93,17 @@ impl Estate {
 
     /// What is marked for a primary of this name, whatever its uid.
     pub fn owned_by(&self, owner: &Key) -> Vec<Owned> {
-        let owner = owner.to_string();
-        let of = |(cache, index): &(Arc<Cache>, usize)| -> Vec<_> {
-            cache
-                .indexed(*index, &owner)
-                .into_iter()
-                .filter_map(|object| self.owned(&cache.spec.kind, object))
-                .collect()
-        };
-        self.holdings.iter().flat_map(of).collect()
+        self.owned_by_except(owner, |_, _| false)
+    }
+
+    pub fn owned_by_except(&self, owner: &Key, is_left_out: impl Fn(&Kind, &Key) -> bool) -> Vec<Owned> {
+        let (owner, mut owned) = (owner.to_string(), Vec::new());
+        for (cache, index) in &self.holdings {
+            let (kind, objects) = (&cache.spec.kind, cache.indexed(*index, &owner).into_iter());
+            let objects = objects.filter(|object| !is_left_out(kind, &object.key));
+            owned.extend(objects.filter_map(|object| self.owned(kind, object)));
+        }
+        owned
     }
 
     /// Every primary that something is marked for.

@@ -56,7 +56,7 @@ impl Pass {
         let (mut states, mut results) = (Vec::new(), Vec::new());
         for (name, state) in names.iter().zip(stream::iter(work).buffered(CONCURRENCY).collect::<Vec<_>>().await) {
             results.push(state.with_context(|| name.to_string()).and_then(|state| {
-                let waits = self.waits_for(node, &state, || Ok(None))?;
+                let waits = self.waits_for(node, || &state, || Ok(None))?;
                 if waits.is_some() && external.poll.is_none() {
                     self.poll_within(POLL);
                 }

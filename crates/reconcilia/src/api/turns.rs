@@ -1,0 +1,52 @@
+//! Keeps the number of connections low. Over HTTP/1, each request in flight needs one, of about 45 KiB.
+
+use std::{pin::pin, time::Duration};
+
+use tokio::sync::Semaphore;
+
+const LEAST: usize = 16;
+/// A request that takes longer stops counting, so that one hung webhook cannot hold up all the others.
+const SLOW: Duration = Duration::from_millis(500);
+
+pub(super) struct Turns(Semaphore);
+
+impl Turns {
+    /// As many requests at once as there are workers to send them.
+    pub fn for_workers(workers: usize) -> Self {
+        Self(Semaphore::new(workers.clamp(LEAST, Semaphore::MAX_PERMITS)))
+    }
+
+    /// Starts `request` when its turn comes. Boxed, so that the many futures that may wait for one stay small.
+    pub async fn take<F: Future>(&self, request: impl FnOnce() -> F) -> F::Output {
+        let turn = self.0.acquire().await;
+        let (mut request, slow) = (Box::pin(request()), pin!(tokio::time::sleep(SLOW)));
+        tokio::select! {
+            biased;
+            answer = &mut request => return answer,
+            () = slow => drop(turn),
+        }
+        request.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::join_all;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    /// When the last of `count` requests begins, if each takes `length`.
+    async fn last_start(count: usize, length: Duration) -> Duration {
+        let (turns, began) = (Turns::for_workers(1), Instant::now());
+        let request = || async move { (began.elapsed(), sleep(length).await).0 };
+        join_all((0..count).map(|_| turns.take(request))).await[count - 1]
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_waits_for_quick_ones_and_not_for_hung_ones() {
+        assert_eq!(last_start(LEAST, SLOW / 10).await, Duration::ZERO);
+        assert_eq!(last_start(2 * LEAST + 1, SLOW / 10).await, SLOW / 5);
+        assert_eq!(last_start(LEAST + 1, SLOW * 60).await, SLOW);
+    }
+}
