@@ -12,9 +12,8 @@ async fn the_text_comes_and_goes_with_its_greeting() -> anyhow::Result<()> {
     let maps = Api::<ConfigMap>::namespaced(cluster.client().await?, &away);
 
     let greeting = Greeting::new("hello", GreetingSpec { text: "Hello".into(), namespace: away });
-    greetings.create(&Default::default(), &greeting).await?;
+    cluster.ready(&greetings.create(&Default::default(), &greeting).await?).await?;
     let name = "hello";
-    eventually("the ConfigMap is made", async || Ok(maps.get_opt(name).await?.is_some())).await?;
     assert_eq!(maps.get(name).await?.data.unwrap_or_default()["text"], "Hello");
 
     greetings.delete(name, &Default::default()).await?;

@@ -16,7 +16,7 @@ pub use self::{
     scenario::{Scenario, Stage},
     subject::Subject,
 };
-use crate::Cluster;
+use crate::{Cluster, Request};
 
 const SEED: &str = "RECONCILIA_TEST_SEED";
 
@@ -33,6 +33,7 @@ pub struct Checker<'a> {
     scenario: Scenario,
     patience: Duration,
     parallel: usize,
+    is_expected: Box<dyn Fn(&Request) -> bool + Send + Sync>,
 }
 
 /// What a check went through.
@@ -50,7 +51,14 @@ pub struct Summary {
 impl<'a> Checker<'a> {
     /// The scenario's CRDs must be installed.
     pub fn new(cluster: &'a Cluster, subject: Subject, scenario: Scenario) -> Self {
-        Self { cluster, subject, scenario, patience: crate::wait::PATIENCE, parallel: 4 }
+        Self {
+            cluster,
+            subject,
+            scenario,
+            patience: crate::wait::PATIENCE,
+            parallel: 4,
+            is_expected: Box::new(|_| false),
+        }
     }
 
     /// How long one step may take to converge. The default is a minute.
@@ -63,6 +71,12 @@ impl<'a> Checker<'a> {
     #[must_use]
     pub fn parallel(self, replays: usize) -> Self {
         Self { parallel: replays.max(1), ..self }
+    }
+
+    /// Lets these writes go on after convergence, such as those of a timer that puts the time into the status.
+    #[must_use]
+    pub fn allow_writes(self, is_expected: impl Fn(&Request) -> bool + Send + Sync + 'static) -> Self {
+        Self { is_expected: Box::new(is_expected), ..self }
     }
 
     /// Replays with a crash before and after each write, with lagging caches, and with missed events.

@@ -6,7 +6,7 @@ use std::{
     sync::OnceLock,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail, ensure};
 use k8s_openapi::{
     api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
@@ -15,9 +15,10 @@ use kube::{
     api::{ObjectMeta, Patch, PatchParams, PostParams},
     config::Kubeconfig,
 };
-use reconcilia::{Operator, Options};
+use reconcilia::{Key, KubeObject, Operator, Options};
+use serde_json::Value;
 
-use crate::{Running, control_plane::ControlPlane, eventually, programs::find};
+use crate::{Running, account, control_plane::ControlPlane, eventually, is_ready, programs::find};
 
 const EXISTING: &str = "RECONCILIA_TEST_KUBECONFIG";
 
@@ -31,10 +32,14 @@ pub struct Cluster {
 }
 
 pub(crate) async fn client_from(kubeconfig: &Path) -> anyhow::Result<Client> {
+    Ok(config_from(kubeconfig).await?.try_into()?)
+}
+
+async fn config_from(kubeconfig: &Path) -> anyhow::Result<Config> {
     let file = Kubeconfig::read_from(kubeconfig).with_context(|| format!("cannot read {}", kubeconfig.display()))?;
     let mut config = Config::from_custom_kubeconfig(file, &Default::default()).await?;
     config.default_retry = false;
-    Ok(Client::try_from(config)?)
+    Ok(config)
 }
 
 impl Cluster {
@@ -116,12 +121,52 @@ impl Cluster {
     }
 
     /// Installs an operator's CRDs, and runs it on the primaries in `namespace`.
+    ///
+    /// It has only the permissions that `manifests` gives it, so one that it fails to declare fails the test.
     pub async fn run(&self, operator: Operator, namespace: &str) -> anyhow::Result<Running> {
-        self.install(&operator.crds()).await?;
+        if let Some(kind) = operator.primaries().find(|kind| !kind.is_namespaced()) {
+            bail!("{kind} is cluster-scoped, so a namespace cannot keep this test apart; use `run_labelled`");
+        }
         let mut options = Options::default();
         options.watch_namespaces = vec![namespace.into()];
+        self.run_installed(operator, namespace, options).await
+    }
+
+    /// The same, on the primaries of the whole cluster that have the label `test` with `namespace` as its value.
+    pub async fn run_labelled(&self, operator: Operator, namespace: &str) -> anyhow::Result<Running> {
+        let mut options = Options::default();
+        options.selector = format!("test={namespace}");
+        self.run_installed(operator, namespace, options).await
+    }
+
+    async fn run_installed(
+        &self,
+        operator: Operator,
+        namespace: &str,
+        mut options: Options,
+    ) -> anyhow::Result<Running> {
         options.instance = namespace.into();
-        Ok(Running::start(operator, self.client().await?, options))
+        self.install(&operator.crds()).await?;
+        let manifests = operator.manifests("none", namespace, &options)?;
+        let account = account::install(&self.client().await?, namespace, manifests).await?;
+        let mut config = config_from(&self.kubeconfig).await?;
+        config.auth_info.impersonate = Some(account);
+        Ok(Running::start(operator, config.try_into()?, options))
+    }
+
+    /// Waits until `object` is `Ready` for its current generation, and returns it. A failure shows its status.
+    pub async fn ready<K: KubeObject>(&self, object: &K) -> anyhow::Result<K> {
+        let (client, key) = (self.client().await?, Key::of(object));
+        let path = format!("{}/{}", K::url_path(&(), key.namespace()), key.name());
+        let found = parking_lot::Mutex::new(Value::Null);
+        let holds = async || {
+            let now: Value = client.request(http::Request::get(&path).body(Vec::new())?).await?;
+            ensure!(is_ready(&now), "its status is {:#}", now["status"]);
+            *found.lock() = now;
+            Ok(true)
+        };
+        eventually(&format!("{} {key} is ready", K::kind(&())), holds).await?;
+        Ok(serde_json::from_value(found.into_inner())?)
     }
 }
 

@@ -19,6 +19,7 @@
 //! # }
 //! ```
 
+mod account;
 mod checker;
 mod cluster;
 mod control_plane;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
-use serde::Serialize;
+use serde_json::Value;
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -29,8 +29,9 @@ pub async fn eventually<F: Future<Output = anyhow::Result<bool>>>(
 }
 
 /// Whether an object's `Ready` condition is true for its current generation.
-pub fn is_ready(object: &impl Serialize) -> bool {
-    let object = serde_json::json!(object);
+///
+/// It takes JSON, since a typed status drops the runtime's conditions. [`Cluster::ready`](crate::Cluster::ready) waits for it.
+pub fn is_ready(object: &Value) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|it| {
         it["type"] == "Ready" && it["status"] == "True" && it["observedGeneration"] == object["metadata"]["generation"]

@@ -34,6 +34,7 @@ pub trait Steps {
 
 /// How a node's run ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Ran {
     /// Its children may run.
     Ready,
@@ -45,6 +46,7 @@ pub enum Ran {
 
 /// How far a node's removal has come.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Removal {
     /// Its parents may be removed.
     Gone,

@@ -39,7 +39,7 @@ pub use self::{
     period::Period,
     reconciler::{Gone, Reconciler},
     setup::{Setup, Timer, Trigger},
-    workflow::{Declared, Node, Workflow, sort},
+    workflow::{Declared, Keys, NodeName, Workflow, sort},
 };
 use self::{
     farewell::Farewell,

@@ -6,11 +6,14 @@
 mod desired;
 mod external;
 mod fields;
+mod item;
 mod kubernetes;
+mod memory;
 mod node;
 mod observed;
 mod orphans;
 mod pass;
+mod prepare;
 mod prune;
 mod readiness;
 mod report;
@@ -29,10 +32,11 @@ pub use self::{
 };
 pub(crate) use self::{
     external::{ExternalNode, Listed, Lister},
+    memory::Memory,
     node::{Env, Gate, Hook, Managed, NodeSpec, Observed, Sort, Test, call},
     observed::Observer,
     orphans::Orphans,
-    pass::{Memory, Output, Pass, Planned},
+    pass::{Output, Pass, Planned},
     readiness::readiness,
 };
 use crate::{api::Kind, ownership::Estate};

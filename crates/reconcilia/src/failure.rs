@@ -66,7 +66,7 @@ pub(crate) struct Failure {
 impl Failure {
     pub fn of(error: &anyhow::Error) -> Self {
         let marked = error.chain().find_map(|cause| cause.downcast_ref::<Retry>());
-        Self { message: format!("{error:#}"), when: marked.map_or(When::Backoff, |retry| retry.when) }
+        Self { message: describe(error), when: marked.map_or(When::Backoff, |retry| retry.when) }
     }
 
     /// All of `failures` as one, or `None` if there are none.
@@ -78,6 +78,20 @@ impl Failure {
             all
         })
     }
+}
+
+/// The causes on one line. kube's error for a refusal says all three times, once as a dump of its fields.
+fn describe(error: &anyhow::Error) -> String {
+    let mut causes = Vec::new();
+    for cause in error.chain() {
+        let cause = cause.downcast_ref::<Retry>().map_or(cause, |retry| &*retry.error);
+        if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
+            causes.push(status.to_string());
+            break;
+        }
+        causes.push(cause.to_string());
+    }
+    causes.join(": ")
 }
 
 impl From<anyhow::Error> for Failure {
@@ -131,6 +145,14 @@ mod tests {
     fn a_mark_survives_added_context() {
         let failure = Failure::of(&Retry::never(anyhow!("root").context("middle")).context("outer"));
         assert_eq!(failure, Failure { message: "outer: middle: root".into(), when: When::Never });
+    }
+
+    #[test]
+    fn a_refusal_from_kube_is_told_once() {
+        let refusal = || kube::Error::Api(kube::core::Status::failure("not for you", "Forbidden").boxed());
+        for error in [refusal().into(), Retry::never(refusal())] {
+            assert_eq!(Failure::of(&error.context("counting")).message, "counting: not for you: Forbidden");
+        }
     }
 
     #[test]

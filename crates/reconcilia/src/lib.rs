@@ -28,6 +28,7 @@
 //! ```
 
 // The layers, top to bottom. Imports point down.
+mod opaque;
 mod operator;
 
 mod controller;
@@ -44,14 +45,14 @@ mod failure;
 mod json;
 mod metrics;
 
-pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json};
+pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json, tokio};
 
 pub use self::{
     api::{Key, Kind, KubeObject},
     cache::{Reader, Watch},
     controller::{
-        Cleanup, Context, Daemon, Declared, Gone, Handler, Node, Outcome, Period, Reconciler, Section, Setup, Timer,
-        Trigger, Workflow, sort,
+        Cleanup, Context, Daemon, Declared, Gone, Handler, Keys, NodeName, Outcome, Period, Reconciler, Section, Setup,
+        Timer, Trigger, Workflow, sort,
     },
     dependent::{Check, Claim, External, Found, ListExternal, NodeState, Report, from_yaml, meta},
     failure::Retry,
@@ -66,7 +67,7 @@ pub mod prelude {
     pub use serde::{Deserialize, Serialize};
 
     pub use crate::{
-        Check, Cleanup, Context, Daemon, Gone, Key, Node, Operator, Outcome, Period, Reconciler, Retry, Setup, Trigger,
-        Watch, Workflow, meta,
+        Check, Cleanup, Context, Daemon, Gone, Key, NodeName, Operator, Outcome, Period, Reconciler, Retry, Setup,
+        Trigger, Watch, Workflow, meta,
     };
 }

@@ -19,6 +19,7 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::CustomResourceExt;
+use serde_json::Value;
 
 pub use self::options::Options;
 use crate::{
@@ -44,9 +45,34 @@ pub enum Error {
     LostLease(String),
 }
 
-type Adjustment = Box<dyn Fn(&mut Deployment) + Send + Sync>;
+impl Error {
+    fn at(self, config: &kube::Config) -> Self {
+        match self {
+            Self::Connect(why) => Self::Connect(format!("{why} (the server is {})", config.cluster_url)),
+            other => other,
+        }
+    }
+}
+
+/// Untyped, so that only an operator that has one carries the code to decode a Deployment.
+type Adjustment = Box<dyn Fn(Value) -> serde_json::Result<Value> + Send + Sync>;
 
 /// One or more reconcilers, on shared watches, as one program.
+///
+/// [`main`](Self::main) gives it a command line. [`run`](Self::run) embeds it in another program:
+///
+/// ```no_run
+/// # use reconcilia::prelude::*;
+/// # async fn embed(reconciler: impl Reconciler) -> anyhow::Result<()> {
+/// let mut config = kube::Config::infer().await?;
+/// config.default_retry = false;
+/// let mut options = reconcilia::Options::default();
+/// options.selector = "team=a".into();
+/// let shutdown = async { drop(tokio::signal::ctrl_c().await) };
+/// Operator::new("greeter").reconcile(reconciler).run(config.try_into()?, options, shutdown).await?;
+/// # Ok(())
+/// # }
+/// ```
 #[must_use]
 pub struct Operator {
     name: String,
@@ -106,6 +132,20 @@ impl Operator {
         self
     }
 
+    /// Lets the operator make RoleBindings to these ClusterRoles, without holding their rights itself.
+    pub fn permit_binding(self, cluster_roles: &[&str]) -> Self {
+        // Without names, the rule would cover every role.
+        cluster_roles.iter().fold(self, |operator, &role| {
+            operator.cluster_rule(PolicyRule {
+                api_groups: Some(vec!["rbac.authorization.k8s.io".into()]),
+                resources: Some(vec!["clusterroles".into()]),
+                resource_names: Some(vec![role.into()]),
+                verbs: vec!["bind".into()],
+                ..PolicyRule::default()
+            })
+        })
+    }
+
     /// Adds a rule to the ClusterRole of `manifests`.
     pub fn cluster_rule(mut self, rule: PolicyRule) -> Self {
         self.rules.push(rule);
@@ -126,7 +166,11 @@ impl Operator {
 
     /// Changes anything else about the Deployment of `manifests`, such as its volumes.
     pub fn deployment(mut self, adjust: impl Fn(&mut Deployment) + Send + Sync + 'static) -> Self {
-        self.adjustments.push(Box::new(adjust));
+        self.adjustments.push(Box::new(move |deployment| {
+            let mut deployment = serde_json::from_value(deployment)?;
+            adjust(&mut deployment);
+            serde_json::to_value(deployment)
+        }));
         self
     }
 
@@ -163,6 +207,18 @@ impl Operator {
         let is_reconciled =
             |crd| !self.observer && self.blueprints.iter().any(|of| of.kind.qualified() == crd::qualified(crd));
         self.crds.iter().map(|crd| if is_reconciled(crd) { crd::with_conditions(crd) } else { crd.clone() }).collect()
+    }
+
+    /// The objects that `manifests` prints, for an installation in `namespace`.
+    pub fn manifests(&self, image: &str, namespace: &str, options: &Options) -> Result<Vec<Value>, Error> {
+        self.check()?;
+        let installation = manifests::Installation { operator: self, options, image, namespace, flags: Vec::new() };
+        installation.objects().map_err(|error| Error::Setup(error.to_string()))
+    }
+
+    /// The kinds that it reconciles.
+    pub fn primaries(&self) -> impl Iterator<Item = &Kind> {
+        self.blueprints.iter().map(|blueprint| &blueprint.kind)
     }
 
     fn check(&self) -> Result<(), Error> {

@@ -21,7 +21,7 @@ struct SchemaSpec {
 
 /// PostgreSQL cuts a longer name short without an error, so that two names could become one.
 const LONGEST_NAME: usize = 63;
-const CREDENTIALS: Node<Secret> = Node::new("credentials");
+const CREDENTIALS: NodeName<Secret> = NodeName::new("credentials");
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

@@ -105,7 +105,7 @@ async fn an_object_that_does_not_decode_is_named_and_keeps_its_dependents() {
 
 #[tokio::test]
 async fn no_value_of_a_secret_reaches_a_status_or_an_event() {
-    const INPUT: Node<Secret> = Node::new("input");
+    const INPUT: NodeName<Secret> = NodeName::new("input");
     let t = World::new().await;
     let script = t.script().flow(|flow| {
         let input = flow.observe(INPUT, |_| Some(Key::named("input")));

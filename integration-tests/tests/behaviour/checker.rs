@@ -124,7 +124,7 @@ async fn the_checker_catches_a_stuck_finalizer_and_needless_writes() {
     };
     let restless = || {
         operator(Script::<Widget>::new(&Journal::default()).pass(|_, _, _| {
-            Box::pin(async { Ok(Outcome::done().status(WidgetStatus { note: fastrand::u64(..).to_string() })) })
+            Box::pin(async { Ok(Outcome::done().replace_status(WidgetStatus { note: fastrand::u64(..).to_string() })) })
         }))
     };
     let (stuck, restless) = tokio::join!(verdict_on(Subject::operator(stuck)), verdict_on(Subject::operator(restless)));

@@ -23,6 +23,7 @@ mod scope;
 mod sidecar;
 mod sources;
 mod strangers;
+mod tenants;
 mod timers;
 mod webpage;
 mod workflows;

@@ -289,7 +289,7 @@ async fn a_dependent_that_loses_its_labels_gets_them_back_or_is_found_by_name() 
 
 #[tokio::test]
 async fn teardown_needs_no_desired_state() {
-    const INPUT: Node<Secret> = Node::new("input");
+    const INPUT: NodeName<Secret> = NodeName::new("input");
     let t = World::new().await;
     let script = t.script().flow(|flow| {
         let input = flow.observe(INPUT, |_| Some(Key::named("input")));

@@ -128,7 +128,9 @@ async fn errors_panics_and_timeouts_are_retried_with_the_attempt_visible() {
                 2 => std::future::pending().await,
                 3 => Err(Retry::after(MS, anyhow!("soon"))),
                 _ if !journal.is("mended") => Err(anyhow!("broken")),
-                attempt => Ok(Outcome::done().status(WidgetStatus { note: format!("after {}", attempt.min(6)) })),
+                attempt => {
+                    Ok(Outcome::done().replace_status(WidgetStatus { note: format!("after {}", attempt.min(6)) }))
+                }
             }
         })
     });

@@ -5,7 +5,7 @@ use kube::core::PartialObjectMeta;
 
 use crate::support::*;
 
-const INPUT: Node<Secret> = Node::new("input");
+const INPUT: NodeName<Secret> = NodeName::new("input");
 
 fn observing(t: &World, watch: Watch) -> Script {
     t.script().flow(move |flow| {
@@ -14,7 +14,7 @@ fn observing(t: &World, watch: Watch) -> Script {
             Ok(Secret { data: cx.live(INPUT)?.data, ..Secret::default() })
         })
         .after(input);
-        flow.observe::<ConfigMap, _>("extra", |_| Some(Key::named("absent"))).may_be_absent();
+        flow.observe::<ConfigMap, _>("extra", |_| Key::named("absent")).may_be_absent();
     })
 }
 

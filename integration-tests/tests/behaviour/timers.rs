@@ -89,7 +89,7 @@ async fn a_tick_can_fail_and_back_off_update_the_status_and_ask_for_a_pass() {
     let script = t.script().with(|setup| {
         setup.timer("rare", Period::every(Duration::MAX), async |_: &Script, _: &Widget, cx: &Cx| {
             ensure!(cx.attempt() == 3, "not yet");
-            Ok(Outcome::done().status(WidgetStatus { note: "ticked".into() }).reconcile())
+            Ok(Outcome::done().replace_status(WidgetStatus { note: "ticked".into() }).reconcile())
         });
     });
     let _operator = t.run(script).await;

@@ -24,7 +24,7 @@ fn is_open(map: &ConfigMap) -> Check {
 
 #[tokio::test]
 async fn a_node_reads_its_parents_live_object_and_the_reconcilers_state() {
-    const SERVICE_NODE: Node<Service> = Node::new("service");
+    const SERVICE_NODE: NodeName<Service> = NodeName::new("service");
     let t = World::new().await;
     let script = t.script().flow(|flow| {
         let service = flow.one(SERVICE_NODE, |_| reconcilia::from_yaml("spec: {ports: [{port: 80}]}").unwrap());

@@ -103,10 +103,11 @@ impl<'a> Replay<'a> {
         for (before, path) in strangers {
             ensure!(read(&self.stage, &path).await? == before, "a stranger was touched: {path}");
         }
-        let writes = self.accepted_writes();
-        if let Some(stray) =
-            writes.iter().find(|write| !write.namespace.is_empty() && !write.namespace.contains(&self.stage.prefix))
-        {
+        let is_stray = |write: &Request| {
+            let place = if write.namespace.is_empty() { &write.name } else { &write.namespace };
+            !place.is_empty() && !place.contains(&self.stage.prefix)
+        };
+        if let Some(stray) = self.accepted_writes().into_iter().find(is_stray) {
             bail!("a stranger was touched: {stray}");
         }
         self.outcome.writes = self.proxy.writes().iter().filter(|write| write.write_number.is_some()).count();
@@ -152,6 +153,13 @@ impl<'a> Replay<'a> {
         self.proxy.writes().into_iter().filter(|write| write.succeeded() && write.write_number.is_some()).collect()
     }
 
+    /// The writes that have to stop. A create is always among them.
+    fn work(&self) -> Vec<Request> {
+        let mut writes = self.accepted_writes();
+        writes.retain(|write| write.code == Some(201) || !(self.checker.is_expected)(write));
+        writes
+    }
+
     /// Waits for the step's outcome. `false` means that a crash came first, and that the next step is to follow at once.
     async fn converge(&mut self, expected: Option<&Snapshot>, may_move_on: bool) -> anyhow::Result<bool> {
         let began = Instant::now();
@@ -168,7 +176,7 @@ impl<'a> Replay<'a> {
             if self.operator.is_none() {
                 self.start().await?;
             }
-            let writes = self.accepted_writes();
+            let writes = self.work();
             let mut problem = self.unsettled().await?;
             // Without a state to expect, only silence tells that the operator has finished.
             if problem.is_none() && (self.plan.is_none() || !may_move_on) {
@@ -177,7 +185,7 @@ impl<'a> Replay<'a> {
             if problem.is_none() {
                 let state = Snapshot::take(&self.stage, &writes).await?;
                 problem = expected.and_then(|expected| state.difference(expected));
-                let now = self.accepted_writes();
+                let now = self.work();
                 let is_cut_short = self.crash.as_ref().is_some_and(|(_, [moment, _])| moment.hits() > 0);
                 match now.get(writes.len()..).and_then(<[_]>::last) {
                     Some(write) => problem = problem.or(Some(format!("the writes do not stop: {write}"))),
@@ -208,14 +216,14 @@ impl<'a> Replay<'a> {
     async fn ensure_quiet_restart(&mut self) -> anyhow::Result<()> {
         // A lagging operator may still owe a write that the expected state does not show.
         let mut before = usize::MAX;
-        while std::mem::replace(&mut before, self.accepted_writes().len()) != before {
+        while std::mem::replace(&mut before, self.work().len()) != before {
             sleep(QUIET).await;
         }
         self.kill().await;
         self.start().await?;
         sleep(QUIET).await;
-        self.accepted_writes()
+        self.work()
             .get(before)
-            .map_or(Ok(()), |write| Err(anyhow!("a restart leads to a further write: {write}")))
+            .map_or(Ok(()), |write| Err(anyhow!("a restart leads to a further write: {write}; see `allow_writes`")))
     }
 }

@@ -4,9 +4,8 @@ use futures::{FutureExt, future::BoxFuture};
 use kube::{
     Api, Client,
     api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams},
-    core::ClusterResourceScope,
 };
-use reconcilia::KubeObject;
+use reconcilia::{Kind, KubeObject};
 use serde_json::{Value, json};
 
 const LABEL: &str = "reconcilia.dev/replay";
@@ -19,10 +18,6 @@ pub struct Stage {
     pub(super) prefix: String,
     pub(super) primaries: ApiResource,
     pub(super) namespaced: bool,
-}
-
-fn is_namespaced<K: KubeObject>() -> bool {
-    std::any::TypeId::of::<K::Scope>() != std::any::TypeId::of::<ClusterResourceScope>()
 }
 
 impl Stage {
@@ -67,8 +62,9 @@ impl Stage {
 
     /// Applies an object, by default in namespace 0, and returns its path.
     fn apply<K: KubeObject>(self, object: K) -> BoxFuture<'static, anyhow::Result<String>> {
-        let namespace =
-            is_namespaced::<K>().then(|| object.meta().namespace.clone().unwrap_or_else(|| self.namespace(0)));
+        let namespace = Kind::of::<K>()
+            .is_namespaced()
+            .then(|| object.meta().namespace.clone().unwrap_or_else(|| self.namespace(0)));
         let name = object.meta().name.clone().unwrap_or_default();
         let (path, mut body) = (format!("{}/{name}", K::url_path(&(), namespace.as_deref())), json!(object));
         body["metadata"]["labels"][LABEL] = json!(self.prefix);
@@ -103,7 +99,7 @@ pub struct Scenario {
 impl Scenario {
     /// A scenario about primaries of kind `P`.
     pub fn of<P: KubeObject>() -> Self {
-        let primaries = (ApiResource::erase::<P>(&()), is_namespaced::<P>());
+        let primaries = (ApiResource::erase::<P>(&()), Kind::of::<P>().is_namespaced());
         Self { primaries, namespaces: 1, strangers: Vec::new(), steps: Vec::new(), settled: Box::new(crate::is_ready) }
     }
 
@@ -119,6 +115,8 @@ impl Scenario {
     }
 
     /// A step that creates or changes an object, by server-side apply.
+    ///
+    /// Its namespace defaults to number 0. A cluster-scoped one must take its name from [`Stage::name`].
     pub fn apply<K: KubeObject>(self, object: impl Fn(&Stage) -> K + Send + Sync + 'static) -> Self {
         self.step(&format!("apply a {}", K::kind(&())), move |stage| {
             stage.clone().apply(object(&stage)).map(|applied| applied.map(drop))

@@ -10,6 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a Kubernetes object",
     note = "use a type from k8s-openapi, or the root type that `#[derive(CustomResource)]` makes (not its spec)",
+    note = "a function that returns a `Vec` goes to `many`; in place of an `Option`, add `.when(..)` to the node",
     note = "a function that is async or returns a `Result` goes to `one_with` or `many_with`"
 )]
 pub trait KubeObject:
@@ -72,7 +73,8 @@ impl Kind {
         &self.0.plural
     }
 
-    pub(crate) fn is_namespaced(&self) -> bool {
+    /// Whether its objects lie in namespaces.
+    pub fn is_namespaced(&self) -> bool {
         self.0.namespaced
     }
 

@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Node, visit::Visit};
+use super::{NodeName, visit::Visit};
 use crate::{
     api::{Answer, ApiError, Key, Kind, KubeObject, Object, Write},
     cache::Reader,
@@ -15,6 +15,19 @@ use crate::{
 };
 
 /// A handler's view of one primary and of the cluster.
+///
+/// ```
+/// # use k8s_openapi::api::core::v1::{Namespace, Secret};
+/// # use reconcilia::prelude::*;
+/// const TOKEN: NodeName<Secret> = NodeName::new("token");
+///
+/// async fn note_token(namespace: &Namespace, cx: &Context<Namespace>) -> anyhow::Result<()> {
+///     let token = cx.live(TOKEN)?;
+///     let neighbours = cx.cache().keys::<Namespace>()?.len() - 1;
+///     println!("{} has {neighbours} neighbours", namespace.name_any());
+///     cx.set_annotation("example.com/token", token.uid().as_deref()).await
+/// }
+/// ```
 pub struct Context<P> {
     pub(super) visit: Arc<Visit>,
     primary: PhantomData<fn() -> P>,
@@ -53,12 +66,12 @@ impl<P: KubeObject> Context<P> {
     /// A node's live object. It is an error if the node has none.
     ///
     /// A node can rely on its parents' being current. Outside a pass, this is what the caches show.
-    pub fn live<T: DeserializeOwned + 'static>(&self, node: Node<T>) -> anyhow::Result<T> {
+    pub fn live<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<T> {
         self.live_all(node)?.into_iter().next().with_context(|| format!("node {node:?} has no live object"))
     }
 
-    /// All of a node's live objects.
-    pub fn live_all<T: DeserializeOwned + 'static>(&self, node: Node<T>) -> anyhow::Result<Vec<T>> {
+    /// All of a node's live objects. One that could not be updated is there as it is.
+    pub fn live_all<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<Vec<T>> {
         match self.visit.pass.output(node.as_ref(), TypeId::of::<T>())? {
             Output::Objects(kind, objects) => {
                 let decode = |object: &Arc<Object>| {

@@ -89,11 +89,11 @@ impl Visit {
         };
         let done = match finalise.await {
             Ok(()) => Done::FINISHED,
-            Err(Holdup::Failed(failure)) => self.fail(&Effects::default(), &failure, "TeardownFailed").await,
+            Err(Holdup::Failed(failure)) => self.fail(Effects::default(), &failure, "TeardownFailed").await,
             Err(Holdup::Waiting(why, again)) => {
-                match self.write_status(&Effects::default(), Some(Phase::Terminating(&why))).await {
+                match self.write_status(Effects::default(), Some(Phase::Terminating(&why))).await {
                     Ok(()) => Done::new(Ok(again.or(Some(PATIENCE)))),
-                    Err(error) => self.fail(&Effects::default(), &self.pass.failure(&error), "TeardownFailed").await,
+                    Err(error) => self.fail(Effects::default(), &self.pass.failure(&error), "TeardownFailed").await,
                 }
             }
         };

@@ -3,8 +3,10 @@
 use std::{marker::PhantomData, time::Duration};
 
 use kube::core::object::HasStatus;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
+
+use super::{Context, status::status_of};
 
 /// What a pass or a tick asks for.
 ///
@@ -21,16 +23,16 @@ pub struct Outcome<P>(pub(super) Effects, PhantomData<fn(P)>);
 #[derive(Default)]
 pub(super) struct Effects {
     pub again: Option<Duration>,
-    pub status: Option<AuthorStatus>,
+    pub status: Option<serde_json::Result<AuthorStatus>>,
     pub conditions: Vec<Condition>,
     pub waiting: Option<String>,
     pub reconcile: bool,
 }
 
 pub(super) struct AuthorStatus {
-    pub fields: Result<Value, String>,
-    /// The part of a stored status that the author's type knows. What it no longer sets of that is removed.
-    pub known: fn(&Value) -> Value,
+    pub fields: Value,
+    /// The part of a stored status that the author's type, if any, knows. What it no longer sets of that is removed.
+    pub known: Option<fn(&Value) -> Value>,
 }
 
 #[derive(Debug, Clone)]
@@ -53,19 +55,48 @@ impl<P> Outcome<P> {
         self
     }
 
-    /// Sets the status. It is merged with the runtime's conditions, and written only if that changes it.
-    pub fn status(mut self, status: P::Status) -> Self
+    /// Changes fields of the status, and leaves the rest to whichever handler set them.
+    ///
+    /// `update` gets the latest status, or the default if there is none. The result goes into one write with the
+    /// runtime's conditions, which is sent only on a change.
+    ///
+    /// ```
+    /// # use reconcilia::prelude::*;
+    /// # #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
+    /// # #[kube(group = "example.com", version = "v1", kind = "Backup", status = "BackupStatus")]
+    /// # struct BackupSpec {}
+    /// # #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+    /// # struct BackupStatus { bytes: u64 }
+    /// fn backed_up(bytes: u64, cx: &Context<Backup>) -> Outcome<Backup> {
+    ///     Outcome::done().update_status(cx, |status| status.bytes = bytes)
+    /// }
+    /// ```
+    pub fn update_status(self, cx: &Context<P>, update: impl FnOnce(&mut P::Status)) -> Self
+    where
+        P: HasStatus<Status: Default + Serialize + DeserializeOwned>,
+    {
+        let latest = match &self.0.status {
+            Some(Ok(earlier)) if earlier.known.is_some() => earlier.fields.clone(),
+            _ => status_of(&cx.visit.life.primary.latest()),
+        };
+        let mut status = P::Status::deserialize(latest).unwrap_or_default();
+        update(&mut status);
+        self.replace_status(status)
+    }
+
+    /// Sets the whole status. A field that `status` leaves empty is removed, even if another handler set it.
+    pub fn replace_status(mut self, status: P::Status) -> Self
     where
         P: HasStatus<Status: Serialize + DeserializeOwned>,
     {
-        let fields = serde_json::to_value(status).map_err(|error| error.to_string());
-        self.0.status = Some(AuthorStatus { fields, known: known_part::<P::Status> });
+        let whole = |fields| AuthorStatus { fields, known: Some(known_part::<P::Status>) };
+        self.0.status = Some(serde_json::to_value(status).map(whole));
         self
     }
 
-    /// Sets these top-level fields of the status, where there is no type for it. `null` removes a field.
+    /// Sets these top-level fields of the status, in place of a typed one. `null` removes a field.
     pub fn status_fields(mut self, fields: Value) -> Self {
-        self.0.status = Some(AuthorStatus { fields: Ok(fields), known: |_| Value::Null });
+        self.0.status = Some(Ok(AuthorStatus { fields, known: None }));
         self
     }
 

@@ -8,12 +8,15 @@ use crate::{api::KubeObject, cache::Reader};
 /// What to do about one kind of object. Every method is optional.
 ///
 /// For one primary, no two handlers run at once. A handler that fails or panics is tried again with backoff, unless
-/// its error is marked with [`Retry`](crate::Retry).
+/// its error is marked with [`Retry`](crate::Retry). The [crate's page](crate) has an example.
 #[diagnostic::on_unimplemented(
     note = "implement `Reconciler` for it, with `type Primary` set to the kind to reconcile"
 )]
 pub trait Reconciler: Sized + Send + Sync + 'static {
     /// The kind that is reconciled: custom or built-in, namespaced or cluster-scoped.
+    ///
+    /// For a custom resource it is the type that `#[kube(kind = "…")]` names. If the compiler asks for
+    /// `k8s_openapi::Metadata` here, this is set to the spec.
     type Primary: KubeObject;
 
     /// Declares the dependents. Watches, ownership, the finalizer, readiness and RBAC follow from this.

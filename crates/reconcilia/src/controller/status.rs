@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyhow::anyhow;
+use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::{
-    outcome::{Condition, Effects},
+    outcome::{AuthorStatus, Condition, Effects},
     visit::Visit,
 };
 use crate::{
@@ -53,13 +53,20 @@ pub(super) fn shorten(text: &str, most: usize) -> String {
     if text.len() <= most { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(most)]) }
 }
 
+/// What a handler has to say of a primary.
+#[derive(Default)]
+struct Said {
+    status: Option<AuthorStatus>,
+    conditions: Vec<Condition>,
+}
+
 /// The status that `old` becomes. `generation` is the one that the handler saw, and is set only for our own kinds.
-fn compose(old: &Value, effects: &Effects, phase: Option<Phase>, generation: Option<i64>, now: &str) -> Value {
+fn compose(old: &Value, said: &Said, phase: Option<Phase>, generation: Option<i64>, now: &str) -> Value {
     let mut status = old.as_object().cloned().unwrap_or_default();
     let mut conditions = items(&old["conditions"]).to_vec();
     let mut updates = Vec::new();
-    if let Some((Ok(Value::Object(fields)), known)) = effects.status.as_ref().map(|set| (&set.fields, (set.known)(old)))
-    {
+    if let Some(AuthorStatus { fields: Value::Object(fields), known }) = &said.status {
+        let known = known.map(|known| known(old)).unwrap_or_default();
         let is_ours = |name: &str| name == "conditions" || name == "observedGeneration" && generation.is_some();
         status.retain(|name, _| is_ours(name) || known.get(name).is_none());
         status.extend(fields.clone().into_iter().filter(|(name, _)| !is_ours(name)));
@@ -72,7 +79,7 @@ fn compose(old: &Value, effects: &Effects, phase: Option<Phase>, generation: Opt
         let (status, message) = (if *holds { "True" } else { "False" }, shorten(message, 4000));
         json!({"type": name, "status": status, "reason": reason, "message": message, "observedGeneration": generation})
     };
-    updates.extend(effects.conditions.iter().map(written));
+    updates.extend(said.conditions.iter().map(written));
     let is_reserved = |condition: &Value| OURS.iter().any(|name| condition["type"] == *name);
     updates.retain(|condition| generation.is_none() || !is_reserved(condition));
     if let Some(phase) = phase.filter(|_| generation.is_some()) {
@@ -101,7 +108,7 @@ fn compose(old: &Value, effects: &Effects, phase: Option<Phase>, generation: Opt
     status
 }
 
-fn status_of(object: &Object) -> Value {
+pub(super) fn status_of(object: &Object) -> Value {
     #[derive(Default, serde::Deserialize)]
     struct WithStatus {
         status: Option<serde_json::Map<String, Value>>,
@@ -112,16 +119,15 @@ fn status_of(object: &Object) -> Value {
 }
 
 impl Visit {
-    pub(super) async fn write_status(&self, effects: &Effects, phase: Option<Phase<'_>>) -> anyhow::Result<()> {
+    pub(super) async fn write_status(&self, effects: Effects, phase: Option<Phase<'_>>) -> anyhow::Result<()> {
         let (controller, primary) = (&self.controller, &self.life.primary);
         let generation = self.generation.filter(|_| controller.keeps_status);
-        if let Some(Err(error)) = effects.status.as_ref().map(|set| &set.fields) {
-            return Err(anyhow!("the status does not serialise: {error}"));
-        }
         if phase.zip(generation).is_none() && effects.status.is_none() && effects.conditions.is_empty() {
             return Ok(());
         }
-        let (wanted, now) = (|old: &Value, now: &str| compose(old, effects, phase, generation, now), now());
+        let status = effects.status.transpose().context("the status does not serialise")?;
+        let said = Said { status, conditions: effects.conditions };
+        let (wanted, now) = (|old: &Value, now: &str| compose(old, &said, phase, generation, now), now());
         let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
         let futile = self.life.notes.lock().futile_status.clone();
         let patch = |object: &Object, _: &_| {
@@ -155,7 +161,6 @@ impl Visit {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::controller::outcome::AuthorStatus;
 
     fn summary(status: &Value) -> Vec<String> {
         let line = |c: &Value| format!("{} {} {}", c["type"], c["status"], c["lastTransitionTime"]).replace('"', "");
@@ -165,7 +170,7 @@ mod tests {
     #[test]
     fn transition_times_move_only_on_a_transition() {
         let failure = Failure { message: "b".into(), when: When::Never };
-        let step = |old: &Value, phase, now| compose(old, &Effects::default(), Some(phase), Some(1), now);
+        let step = |old: &Value, phase, now| compose(old, &Said::default(), Some(phase), Some(1), now);
         let waiting = step(&json!({"conditions": [{"type": "Theirs", "status": "True"}]}), Phase::Waiting("a"), "t1");
         let stalled = step(&waiting, Phase::Failed(&failure), "t2");
         assert_eq!(summary(&stalled), ["Theirs True null", "Ready False t1", "Stalled True t2"]);
@@ -177,9 +182,9 @@ mod tests {
 
     #[test]
     fn a_field_that_the_author_stops_setting_goes_and_a_strangers_stays() {
-        let status = AuthorStatus { fields: Ok(json!({"a": 2})), known: |_| json!({"a": 1, "b": 1}) };
-        let effects = Effects { status: Some(status), ..Effects::default() };
-        let new = compose(&json!({"a": 1, "b": 1, "theirs": 1}), &effects, Some(Phase::Ready), None, "t");
+        let status = AuthorStatus { fields: json!({"a": 2}), known: Some(|_| json!({"a": 1, "b": 1})) };
+        let said = Said { status: Some(status), ..Said::default() };
+        let new = compose(&json!({"a": 1, "b": 1, "theirs": 1}), &said, Some(Phase::Ready), None, "t");
         assert_eq!(new, json!({"a": 2, "theirs": 1}));
     }
 }

@@ -72,7 +72,7 @@ impl Visit {
     }
 
     /// Reports a failure in the log, an Event and the status, unless it only means that the work must start over.
-    pub async fn fail(&self, effects: &Effects, failure: &Failure, reason: &str) -> Done {
+    pub async fn fail(&self, effects: Effects, failure: &Failure, reason: &str) -> Done {
         if failure.when == When::Stale {
             tracing::debug!("starting over: {}", failure.message);
             return Done::new(Err(When::Stale));
@@ -119,7 +119,7 @@ impl Visit {
                 effects.status = more.status.or(effects.status);
                 effects.conditions.extend(more.conditions);
             }
-            let mut done = self.fail(&effects, &failure, "ReconcileFailed").await;
+            let mut done = self.fail(effects, &failure, "ReconcileFailed").await;
             // Other nodes' polling goes on, however the failed one is retried.
             if let (Err(When::Never), Some(poll)) = (done.result, poll) {
                 done.result = Err(When::After(poll));
@@ -129,10 +129,10 @@ impl Visit {
         let Ok((effects, periods)) = handled else { return Done::FINISHED };
 
         let waiting: Vec<_> = report.and_then(Report::waiting).into_iter().chain(effects.waiting.clone()).collect();
-        let waiting = waiting.join("; ");
+        let (waiting, again) = (waiting.join("; "), effects.again);
         let phase = if waiting.is_empty() { Phase::Ready } else { Phase::Waiting(&waiting) };
         let finish = async {
-            self.write_status(&effects, Some(phase)).await?;
+            self.write_status(effects, Some(phase)).await?;
             if !controller.needs_hold && !controller.shared.observer && report.is_some_and(Report::is_ready) {
                 self.life.primary.release().await?;
             }
@@ -151,7 +151,7 @@ impl Visit {
         if !self.life.primary.is_ending() {
             controller.start_daemons(&self.life);
         }
-        Done { timers: Timers::Run(periods), ..Done::new(Ok(effects.again.into_iter().chain(poll).min())) }
+        Done { timers: Timers::Run(periods), ..Done::new(Ok(again.into_iter().chain(poll).min())) }
     }
 }
 
@@ -208,7 +208,7 @@ impl Controller {
             if visit.life.primary.retains() {
                 visit.pass.prepare().await?;
             }
-            visit.write_status(&Effects::default(), Some(Phase::Paused)).await
+            visit.write_status(Effects::default(), Some(Phase::Paused)).await
         };
         let result = pause.await.map_err(|error| visit.pass.failure(&error));
         let result = result.inspect_err(|failure| tracing::warn!("{}", failure.message));
@@ -225,7 +225,7 @@ impl Controller {
             Err(error) => {
                 let retention = visit.pass.prepare().await.err().map(Failure::from);
                 let failure = Failure::join([Failure::of(&error)].into_iter().chain(retention));
-                return visit.fail(&Effects::default(), &failure.unwrap_or_else(|| error.into()), "Undecodable").await;
+                return visit.fail(Effects::default(), &failure.unwrap_or_else(|| error.into()), "Undecodable").await;
             }
         };
         if self.needs_hold {
@@ -248,7 +248,7 @@ impl Controller {
                 Ok(Some(held)) => held,
                 Ok(None) => return Done::FINISHED,
                 Err(error) => {
-                    return visit.fail(&Effects::default(), &visit.pass.failure(&error), "ReconcileFailed").await;
+                    return visit.fail(Effects::default(), &visit.pass.failure(&error), "ReconcileFailed").await;
                 }
             };
         }
@@ -292,8 +292,8 @@ impl Controller {
                 return Ok(("skipped", done));
             }
             let effects = call(&spec.tick, &*env).await?;
-            visit.write_status(&effects, None).await?;
             (done.result, done.reconcile) = (Ok(effects.again), effects.reconcile);
+            visit.write_status(effects, None).await?;
             anyhow::Ok(("success", done))
         });
         let (result, done) = tick.await.unwrap_or_else(|error| {

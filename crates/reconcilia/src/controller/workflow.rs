@@ -1,66 +1,27 @@
 //! Where an author declares dependents.
 
+mod names;
 mod options;
 
-use std::{any::TypeId, cell::RefCell, fmt, marker::PhantomData, panic::Location, sync::Arc};
+use std::{any::TypeId, cell::RefCell, marker::PhantomData, panic::Location, sync::Arc};
 
 use kube::core::DynamicObject;
 use serde::Serialize;
 use serde_json::Value;
 
-pub use self::options::{Declared, sort};
+pub use self::{
+    names::{Keys, NodeName},
+    options::{Declared, sort},
+};
 use super::{
     Handler, Reconciler,
     handler::{hook, plain},
 };
 use crate::{
-    api::{Key, Kind, KubeObject},
+    api::{Kind, KubeObject},
     cache::Watch,
     dependent::{Declaration, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
 };
-
-/// The name of a node whose live objects are `T`s. As a constant, it lets any handler read them.
-///
-/// ```
-/// # use k8s_openapi::api::core::v1::Service;
-/// const SERVICE: reconcilia::Node<Service> = reconcilia::Node::new("service");
-/// ```
-///
-/// The name is stored in each dependent's marker. Where nothing reads the node, a `&str` will do.
-pub struct Node<T>(&'static str, PhantomData<fn() -> T>);
-
-impl<T> Node<T> {
-    /// A name, which no other node of the workflow may have.
-    pub const fn new(name: &'static str) -> Self {
-        Self(name, PhantomData)
-    }
-}
-
-impl<T> From<&'static str> for Node<T> {
-    fn from(name: &'static str) -> Self {
-        Self::new(name)
-    }
-}
-
-impl<T> AsRef<str> for Node<T> {
-    fn as_ref(&self) -> &str {
-        self.0
-    }
-}
-
-impl<T> Clone for Node<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Node<T> {}
-
-impl<T> fmt::Debug for Node<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)
-    }
-}
 
 /// The graph of a primary's dependents. Each method adds a node.
 ///
@@ -99,7 +60,7 @@ impl<R: Reconciler> Workflow<R> {
     #[track_caller]
     pub fn one<K: KubeObject>(
         &self,
-        node: impl Into<Node<K>>,
+        node: impl Into<NodeName<K>>,
         desired: impl Fn(&R::Primary) -> K + Send + Sync + 'static,
     ) -> Declared<'_, R, K> {
         self.managed(node.into(), Kind::of::<K>(), plain::<R, _>(move |primary| bodies([desired(primary)])))
@@ -109,7 +70,7 @@ impl<R: Reconciler> Workflow<R> {
     #[track_caller]
     pub fn many<K: KubeObject>(
         &self,
-        node: impl Into<Node<K>>,
+        node: impl Into<NodeName<K>>,
         desired: impl Fn(&R::Primary) -> Vec<K> + Send + Sync + 'static,
     ) -> Declared<'_, R, K> {
         self.managed(node.into(), Kind::of::<K>(), plain::<R, _>(move |primary| bodies(desired(primary))))
@@ -117,7 +78,11 @@ impl<R: Reconciler> Workflow<R> {
 
     /// One object, from a handler.
     #[track_caller]
-    pub fn one_with<K: KubeObject>(&self, node: impl Into<Node<K>>, desired: impl Handler<R, K>) -> Declared<'_, R, K> {
+    pub fn one_with<K: KubeObject>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        desired: impl Handler<R, K>,
+    ) -> Declared<'_, R, K> {
         self.managed(node.into(), Kind::of::<K>(), hook(desired, |object| bodies([object])))
     }
 
@@ -125,7 +90,7 @@ impl<R: Reconciler> Workflow<R> {
     #[track_caller]
     pub fn many_with<K: KubeObject>(
         &self,
-        node: impl Into<Node<K>>,
+        node: impl Into<NodeName<K>>,
         desired: impl Handler<R, Vec<K>>,
     ) -> Declared<'_, R, K> {
         self.managed(node.into(), Kind::of::<K>(), hook(desired, bodies))
@@ -135,7 +100,7 @@ impl<R: Reconciler> Workflow<R> {
     #[track_caller]
     pub fn dynamic(
         &self,
-        node: impl Into<Node<DynamicObject>>,
+        node: impl Into<NodeName<DynamicObject>>,
         kind: Kind,
         desired: impl Handler<R, Vec<DynamicObject>>,
     ) -> Declared<'_, R, DynamicObject> {
@@ -144,14 +109,14 @@ impl<R: Reconciler> Workflow<R> {
 
     /// Objects that are read and watched, and never written. The node waits until they exist.
     ///
-    /// `names` gives an `Option<Key>` or a `Vec<Key>`. A key without a namespace means the primary's.
+    /// `names` gives a `Key`, an `Option<Key>` or a `Vec<Key>`. A key without a namespace means the primary's.
     #[track_caller]
-    pub fn observe<K: KubeObject, I: IntoIterator<Item = Key>>(
+    pub fn observe<K: KubeObject, I: Keys>(
         &self,
-        node: impl Into<Node<K>>,
+        node: impl Into<NodeName<K>>,
         names: impl Fn(&R::Primary) -> I + Send + Sync + 'static,
     ) -> Declared<'_, R, K, sort::Observed> {
-        let keys = plain::<R, _>(move |primary| Ok(names(primary).into_iter().collect()));
+        let keys = plain::<R, _>(move |primary| Ok(names(primary).into_keys()));
         let observed = Observed { kind: Kind::of::<K>(), keys, watch: Watch::new(), may_be_absent: false };
         self.add(node.into(), Sort::Observed(observed))
     }
@@ -160,7 +125,7 @@ impl<R: Reconciler> Workflow<R> {
     #[track_caller]
     pub fn external<E: External>(
         &self,
-        node: impl Into<Node<E::State>>,
+        node: impl Into<NodeName<E::State>>,
         external: E,
         desired: impl Handler<R, Vec<(String, E::Spec)>>,
     ) -> Declared<'_, R, E::State, sort::External<E>> {
@@ -175,13 +140,13 @@ impl<R: Reconciler> Workflow<R> {
     }
 
     #[track_caller]
-    fn managed<T: 'static>(&self, node: Node<T>, kind: Kind, desired: Hook<Vec<Value>>) -> Declared<'_, R, T> {
+    fn managed<T: 'static>(&self, node: NodeName<T>, kind: Kind, desired: Hook<Vec<Value>>) -> Declared<'_, R, T> {
         self.add(node, Sort::Managed(Managed::new(kind, desired)))
     }
 
     #[track_caller]
-    fn add<T: 'static, S>(&self, Node(name, _): Node<T>, sort: Sort) -> Declared<'_, R, T, S> {
-        let (declaration, line) = (&mut *self.0.borrow_mut(), Location::caller());
+    fn add<T: 'static, S>(&self, node: NodeName<T>, sort: Sort) -> Declared<'_, R, T, S> {
+        let (name, declaration, line) = (node.0, &mut *self.0.borrow_mut(), Location::caller());
         if let Some(first) = declaration.position(name).map(|first| declaration.nodes[first].line) {
             declaration.mistakes.push(format!("{line}: the node {name:?} is already declared at {first}"));
         }

@@ -19,6 +19,42 @@ use crate::{api::Key, failure::guarded_async, ownership::Marker};
 /// A thing carries a *tag*, a line of text that does for it what the marker does for a Kubernetes object. Store
 /// [`Claim::tag`] with the thing, in the same step that creates it, and give it back in [`Found::tag`]. The runtime
 /// updates and deletes only what has this primary's tag.
+///
+/// ```
+/// # use std::{collections::HashMap, sync::{Mutex, MutexGuard}};
+/// # use reconcilia::{Claim, External, Found, anyhow::{Context, Result}};
+/// /// Queues by name, each with its size and its tag.
+/// struct Broker(Mutex<HashMap<String, (u32, String)>>);
+/// # impl Broker { fn queues(&self) -> MutexGuard<'_, HashMap<String, (u32, String)>> { self.0.lock().unwrap() } }
+///
+/// impl External for Broker {
+///     type Spec = u32;
+///     type State = u32;
+///
+///     async fn observe(&self, claim: &Claim) -> Result<Option<Found<u32>>> {
+///         Ok(self.queues().get(claim.name()).map(|(size, tag)| Found::new(*size).tag(tag.clone())))
+///     }
+///     async fn create(&self, claim: &Claim, size: &u32) -> Result<Found<u32>> {
+///         self.queues().insert(claim.name().into(), (*size, claim.tag()));
+///         Ok(Found::new(*size))
+///     }
+///     fn differs(&self, wanted: &u32, size: &u32) -> bool {
+///         wanted != size
+///     }
+///     async fn update(&self, claim: &Claim, wanted: &u32, _: &u32) -> Result<u32> {
+///         self.queues().get_mut(claim.name()).context("the queue is gone")?.0 = *wanted;
+///         Ok(*wanted)
+///     }
+///     async fn retag(&self, claim: &Claim) -> Result<()> {
+///         self.queues().get_mut(claim.name()).context("the queue is gone")?.1 = claim.tag();
+///         Ok(())
+///     }
+///     async fn delete(&self, claim: &Claim) -> Result<()> {
+///         self.queues().remove(claim.name());
+///         Ok(())
+///     }
+/// }
+/// ```
 pub trait External: Send + Sync + 'static {
     /// What is desired of a thing.
     type Spec: Send + Sync + 'static;

@@ -79,9 +79,10 @@ impl Pass {
             let fetched = earlier.iter().find(|interest| interest.object == *key).and_then(|old| old.fetched.clone());
             results.push(read(&observer.cache, key, fetched).await.and_then(|found| {
                 let Some(object) = found else {
-                    return Ok(
-                        (!observed.may_be_absent).then(|| format!("{kind} {key} does not exist, or is not watched"))
-                    );
+                    let spec = &observer.cache.spec;
+                    let or =
+                        if spec.labels.selects_all() && spec.fields.is_empty() { "" } else { ", or is not watched" };
+                    return Ok((!observed.may_be_absent).then(|| format!("{kind} {key} does not exist{or}")));
                 };
                 if observer.cache.spec.content == Content::Metadata
                     && let Some(interest) =

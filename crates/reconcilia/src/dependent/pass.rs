@@ -4,7 +4,7 @@ use std::{
     any::TypeId,
     borrow::Borrow,
     collections::{HashMap, HashSet},
-    sync::{Arc, atomic::AtomicBool},
+    sync::Arc,
     time::Duration,
 };
 
@@ -14,37 +14,12 @@ use parking_lot::Mutex;
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 use serde_json::Value;
 
-use super::{CONCURRENCY, Dependents, Env, Gate, NodeSpec, NodeState, Report, Sort, call, observed::Interest};
+use super::{CONCURRENCY, Dependents, Env, Gate, Memory, NodeSpec, NodeState, Report, Sort, call};
 use crate::{
     api::{Key, Kind, Object},
     failure::{Failure, Retry, guarded},
     ownership::{Estate, Primary},
 };
-
-/// What is kept about one primary's dependents from pass to pass.
-#[derive(Default)]
-pub(crate) struct Memory {
-    /// Objects that may be ours although no cache shows them. One GET settles each.
-    pub(super) doubts: Mutex<HashSet<(Kind, Key)>>,
-    /// What each observed node reads.
-    pub(super) interests: Mutex<HashMap<usize, Vec<Interest>>>,
-    /// Whether teardown has looked for the desired names.
-    pub(super) probed: AtomicBool,
-}
-
-impl Memory {
-    pub fn doubt(&self, kind: &Kind, key: &Key) {
-        self.doubts.lock().insert((kind.clone(), key.clone()));
-    }
-
-    pub(super) fn settled(&self, kind: &Kind, key: &Key) {
-        let mut doubts = self.doubts.lock();
-        doubts.remove(&(kind.clone(), key.clone()));
-        if doubts.is_empty() {
-            doubts.shrink_to_fit();
-        }
-    }
-}
 
 /// A node's live objects, or an external node's states.
 #[derive(Clone)]

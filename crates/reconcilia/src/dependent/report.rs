@@ -63,7 +63,7 @@ impl Report {
         self.nodes.iter().map(|(name, state)| (&**name, state))
     }
 
-    /// The state of one node. It takes a name or a [`Node`](crate::Node).
+    /// The state of one node. It takes a name or a [`NodeName`](crate::NodeName).
     pub fn node(&self, name: impl AsRef<str>) -> Option<&NodeState> {
         self.nodes().find_map(|(node, state)| (node == name.as_ref()).then_some(state))
     }

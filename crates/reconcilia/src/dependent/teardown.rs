@@ -19,7 +19,7 @@ impl Pass {
         self.record(states, &mut report);
 
         let left = self.own().into_iter().find(|owned| !self.is_collected(owned));
-        if report.is_ready() && (left.is_some() || !self.memory.doubts.lock().is_empty()) {
+        if report.is_ready() && (left.is_some() || !self.memory.doubts().is_empty()) {
             report.set("markers", NodeState::Removing("a dependent changed meanwhile".into()));
             self.poll_within(POLL / 40);
         }

@@ -16,7 +16,7 @@ pub(super) use self::{
     graph::{Format, graph},
     uninstall::Fate,
 };
-use super::{Operator, Options, cli, namespaces::Namespaces, runtime::Runtime};
+use super::{Operator, Options, namespaces::Namespaces, runtime::Runtime};
 use crate::api::{Writes, connect, find_cluster};
 
 /// An operator whose caches are filled, and whose queues do not run.
@@ -29,9 +29,8 @@ pub(super) struct Inspection {
 impl Inspection {
     pub async fn open(operator: Operator, options: Options, writes: Writes) -> anyhow::Result<Self> {
         let config = find_cluster(&operator.name).await?;
-        let runtime = Runtime::connect(operator, connect(&config)?, &options, writes)
-            .await
-            .map_err(|error| cli::at(&config, error))?;
+        let runtime =
+            Runtime::connect(operator, connect(&config)?, &options, writes).await.map_err(|error| error.at(&config))?;
         Namespaces::new(&runtime, &options, None)?.start_or_fail().await?;
         let caches = &runtime.shared.caches;
         caches.until(|| caches.all().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty())).await;

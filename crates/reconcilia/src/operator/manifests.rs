@@ -1,9 +1,9 @@
 //! The objects that install an operator.
 
-use k8s_openapi::api::apps::v1::Deployment;
 use serde_json::{Value, json};
 
 use super::{Operator, Options, rbac};
+use crate::{api::check_dns_label, json::drop_nulls};
 
 /// What `manifests` was asked for.
 pub(super) struct Installation<'a> {
@@ -17,6 +17,7 @@ pub(super) struct Installation<'a> {
 
 impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
+        self.options.check().and(check_dns_label("namespace", self.namespace)).map_err(anyhow::Error::msg)?;
         let (name, home) = (self.name(), Some(self.namespace));
         let mut objects: Vec<Value> = self.operator.crds().iter().map(|crd| json!(crd)).collect();
         objects.push(self.object("v1", "ServiceAccount", home, json!({})));
@@ -29,10 +30,8 @@ impl Installation<'_> {
             objects.push(self.object(&format!("{group}/v1"), role, place.as_deref(), json!({"rules": rules})));
             objects.push(self.object(&format!("{group}/v1"), &format!("{role}Binding"), place.as_deref(), binding));
         }
-        let mut deployment: Deployment =
-            serde_json::from_value(self.object("apps/v1", "Deployment", home, self.deployment()))?;
-        self.operator.adjustments.iter().for_each(|adjust| adjust(&mut deployment));
-        objects.push(json!(deployment));
+        let deployment = self.object("apps/v1", "Deployment", home, self.deployment());
+        objects.push(self.operator.adjustments.iter().try_fold(deployment, |deployment, adjust| adjust(deployment))?);
         if !self.operator.observer {
             // An operator that lacks a permission is unready, and must not block a drain for that.
             let budget = json!({"spec": {
@@ -40,6 +39,7 @@ impl Installation<'_> {
             }});
             objects.push(self.object("policy/v1", "PodDisruptionBudget", home, budget));
         }
+        objects.iter_mut().for_each(drop_nulls);
         Ok(objects)
     }
 
@@ -118,7 +118,7 @@ fn literal(text: &str) -> String {
 
 pub(super) fn yaml(objects: impl IntoIterator<Item = Value>) -> anyhow::Result<String> {
     let document = |mut object: Value| {
-        crate::json::drop_nulls(&mut object);
+        drop_nulls(&mut object);
         Ok(format!("---\n{}", serde_saphyr::to_string(&object)?))
     };
     objects.into_iter().map(document).collect()

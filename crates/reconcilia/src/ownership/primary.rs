@@ -153,6 +153,7 @@ impl Primary {
             let (manager, writer) = (identity.manager_for("primary"), self.estate.writer(&self.key));
             match caches.write(kind, &self.key, &manager, &writer, write).await {
                 Ok(Answer::Stored(stored)) => {
+                    let stored = stored.without_managed_fields().map_or(stored, Arc::new);
                     let run = &mut *self.own_run.lock();
                     *run = (if run.1 == object.version { run.0 } else { object.version }, stored.version);
                     self.see(&stored);

@@ -147,13 +147,13 @@ impl Reconciler for Mourner {
     }
 
     async fn before_teardown(&self, _: &Widget, cx: &Cx) -> anyhow::Result<Cleanup> {
-        self.journal.note(format!("before {}", cx.live_all(Node::<ConfigMap>::new("copies"))?.len()));
+        self.journal.note(format!("before {}", cx.live_all(NodeName::<ConfigMap>::new("copies"))?.len()));
         Ok(if self.journal.is("busy") { Cleanup::again_after(MS * 20, "the backup runs") } else { Cleanup::done() })
     }
 
     async fn cleanup(&self, _: &Widget, cx: &Cx) -> anyhow::Result<Cleanup> {
         anyhow::ensure!(!self.journal.is("broken"), "it is broken");
-        self.journal.note(format!("cleanup {}", cx.live_all(Node::<ConfigMap>::new("copies"))?.len()));
+        self.journal.note(format!("cleanup {}", cx.live_all(NodeName::<ConfigMap>::new("copies"))?.len()));
         Ok(Cleanup::done())
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
+use similar::algorithms::{Capture, Replace, myers};
 
 use super::{Inspection, documents::Document, say};
 use crate::{
@@ -112,13 +113,16 @@ fn show(Planned { verb, kind, name, mut before, mut after }: Planned) -> anyhow:
         _ => '-',
     };
     say(format_args!("  {sign} {verb} {}{name}", kind.map(|kind| format!("{kind} ")).unwrap_or_default()))?;
-    let diff = similar::TextDiff::from_lines(&before, &after);
-    for (position, hunk) in diff.unified_diff().iter_hunks().enumerate() {
+    let (before, after) = (Vec::from_iter(before.lines()), Vec::from_iter(after.lines()));
+    // `TextDiff` would link every algorithm into each operator, at 400 KiB.
+    let mut diff = Replace::new(Capture::new());
+    myers::diff_deadline_raw(&mut diff, &before, 0..before.len(), &after, 0..after.len(), None)?;
+    for (position, hunk) in diff.into_inner().into_grouped_ops(3).iter().enumerate() {
         if position > 0 {
             say("      …")?;
         }
-        for change in hunk.iter_changes() {
-            say(format_args!("      {} {}", change.tag(), change.value().trim_end_matches('\n')))?;
+        for change in hunk.iter().flat_map(|step| step.iter_changes(&before, &after)) {
+            say(format_args!("      {} {}", change.tag(), change.value()))?;
         }
     }
     Ok(())
