@@ -26,6 +26,8 @@ enum Contender {
 enum Workload {
     /// Create, restart, edit, idle and delete
     Phases,
+    /// The first phase alone, for many short runs
+    Create,
     /// Mirrors that are deleted 0 to 6 ms after their creation
     Race,
     /// A fresh edit during a start-up backlog
@@ -109,6 +111,7 @@ async fn main() -> anyhow::Result<()> {
             let mut arena = Arena::new(&crds, contender.command(built)?).await?;
             let measured = match workload {
                 Workload::Phases => arena.phases(n).await,
+                Workload::Create => arena.creation(n).await,
                 Workload::Race => arena.race(n).await,
                 Workload::Backlog => arena.backlog(n).await,
                 Workload::Unrelated => arena.unrelated(n).await,

@@ -64,7 +64,7 @@ impl Arena {
         ])
     }
 
-    pub async fn phases(&mut self, n: usize) -> Figures {
+    pub async fn creation(&mut self, n: usize) -> Figures {
         let count = n as f64;
         self.each(n, 16, async |number| self.create(number).await).await?;
         let all_ready = self.watch(MIRRORS, n, |_, mirror| is_ready(mirror)).await?;
@@ -72,7 +72,11 @@ impl Arena {
         let mut figures = vec![("create: seconds", millis(began, all_ready.await?) / 1000.0)];
         figures.push(("create: requests per Mirror", self.settle().await? / count));
         figures.extend([("create: CPU seconds", self.cpu()?), ("create: peak MiB", self.memory("VmHWM")?)]);
+        Ok(figures)
+    }
 
+    pub async fn phases(&mut self, n: usize) -> Figures {
+        let (count, mut figures) = (n as f64, self.creation(n).await?);
         let began = self.start()?;
         figures.push(("restart: ms for an edit", self.edit(n / 2, began + Duration::from_millis(300), false).await?));
         figures.push(("restart: requests per Mirror", self.settle().await? / count));
