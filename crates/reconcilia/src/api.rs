@@ -22,10 +22,9 @@ use bytes::Bytes;
 use http::{Method, Request, Response, header};
 use kube::client::Body;
 
-use self::turns::Turns;
 pub(crate) use self::{
     collection::{Query, WatchEvent},
-    connect::{connect, find_cluster},
+    connect::{Lines, connect, find_cluster},
     error::{ApiError, Cause},
     fence::{Fence, NOT_LEADER, Writes},
     key::check_dns_label,
@@ -34,6 +33,7 @@ pub(crate) use self::{
     text::Packer,
     write::{Answer, Write},
 };
+use self::{connect::Brief, turns::Turns};
 pub use self::{
     key::Key,
     kind::{Kind, KubeObject},
@@ -61,11 +61,12 @@ struct Call<'a> {
     content: (&'static str, Bytes),
     kind: Option<&'a Kind>,
     name: Option<&'a str>,
+    brief: bool,
 }
 
 impl<'a> Call<'a> {
     fn get(url: String, kind: Option<&'a Kind>, name: Option<&'a str>) -> Self {
-        Self { method: Method::GET, url, accept: JSON, content: (JSON, Bytes::new()), kind, name }
+        Self { method: Method::GET, url, accept: JSON, content: (JSON, Bytes::new()), kind, name, brief: true }
     }
 }
 
@@ -102,7 +103,11 @@ impl Api {
 
     /// Sends a request and reads the whole answer.
     async fn fetch(&self, call: &Call<'_>) -> Result<Bytes, Cause> {
-        let fetch = async || self.open(call).await?.into_body().collect_bytes().await.map_err(Cause::unanswered);
+        let fetch = async || {
+            let response = self.open(call).await?;
+            self.turns.note(response.version());
+            response.into_body().collect_bytes().await.map_err(Cause::unanswered)
+        };
         self.turns.take(|| within(DEADLINE, fetch())).await
     }
 
@@ -130,7 +135,7 @@ impl Api {
     }
 
     async fn send(&self, call: &Call<'_>) -> Result<Response<Body>, Cause> {
-        let request = Request::builder()
+        let mut request = Request::builder()
             .method(call.method.clone())
             .uri(&call.url)
             .header(header::ACCEPT, call.accept)
@@ -138,6 +143,9 @@ impl Api {
             .header(header::CONTENT_TYPE, call.content.0)
             .body(Body::from(call.content.1.clone()))
             .map_err(|error| Cause::NotSent(error.to_string()))?;
+        if call.brief {
+            request.extensions_mut().insert(Brief);
+        }
         let response = if call.method.is_safe() {
             self.client.send(request).await
         } else if let Some(reason) = self.fence.refusal() {

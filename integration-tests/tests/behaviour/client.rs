@@ -1,6 +1,11 @@
 //! What the client relies on in the server, and how it meets a bad one.
 
 use kube::api::{Patch, PatchParams};
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+};
+use tokio_util::sync::CancellationToken;
 
 use crate::support::*;
 
@@ -88,4 +93,48 @@ async fn an_expired_watch_leads_to_a_new_list_whichever_way_it_is_told() {
     t.proxy.cut_watches();
     t.copied(WIDGET, "second").await;
     assert_eq!((t.count("list", "widgets"), t.journal.count("pass first")), (3, 1));
+}
+
+#[tokio::test]
+async fn writes_share_one_connection_and_a_dead_one_is_replaced() {
+    let t = World::new().await;
+    let config = t.kubectl(&["config", "view", "--raw", "--minify", "--flatten"], "").await.success();
+    let mut config: Value = serde_saphyr::from_str(&config).unwrap();
+    let cluster = &mut config["clusters"][0]["cluster"];
+    let server = cluster["server"].as_str().unwrap().trim_start_matches("https://").to_owned();
+    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    cluster["server"] = json!(format!("https://{}", relay.local_addr().unwrap()));
+    cluster["tls-server-name"] = json!(server.rsplit_once(':').unwrap().0);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, config.to_string()).unwrap();
+
+    // A line that is cancelled stays open, and carries nothing more.
+    let lines = Arc::new(parking_lot::Mutex::new(Vec::new()));
+    let accepted = lines.clone();
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = relay.accept().await {
+            let (mut far, line) = (TcpStream::connect(&server).await.unwrap(), CancellationToken::new());
+            accepted.lock().push(line.clone());
+            tokio::spawn(async move {
+                if line.run_until_cancelled(copy_bidirectional(&mut near, &mut far)).await.is_none() {
+                    std::future::pending::<()>().await;
+                }
+            });
+        }
+    });
+
+    let mut mirrors = Vec::new();
+    for number in 0..20 {
+        mirrors.push(t.here(MIRROR, &format!("m{number}")).create(json!({"spec": {"targets": [t.away]}})).await);
+    }
+    let mut command = t.command("mirror", &["run", "--watch-timeout=5s"]);
+    let _operator = Binary::ready(command.env("KUBECONFIG", file.path())).await;
+    for mirror in &mirrors {
+        mirror.ready().await;
+    }
+    let opened = lines.lock().len();
+    assert!(opened < 10, "16 workers opened {opened} connections");
+
+    lines.lock().iter().for_each(CancellationToken::cancel);
+    t.copied(MIRROR, "later").await;
 }

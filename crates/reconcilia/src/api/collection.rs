@@ -48,7 +48,7 @@ impl Query {
             }
         }
         let call = Call::get(url, Some(&self.kind), None);
-        Call { accept: if self.metadata_only { partial } else { call.accept }, ..call }
+        Call { accept: if self.metadata_only { partial } else { call.accept }, brief: false, ..call }
     }
 
     fn error(&self, verb: &str, cause: Cause) -> ApiError {

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use http::Request;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
@@ -13,6 +15,8 @@ use kube::{
     config::KubeconfigError,
 };
 use tower::{BoxError, ServiceBuilder};
+
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The kubeconfig's cluster, or else the one that this Pod runs in.
 pub(crate) async fn find_cluster(user_agent: &str) -> anyhow::Result<Config> {
@@ -44,29 +48,59 @@ fn describe(error: &KubeconfigError) -> String {
     }
 }
 
-/// A client with a connection pool of its own.
-pub(crate) fn connect(config: &Config) -> anyhow::Result<Client> {
-    let client = if config.proxy_url.is_some() { Client::try_from(config.clone()) } else { direct(config) };
+/// Marks a request that has a short answer and a deadline.
+#[derive(Clone)]
+pub(super) struct Brief;
+
+/// How a client sends its brief requests. Any other has an HTTP/1 connection to itself, since the server bounds the
+/// streams of one connection, and open watches could take them all.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Lines {
+    /// Over one HTTP/2 connection, where the server offers that.
+    Shared,
+    /// Over HTTP/1, where giving up on a request also gives up its connection.
+    Separate,
+}
+
+/// A client with connections of its own.
+pub(crate) fn connect(config: &Config, lines: Lines) -> anyhow::Result<Client> {
+    let by_proxy = || Ok(Client::try_from(config.clone())?);
+    let client = if config.proxy_url.is_some() { by_proxy() } else { direct(config, lines) };
     client.with_context(|| format!("cannot set up a connection to {}", config.cluster_url))
 }
 
-/// kube's own stack sets neither TCP_NODELAY nor keepalive.
-fn direct(config: &Config) -> kube::Result<Client> {
+/// kube's own stack has no HTTP/2, TCP_NODELAY or keepalive.
+fn direct(config: &Config, lines: Lines) -> anyhow::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(Duration::from_secs(30)));
-    tcp.set_connect_timeout(Some(Duration::from_secs(10)));
-    let transport: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
-        .pool_timer(TokioTimer::new())
-        // After one list, a connection would keep a buffer of 400 KiB.
-        .http1_max_buf_size(32 * 1024)
-        .build(config.rustls_https_connector_with_connector(tcp)?);
+    tcp.set_connect_timeout(Some(PATIENCE));
+    let tls = config.rustls_client_config()?;
+    let https = || {
+        let https = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
+        anyhow::Ok(match config.tls_server_name.clone() {
+            Some(name) => https.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?)),
+            None => https,
+        })
+    };
+    let mut pools = legacy::Client::builder(TokioExecutor::new());
+    pools.timer(TokioTimer::new()).pool_timer(TokioTimer::new());
+    // Pings go out only while a request waits. Without them, every request would go down one dead connection.
+    pools.http2_keep_alive_interval(PATIENCE).http2_keep_alive_timeout(PATIENCE);
+    // After one list, a connection would keep a buffer of 400 KiB.
+    pools.http1_max_buf_size(32 * 1024);
+    let separate = pools.build(https()?.enable_http1().wrap_connector(tcp.clone()));
+    let shared = pools.build(https()?.enable_all_versions().wrap_connector(tcp));
+    let send = move |request: Request<Body>| {
+        let is_shared = lines == Lines::Shared && request.extensions().get::<Brief>().is_some();
+        if is_shared { &shared } else { &separate }.request(request)
+    };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(transport);
+        .service_fn(send);
     Ok(Client::new(service, &config.default_namespace))
 }

@@ -1,24 +1,40 @@
 //! Keeps the number of connections low. Over HTTP/1, each request in flight needs one, of about 45 KiB.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
+use http::Version;
 use tokio::sync::Semaphore;
 
 const LEAST: usize = 16;
 /// A request that takes longer stops counting, so that one hung webhook cannot hold up all the others.
 const SLOW: Duration = Duration::from_millis(500);
 
-pub(super) struct Turns(Semaphore);
+pub(super) struct Turns {
+    free: Semaphore,
+    multiplexed: AtomicBool,
+}
 
 impl Turns {
     /// As many requests at once as there are workers to send them.
     pub fn for_workers(workers: usize) -> Self {
-        Self(Semaphore::new(workers.clamp(LEAST, Semaphore::MAX_PERMITS)))
+        Self { free: Semaphore::new(workers.clamp(LEAST, Semaphore::MAX_PERMITS)), multiplexed: AtomicBool::new(false) }
+    }
+
+    /// Takes in how an answer came. Over HTTP/2, nothing has to wait.
+    pub fn note(&self, version: Version) {
+        self.multiplexed.store(version >= Version::HTTP_2, Relaxed);
     }
 
     /// Starts `request` when its turn comes. Boxed, so that the many futures that may wait for one stay small.
     pub async fn take<F: Future>(&self, request: impl FnOnce() -> F) -> F::Output {
-        let turn = self.0.acquire().await;
+        if self.multiplexed.load(Relaxed) {
+            return Box::pin(request()).await;
+        }
+        let turn = self.free.acquire().await;
         let (mut request, slow) = (Box::pin(request()), pin!(tokio::time::sleep(SLOW)));
         tokio::select! {
             biased;

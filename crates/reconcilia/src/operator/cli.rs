@@ -21,7 +21,7 @@ use super::{
     manifests::{Installation, yaml},
     runtime,
 };
-use crate::api::{Writes, connect, find_cluster};
+use crate::api::{Lines, Writes, connect, find_cluster};
 
 pub(super) async fn main<A: Args + Default>(
     operator: Operator,
@@ -97,7 +97,9 @@ async fn run(operator: Operator, flags: Run) -> anyhow::Result<()> {
         }
     };
     let config = find_cluster(&operator.name).await?;
-    runtime::run(operator, connect(&config)?, connect(&config)?, options, Box::pin(shutdown))
+    // A lease cannot wait for pings to find a dead connection.
+    let (client, lease_client) = (connect(&config, Lines::Shared)?, connect(&config, Lines::Separate)?);
+    runtime::run(operator, client, lease_client, options, Box::pin(shutdown))
         .await
         .map_err(|error| error.at(&config).into())
 }

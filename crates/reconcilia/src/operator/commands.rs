@@ -17,7 +17,7 @@ pub(super) use self::{
     uninstall::Fate,
 };
 use super::{Operator, Options, namespaces::Namespaces, runtime::Runtime};
-use crate::api::{Writes, connect, find_cluster};
+use crate::api::{Lines, Writes, connect, find_cluster};
 
 /// An operator whose caches are filled, and whose queues do not run.
 pub(super) struct Inspection {
@@ -29,8 +29,9 @@ pub(super) struct Inspection {
 impl Inspection {
     pub async fn open(operator: Operator, options: Options, writes: Writes) -> anyhow::Result<Self> {
         let config = find_cluster(&operator.name).await?;
-        let runtime =
-            Runtime::connect(operator, connect(&config)?, &options, writes).await.map_err(|error| error.at(&config))?;
+        let runtime = Runtime::connect(operator, connect(&config, Lines::Shared)?, &options, writes)
+            .await
+            .map_err(|error| error.at(&config))?;
         Namespaces::new(&runtime, &options, None)?.start_or_fail().await?;
         let caches = &runtime.shared.caches;
         caches.until(|| caches.all().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty())).await;
