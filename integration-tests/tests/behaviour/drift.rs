@@ -217,31 +217,3 @@ async fn an_immutable_field_leads_to_recreation_only_if_asked_and_only_for_that_
     widget.unready("the field is immutable").await;
     assert_eq!(secret.get().await["data"], json!({"a": "MQ=="}));
 }
-
-#[tokio::test]
-async fn a_new_value_takes_one_merge_patch_and_the_field_stays_ours_to_repair_and_remove() {
-    let t = World::new().await;
-    let _operator = t.run(t.copier()).await;
-    let (widget, copy) = t.copied(WIDGET, "w").await;
-    let patches = || Vec::from_iter(t.accepted().into_iter().filter(|write| write.is("patch", "configmaps")));
-    // The first change follows a create, and the last one an apply.
-    for (data, sent) in [
-        (json!({"k": "1"}), json!({"k": "1"})),
-        (json!({"more": "2"}), json!({"k": "1", "more": "2"})),
-        (json!({"more": "3"}), json!({"more": "3"})),
-    ] {
-        let before = patches().len();
-        widget.set_spec(json!({"data": data})).await;
-        widget.ready().await;
-        let passes = t.journal.count("pass w");
-        widget.force_pass().await;
-        t.journal.reaches("pass w", passes + 1).await;
-        assert_eq!(Vec::from_iter(patches()[before..].iter().map(|patch| patch.json()["data"].take())), [sent]);
-    }
-    copy.patch(json!({"data": {"more": "tampered"}})).await;
-    copy.has("/data/more", json!("3")).await;
-    widget.set_spec(json!({"data": {"more": "4"}})).await;
-    copy.has("/data/more", json!("4")).await;
-    widget.set_spec(json!({"data": {"more": null}})).await;
-    copy.has("/data", json!({"k": "1"})).await;
-}

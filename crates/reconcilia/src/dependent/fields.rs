@@ -5,7 +5,6 @@
 
 use serde_json::{Map, Value, json};
 
-use super::desired::has_empties;
 use crate::json::items;
 
 const NOTHING: &Value = &Value::Null;
@@ -72,13 +71,6 @@ impl<'a> Fields<'a> {
             "fieldsType": "FieldsV1", "fieldsV1": self.ours,
         }));
         changed.then_some(entries)
-    }
-
-    /// The merge patch that does what applying `desired` would, if all that differs is plain values that we hold.
-    pub fn new_values(&self, desired: &Value) -> Option<Value> {
-        let content = desired.as_object()?.iter().filter(|(name, _)| !matches!(name.as_str(), "apiVersion" | "kind"));
-        let patch = new_values(&self.ours, self.live, content.collect())?;
-        (is_filled(&patch) && !is_filled(&undesired(&self.ours, desired))).then_some(patch)
     }
 
     /// The live object without what we no longer desire.
@@ -186,24 +178,6 @@ fn pair<'a>(set: &'a Value, list: &[Value]) -> Vec<Option<&'a str>> {
     names
 }
 
-fn new_values(set: &Value, live: &Value, desired: Vec<(&String, &Value)>) -> Option<Value> {
-    let mut patch = Map::new();
-    for (name, wanted) in desired.into_iter().filter(|(name, wanted)| live[name] != **wanted) {
-        let held = set.get(format!("f:{name}"))?;
-        let value = match wanted {
-            Value::Object(fields) if members(held).next().is_some() => {
-                Some(new_values(held, &live[name], fields.iter().collect())?).filter(is_filled)
-            }
-            // A patch would merge an atomic map, replace others' items of a list, and lose our hold on an empty value.
-            Value::Object(_) | Value::Array(_) => return None,
-            _ if has_empties(wanted) => return None,
-            _ => Some(wanted.clone()),
-        };
-        patch.extend(value.map(|value| (name.clone(), value)));
-    }
-    Some(patch.into())
-}
-
 fn unite(set: &mut Value, more: &Value) {
     let Value::Object(set) = set else { return };
     for (name, inner) in more.as_object().into_iter().flatten() {
@@ -298,31 +272,6 @@ mod tests {
         assert!(missing(&both, desired.clone()).is_empty());
         let one = live(json!({}), &[("us", "Apply", json!({"f:ports": {udp: held}}))]);
         assert_eq!(missing(&one, desired), ["/ports/0"]);
-    }
-
-    #[test]
-    fn only_new_values_of_plain_fields_that_we_hold_go_by_merge_patch() {
-        let content = json!({"data": {"a": "1", "b": "2"}, "atomic": {"x": 1, "y": 1}, "list": [1], "on": true});
-        let held = json!({"f:data": {".": {}, "f:a": {}, "f:b": {}}, "f:atomic": {}, "f:list": {}, "f:on": {}});
-        let mut live = live(content.clone(), &[("us", "Apply", held)]);
-        live["data"]["theirs"] = json!("3");
-        let patch = |name: &str, value| {
-            let mut desired = content.clone();
-            desired[name] = value;
-            Fields::of(&live, "us", "v1").new_values(&desired)
-        };
-        assert_eq!(patch("data", json!({"a": "1", "b": "9"})), Some(json!({"data": {"b": "9"}})));
-        let others = [
-            ("data", json!({"a": "9"})),
-            ("data", json!({"a": "9", "b": "2", "c": "3"})),
-            ("atomic", json!({"x": 2})),
-            ("list", json!([2])),
-            ("on", json!(false)),
-            ("on", json!(true)),
-        ];
-        for (name, value) in others {
-            assert_eq!(patch(name, value.clone()), None, "{name}: {value}");
-        }
     }
 
     #[test]

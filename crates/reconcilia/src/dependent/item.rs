@@ -182,25 +182,16 @@ impl Item<'_> {
             }));
         }
 
-        let desired = self.sparing_ignored(&live, &fields);
-        let (mut body, mut base) = (self.manifest(&desired)?, object);
-        // A merge patch costs the server less than an apply.
-        let values =
-            fields.new_values(&body).filter(|_| !self.pass.is_dry() && fields.missing(&desired.body).is_empty());
-        let answer = if let Some(mut patch) = values {
+        let mut body = self.manifest(&self.sparing_ignored(&live, &fields))?;
+        let mut base = object;
+        if let Some(entries) = fields.handover(&body) {
+            let mut patch = json!({"metadata": {"managedFields": entries}});
             guard(&mut patch, &base, &base.meta());
-            self.write(Write::Merge(&patch)).await
-        } else {
-            if let Some(entries) = fields.handover(&body) {
-                let mut patch = json!({"metadata": {"managedFields": entries}});
-                guard(&mut patch, &base, &base.meta());
-                let Some(handed_over) = self.write(Write::Merge(&patch)).await? else { return Ok(None) };
-                base = handed_over;
-            }
-            guard(&mut body, &base, &base.meta());
-            self.write(Write::Apply(&body)).await
-        };
-        match answer {
+            let Some(handed_over) = self.write(Write::Merge(&patch)).await? else { return Ok(None) };
+            base = handed_over;
+        }
+        guard(&mut body, &base, &base.meta());
+        match self.write(Write::Apply(&body)).await {
             Ok(Some(object)) if self.pass.is_dry() => self.foresee(found, object, &body).await.map(Some),
             Ok(object) => Ok(object.map(|object| self.wrote("change", Value::Null, object))),
             Err(error) if error.is_immutable() && self.managed.recreate && !self.marker.retain => {
