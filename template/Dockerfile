@@ -1,3 +1,4 @@
+# reconcilia must come from a git URL or from inside this folder, since the build sees nothing else.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
