@@ -50,10 +50,13 @@ use self::{
     setup::Settings,
 };
 use crate::{
-    api::{Key, Kind},
-    cache::{Cache, Caches, Reach, Reader, Selector, Spec, Watch},
+    cluster::Permit,
+    cluster::{Cache, CacheSpec, Clusters, Reader, Scope, Watch},
     dependent::{Declaration, Dependents},
+    environment::Environment,
     metrics::Metrics,
+    object::Selector,
+    object::{Key, Kind},
     ownership::{Estate, Hold, Identity},
 };
 
@@ -97,7 +100,9 @@ impl Blueprint {
 
 /// What an operator's controllers have in common.
 pub(crate) struct Shared {
-    pub caches: Arc<Caches>,
+    pub caches: Arc<Clusters>,
+    pub permit: RwLock<Permit>,
+    pub dry_run: bool,
     pub identity: Identity,
     pub observer: bool,
     pub selector: Selector,
@@ -151,13 +156,20 @@ impl Controller {
         let (needs_hold, releases) = (blueprint.needs_hold(), blueprint.releases_finalizers());
         let Blueprint { kind, declared, settings, handlers } = blueprint;
         let Shared { caches, identity, .. } = &**shared;
-        let watch = |labels| caches.cache(Spec::new(&kind, labels, Reach::WatchedAnd(BTreeSet::new())));
+        let watch = |labels| caches.home().cache(CacheSpec::new(&kind, labels, Scope::WATCHED));
         let primaries = watch(settings.selector.clone().and(&shared.selector));
         let held = (releases && !primaries.spec.labels.selects_all()).then(|| watch(identity.held_primaries()));
 
         let recorded_kinds = declared.kinds_to_record();
         let hold = Hold::new(identity, settings.former_finalizers.clone());
-        let estate = Estate::new(caches.clone(), identity.clone(), hold, (id, kind.clone()), shared.targets.clone());
+        let estate = Estate::new(
+            caches.clone(),
+            (shared.permit.read().clone(), shared.dry_run),
+            identity.clone(),
+            hold,
+            (id, kind.clone()),
+            shared.targets.clone(),
+        );
         let dependents = Arc::new(Dependents::new(declared, estate)?);
         let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, caches));
         let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
@@ -173,10 +185,16 @@ impl Controller {
 
         let name = kind.name().to_lowercase();
         let timers = settings.timers.iter().map(|timer| timer.timing).collect();
-        let rules = Rules { backoff: settings.backoff, resync: settings.resync, rate: settings.rate, timers };
+        let rules = Rules {
+            backoff: settings.backoff,
+            resync: settings.resync,
+            rate: settings.rate,
+            timers,
+            environment: caches.settings.environment.clone(),
+        };
         let (events, outbox) = mpsc::channel(256);
         Ok(Arc::new(Self {
-            queue: Queue::new(rules, caches.api.metrics.clone(), name.clone()),
+            queue: Queue::new(rules, caches.settings.metrics.clone(), name.clone()),
             keeps_status: !shared.observer && shared.own_kinds.contains(&kind.qualified()),
             name,
             shared: shared.clone(),
@@ -210,12 +228,16 @@ impl Controller {
         &self.estate().kind
     }
 
-    fn caches(&self) -> &Caches {
+    fn caches(&self) -> &Clusters {
         &self.shared.caches
     }
 
+    fn environment(&self) -> &Environment {
+        &self.caches().settings.environment
+    }
+
     fn metrics(&self) -> &Metrics {
-        &self.caches().api.metrics
+        &self.caches().settings.metrics
     }
 
     fn caches_in_use(&self) -> impl Iterator<Item = &Arc<Cache>> {
@@ -223,7 +245,7 @@ impl Controller {
     }
 
     fn is_fresh(&self) -> bool {
-        self.caches_in_use().all(|cache| cache.is_fresh())
+        self.shared.permit.read().for_job(&Vec::from_iter(self.caches_in_use().cloned())).has_fresh_caches()
     }
 
     /// Whether a primary can have dependents of ours without our finalizer.

@@ -39,7 +39,7 @@ pub(crate) use self::{
     pass::{Output, Pass, Planned},
     readiness::readiness,
 };
-use crate::{api::Kind, ownership::Estate};
+use crate::{object::Kind, ownership::Estate};
 
 /// How many nodes of one primary, and how many items of one node, are at work at once.
 const CONCURRENCY: usize = 8;

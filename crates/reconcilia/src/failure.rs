@@ -4,6 +4,8 @@ use std::{any::Any, fmt, panic::AssertUnwindSafe, time::Duration};
 
 use futures::FutureExt;
 
+use crate::environment::Environment;
+
 /// Marks an error so that it is not retried with the usual backoff.
 ///
 /// ```
@@ -124,15 +126,10 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     /// The wait after `failures` failures in a row, up to a fifth shorter so that retries spread out.
-    pub fn after(self, failures: u32) -> Duration {
+    pub fn after(self, failures: u32, environment: &Environment) -> Duration {
         let full = self.first.saturating_mul(1 << failures.saturating_sub(1).min(30)).min(self.most);
-        full.saturating_sub(jitter(full / 5))
+        full.saturating_sub(environment.jitter(full / 5))
     }
-}
-
-/// A random duration of at most `most`.
-pub(crate) fn jitter(most: Duration) -> Duration {
-    Duration::from_micros(fastrand::u64(..=u64::try_from(most.as_micros()).unwrap_or(u64::MAX)))
 }
 
 #[cfg(test)]
@@ -165,8 +162,12 @@ mod tests {
     #[test]
     fn backoff_doubles_up_to_its_bound() {
         let backoff = Backoff { first: Duration::from_millis(50), most: Duration::from_secs(300) };
+        let environment = Environment::seeded(0);
         for (failures, millis) in [(1, 50), (2, 100), (5, 800), (14, 300_000), (u32::MAX, 300_000)] {
-            assert!((millis * 4 / 5..=millis).contains(&backoff.after(failures).as_millis()), "{failures}");
+            assert!(
+                (millis * 4 / 5..=millis).contains(&backoff.after(failures, &environment).as_millis()),
+                "{failures}"
+            );
         }
     }
 }

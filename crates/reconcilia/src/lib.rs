@@ -37,10 +37,11 @@ mod dependent;
 
 mod ownership;
 
-mod cache;
+mod cluster;
 
-mod api;
+mod object;
 
+mod environment;
 mod failure;
 mod json;
 mod metrics;
@@ -48,14 +49,14 @@ mod metrics;
 pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json, tokio};
 
 pub use self::{
-    api::{Key, Kind, KubeObject},
-    cache::{Reader, Watch},
+    cluster::{Reader, Watch},
     controller::{
         Cleanup, Context, Daemon, Declared, Gone, Handler, Keys, NodeName, Outcome, Period, Reconciler, Section, Setup,
         Timer, Trigger, Workflow, sort,
     },
     dependent::{Check, Claim, External, Found, ListExternal, NodeState, Report, from_yaml, meta},
     failure::Retry,
+    object::{Key, Kind, KubeObject},
     operator::{Error, Operator, Options},
 };
 

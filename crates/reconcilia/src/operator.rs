@@ -23,8 +23,8 @@ use serde_json::Value;
 
 pub use self::options::Options;
 use crate::{
-    api::{Kind, KubeObject, check_dns_label},
     controller::{Blueprint, Reconciler},
+    object::{Kind, KubeObject, check_dns_label},
 };
 
 /// Why an operator could not start, or had to stop.

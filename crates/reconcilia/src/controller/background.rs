@@ -11,7 +11,7 @@ use super::{
     life::Life,
     queue::Work,
 };
-use crate::{api::Key, dependent::Lister};
+use crate::{dependent::Lister, object::Key};
 
 impl Work<Arc<Life>> for Controller {
     fn may_start(&self, key: &Key) -> bool {
@@ -108,7 +108,7 @@ impl Controller {
     async fn announce_first_list(&self) {
         self.caches()
             .until(|| {
-                self.caches_in_use().all(|cache| cache.is_filled() && cache.is_fresh()) && !self.primaries.is_unserved()
+                self.caches_in_use().all(|cache| cache.is_filled()) && self.is_fresh() && !self.primaries.is_unserved()
             })
             .await;
         self.first_list.close();
@@ -116,7 +116,7 @@ impl Controller {
         for failures in 1.. {
             let Err(error) = self.handlers.synced(&self.reader).await else { return };
             tracing::warn!("synced: {error:#}");
-            tokio::time::sleep(self.settings.backoff.after(failures)).await;
+            tokio::time::sleep(self.settings.backoff.after(failures, self.environment())).await;
         }
     }
 

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 
 use super::{NodeName, visit::Visit};
 use crate::{
-    api::{Answer, ApiError, Key, Kind, KubeObject, Object, Write},
-    cache::Reader,
+    cluster::Reader,
+    cluster::{Answer, ApiError, Write},
     dependent::{Output, Report},
     json::{map_at, remove_at},
+    object::{Key, Kind, KubeObject, Object},
 };
 
 /// A handler's view of one primary and of the cluster.
@@ -91,7 +92,7 @@ impl<P: KubeObject> Context<P> {
 
     /// A client for anything else. Its writes stop when leadership is lost, and reach the caches only by the watch.
     pub fn client(&self) -> &kube::Client {
-        self.visit.controller.caches().api.fenced_client()
+        &self.visit.controller.estate().client
     }
 
     /// Sets a label on the primary, or with `None` removes it.
@@ -105,7 +106,7 @@ impl<P: KubeObject> Context<P> {
     }
 
     async fn set_metadata(&self, map: &str, name: &str, value: Option<&str>) -> anyhow::Result<()> {
-        let patch = |_: &Object, meta: &crate::api::Meta| {
+        let patch = |_: &Object, meta: &crate::object::Meta| {
             let now = if map == "labels" { &meta.labels } else { &meta.annotations };
             (now.get(name).map(String::as_str) != value).then(|| json!({"metadata": {map: {name: value}}}))
         };
@@ -140,7 +141,7 @@ impl<P: KubeObject> Context<P> {
         match self.write(&kind, &key, Write::Merge(&patch)).await {
             Ok(answer) => decode(answer),
             Err(error) if error.is_outdated() || error.code() == Some(422) => {
-                let now = self.visit.controller.caches().read(&kind, &key).await?;
+                let now = self.visit.controller.caches().home().refresh(&kind, &key).await?;
                 if now.is_some_and(|now| *now.uid == *uid) { Err(error.into()) } else { Ok(None) }
             }
             Err(error) => Err(error.into()),
@@ -163,8 +164,8 @@ impl<P: KubeObject> Context<P> {
 
     async fn write(&self, kind: &Kind, key: &Key, write: Write<'_>) -> Result<Option<Arc<Object>>, ApiError> {
         let primary = &self.visit.life.primary;
-        let (manager, writer) = (primary.estate.identity.manager_for("handler"), primary.estate.writer(&primary.key));
-        Ok(match primary.estate.caches.write(kind, key, &manager, &writer, write).await? {
+        let manager = primary.estate.identity.manager_for("handler");
+        Ok(match primary.estate.send(&primary.key, kind, key, &manager, write).await? {
             Answer::Stored(object) => Some(object),
             Answer::Removed(_) => None,
         })

@@ -13,9 +13,9 @@ use tracing::Instrument;
 
 use super::{Context, Controller, lane::Done, life::Life, visit::Visit};
 use crate::{
-    api::{Kind, KubeObject},
     dependent::Env,
     failure::{When, guarded_async},
+    object::{Kind, KubeObject},
 };
 
 type Run = Box<dyn for<'a> Fn(&'a Env, Arc<Crew>) -> BoxFuture<'a, anyhow::Result<()>> + Send + Sync>;
@@ -165,7 +165,7 @@ impl Controller {
                 let delay = match failure.when {
                     When::Never => return,
                     When::After(delay) => delay,
-                    When::Backoff | When::Stale => self.settings.backoff.after(failures),
+                    When::Backoff | When::Stale => self.settings.backoff.after(failures, self.environment()),
                 };
                 crew.stop.run_until_cancelled(tokio::time::sleep(delay)).await;
             }

@@ -17,9 +17,9 @@ use super::{
     visit::Visit,
 };
 use crate::{
-    api::{Key, Object},
     dependent::{Env, Report},
     failure::{Failure, Retry, When},
+    object::{Key, Object},
     ownership::{Primary, Whereabouts},
 };
 
@@ -165,7 +165,12 @@ impl Controller {
                 Departure::Left => false,
                 Departure::Unclear => {
                     primary.is_gone()
-                        || self.caches().read(self.kind(), key).await?.is_none_or(|now| now.uid != primary.uid)
+                        || self
+                            .caches()
+                            .home()
+                            .refresh(self.kind(), key)
+                            .await?
+                            .is_none_or(|now| now.uid != primary.uid)
                 }
             };
             let visit = self.visit(life, attempt);

@@ -8,8 +8,9 @@ use tokio::{sync::mpsc, time::Instant};
 
 use super::{Controller, life::Life, status::shorten};
 use crate::{
-    api::{Key, Kind, Write},
+    cluster::Write,
     json::digest,
+    object::{Key, Kind},
 };
 
 const BURST: u32 = 5;
@@ -51,9 +52,12 @@ impl Controller {
         if !Allowance::spend(&mut life.notes.lock().events, message, Instant::now()) {
             return;
         }
-        let (kind, operator, now) = (self.kind(), &self.shared.identity.operator, super::status::now());
-        let key =
-            Key::new(primary.key.namespace().unwrap_or("default"), &format!("{operator}.{:016x}", fastrand::u64(..)));
+        let (kind, operator, now) =
+            (self.kind(), &self.shared.identity.operator, super::status::now(self.environment()));
+        let key = Key::new(
+            primary.key.namespace().unwrap_or("default"),
+            &format!("{operator}.{}", self.environment().random_suffix()),
+        );
         let event = json!({
             "metadata": {"name": key.name()},
             "involvedObject": {
@@ -70,7 +74,12 @@ impl Controller {
     pub(super) async fn publish_events(&self, mut events: mpsc::Receiver<(Key, Value)>) {
         let (kind, manager) = (Kind::of::<Event>(), self.shared.identity.manager());
         while let Some((key, event)) = events.recv().await {
-            if let Err(error) = self.caches().api.write(&kind, &key, &manager, Write::Create(&event)).await {
+            if let Err(error) = self
+                .caches()
+                .home()
+                .write(&self.estate().permit, &kind, &key, &manager, None, Write::Create(&event))
+                .await
+            {
                 tracing::info!("{error}");
             }
             tokio::time::sleep(SPACING).await;

@@ -7,9 +7,9 @@ use futures::future::BoxFuture;
 
 use super::{Cleanup, Context, Gone, Reconciler, outcome::Effects, reconciler::Written, visit::Visit};
 use crate::{
-    api::{DecodeError, Kind, Object},
-    cache::Reader,
+    cluster::Reader,
     dependent::{Env, Hook, Test},
+    object::{DecodeError, Kind, Object},
 };
 
 /// An async function of the reconciler, the primary and a context, which returns `anyhow::Result<T>`.

@@ -6,8 +6,8 @@ use anyhow::anyhow;
 
 use super::{Controller, ending::finished, farewell::Holdup, life::Life};
 use crate::{
-    api::{DecodeError, Key, Object},
     dependent::{Orphans, Planned, Report},
+    object::{DecodeError, Key, Object},
     ownership::{Primary, Whereabouts},
 };
 

@@ -8,7 +8,10 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 use super::period::{Period, later};
-use crate::failure::{Backoff, When, jitter};
+use crate::{
+    environment::Environment,
+    failure::{Backoff, When},
+};
 
 #[derive(Clone)]
 pub(super) struct Rules {
@@ -17,6 +20,7 @@ pub(super) struct Rules {
     /// At most so many passes in so long.
     pub rate: Option<(usize, Duration)>,
     pub timers: Vec<Timing>,
+    pub environment: Environment,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -100,8 +104,8 @@ impl Slot {
         }
         let delay = match result {
             Ok(again) => again,
-            Err(When::Stale) => Some(RESTART.after(self.restarts)),
-            Err(When::Backoff) => Some(rules.backoff.after(self.failures)),
+            Err(When::Stale) => Some(RESTART.after(self.restarts, &rules.environment)),
+            Err(When::Backoff) => Some(rules.backoff.after(self.failures, &rules.environment)),
             Err(When::After(delay)) => Some(delay),
             Err(When::Never) => None,
         };
@@ -125,9 +129,9 @@ struct Clock {
 }
 
 impl Clock {
-    fn set(&mut self, beat: Option<Instant>, timing: &Timing) {
+    fn set(&mut self, beat: Option<Instant>, timing: &Timing, environment: &Environment) {
         self.beat = beat;
-        self.slot.due = beat.map(|beat| later(beat, jitter(timing.jitter)));
+        self.slot.due = beat.map(|beat| later(beat, environment.jitter(timing.jitter)));
     }
 }
 
@@ -297,7 +301,7 @@ impl<L: Clone + PartialEq> Lane<L> {
         }
         let (Job::Visit(_) | Job::Tick(..), Some(current)) = (job, &mut self.current) else { return };
         if let (Job::Visit(_), Some(resync)) = (job, rules.resync) {
-            current.visit.wake(later(now, resync.saturating_add(jitter(resync / 10))), false);
+            current.visit.wake(later(now, resync.saturating_add(rules.environment.jitter(resync / 10))), false);
         }
         if reconcile {
             current.visit.wake(now, false);
@@ -312,11 +316,12 @@ impl<L: Clone + PartialEq> Lane<L> {
 
 impl<L> Current<L> {
     fn wind(&mut self, job: &Job<L>, periods: Vec<Period>, rules: &Rules, now: Instant) {
+        let date = rules.environment.now();
         for (timer, (period, timing)) in periods.into_iter().zip(&rules.timers).enumerate() {
-            let first = |period: &Period| period.first(later(now, timing.initial_delay), now);
+            let first = |period: &Period| period.first(later(now, timing.initial_delay), now, date);
             let Some(clock) = self.clocks.get_mut(timer) else {
                 let mut clock = Clock { period, slot: Slot::default(), beat: None, last: None };
-                clock.set(first(&clock.period), timing);
+                clock.set(first(&clock.period), timing, &rules.environment);
                 self.clocks.push(clock);
                 continue;
             };
@@ -324,12 +329,13 @@ impl<L> Current<L> {
             if matches!(job, Job::Tick(_, ticked) if *ticked == timer) {
                 let (asked, beat) = (clock.slot.due, clock.beat.map_or(now, |beat| beat.min(now)));
                 clock.last = Some(now);
-                clock.set(clock.period.next(beat, now), timing);
+                clock.set(clock.period.next(beat, now, date), timing, &rules.environment);
                 clock.slot.due = asked.into_iter().chain(clock.slot.due).min();
             } else if is_new || clock.slot.due.is_none() && matches!(job, Job::Visit(_)) {
                 // A pass also revives a timer that a permanent error has stopped.
-                let beat = clock.last.map_or_else(|| first(&clock.period), |last| clock.period.next_after(last, now));
-                clock.set(beat, timing);
+                let beat =
+                    clock.last.map_or_else(|| first(&clock.period), |last| clock.period.next_after(last, now, date));
+                clock.set(beat, timing, &rules.environment);
             }
         }
     }

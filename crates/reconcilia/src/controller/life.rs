@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{daemon::Crew, events::Allowance, farewell::Farewell};
-use crate::{api::Object, cache::Change, dependent::Memory, ownership::Primary};
+use crate::{cluster::Change, dependent::Memory, object::Object, ownership::Primary};
 
 pub(super) struct Life {
     pub primary: Arc<Primary>,

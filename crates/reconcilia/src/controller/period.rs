@@ -38,22 +38,22 @@ impl Period {
         Ok(Self(Rhythm::Cron(Arc::new((cron, zone)))))
     }
 
-    /// The first tick at or after `start`.
-    pub(super) fn first(&self, start: Instant, now: Instant) -> Option<Instant> {
+    /// The first tick at or after `start`. Here and below, `date` is what the calendar says at `now`.
+    pub(super) fn first(&self, start: Instant, now: Instant, date: Timestamp) -> Option<Instant> {
         match &self.0 {
-            Rhythm::Cron(cron) => Some(later(now, cron_wait(cron, Timestamp::now(), start - now)?)),
+            Rhythm::Cron(cron) => Some(later(now, cron_wait(cron, date, start - now)?)),
             _ => Some(start),
         }
     }
 
     /// The tick after one that ended at `last`, under a period that was not in force then.
-    pub(super) fn next_after(&self, last: Instant, now: Instant) -> Option<Instant> {
+    pub(super) fn next_after(&self, last: Instant, now: Instant, date: Timestamp) -> Option<Instant> {
         let from = if matches!(self.0, Rhythm::Cron(_)) { now } else { last };
-        self.next(from, from).map(|next| next.max(now))
+        self.next(from, from, date).map(|next| next.max(now))
     }
 
     /// The tick after one that was `due` and has ended `now`.
-    pub(super) fn next(&self, due: Instant, now: Instant) -> Option<Instant> {
+    pub(super) fn next(&self, due: Instant, now: Instant, date: Timestamp) -> Option<Instant> {
         Some(match &self.0 {
             Rhythm::FromEnd(interval) => later(now, *interval),
             Rhythm::FromStart(interval) => {
@@ -61,7 +61,7 @@ impl Period {
                 later(now, interval.saturating_sub(Duration::from_nanos(into_slot as u64)))
             }
             // The two clocks drift. The margin keeps a tick that came a moment early from coming twice.
-            Rhythm::Cron(cron) => later(now, cron_wait(cron, Timestamp::now(), Duration::from_millis(250))?),
+            Rhythm::Cron(cron) => later(now, cron_wait(cron, date, Duration::from_millis(250))?),
         })
     }
 }
@@ -81,15 +81,16 @@ pub(super) fn later(now: Instant, delay: Duration) -> Instant {
 mod tests {
     use super::*;
 
+    const DATE: Timestamp = Timestamp::UNIX_EPOCH;
     const SECOND: Duration = Duration::from_secs(1);
 
     #[test]
     fn a_fixed_rate_skips_missed_ticks_and_keeps_its_beat() {
         let due = Instant::now();
-        assert_eq!(Period::fixed_rate(10 * SECOND).next(due, due + 3 * SECOND), Some(due + 10 * SECOND));
-        assert_eq!(Period::fixed_rate(10 * SECOND).next(due, due + 34 * SECOND), Some(due + 40 * SECOND));
-        assert_eq!(Period::every(10 * SECOND).next(due, due + 34 * SECOND), Some(due + 44 * SECOND));
-        assert!(Period::every(Duration::MAX).next(due, due).is_some());
+        assert_eq!(Period::fixed_rate(10 * SECOND).next(due, due + 3 * SECOND, DATE), Some(due + 10 * SECOND));
+        assert_eq!(Period::fixed_rate(10 * SECOND).next(due, due + 34 * SECOND, DATE), Some(due + 40 * SECOND));
+        assert_eq!(Period::every(10 * SECOND).next(due, due + 34 * SECOND, DATE), Some(due + 44 * SECOND));
+        assert!(Period::every(Duration::MAX).next(due, due, DATE).is_some());
     }
 
     #[test]

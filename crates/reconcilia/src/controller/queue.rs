@@ -16,7 +16,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::lane::{Done, Job, Lane, Rules};
-use crate::{api::Key, failure::When, metrics::Metrics};
+use crate::{failure::When, metrics::Metrics, object::Key};
 
 /// One turn in so many goes to the backlog.
 const BACKLOG_SHARE: u8 = 4;

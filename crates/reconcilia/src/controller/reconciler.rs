@@ -3,7 +3,7 @@
 use std::{any::TypeId, marker::PhantomData, pin::Pin, task::Poll};
 
 use super::{Cleanup, Context, Outcome, Setup, Workflow};
-use crate::{api::KubeObject, cache::Reader};
+use crate::{cluster::Reader, object::KubeObject};
 
 /// What to do about one kind of object. Every method is optional.
 ///

@@ -16,10 +16,11 @@ use super::{
     handler::{Arguments, sealed::Sends},
 };
 use crate::{
-    api::{Kind, Object},
-    cache::{Indexer, Selector},
+    cluster::Indexer,
     dependent::Test,
     failure::Backoff,
+    object::Selector,
+    object::{Kind, Object},
 };
 
 /// A kind of change to a primary that starts a pass.

@@ -10,9 +10,9 @@ use super::{
     visit::Visit,
 };
 use crate::{
-    api::Object,
     failure::{Failure, When},
     json::{digest_of, drop_nulls, items, merge_patch},
+    object::Object,
 };
 
 /// What the runtime has to say of a primary.
@@ -45,8 +45,8 @@ impl Phase<'_> {
     }
 }
 
-pub(super) fn now() -> String {
-    format!("{:.0}", jiff::Timestamp::now())
+pub(super) fn now(environment: &crate::environment::Environment) -> String {
+    format!("{:.0}", environment.now())
 }
 
 pub(super) fn shorten(text: &str, most: usize) -> String {
@@ -127,7 +127,8 @@ impl Visit {
         }
         let status = effects.status.transpose().context("the status does not serialise")?;
         let said = Said { status, conditions: effects.conditions };
-        let (wanted, now) = (|old: &Value, now: &str| compose(old, &said, phase, generation, now), now());
+        let (wanted, now) =
+            (|old: &Value, now: &str| compose(old, &said, phase, generation, now), now(controller.environment()));
         let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
         let futile = self.life.notes.lock().futile_status.clone();
         let patch = |object: &Object, _: &_| {
@@ -136,7 +137,7 @@ impl Visit {
             (futile.as_ref().is_none_or(|futile| *futile != fingerprint(&old))).then(|| json!({"status": patch}))
         };
         let stored = match primary.edit_status(patch).await {
-            Err(error) if error.is_not_served() || matches!(error.cause, crate::api::Cause::NotFound) => {
+            Err(error) if error.is_not_served() || matches!(error.cause, crate::cluster::Cause::NotFound) => {
                 primary.refresh().await?
             }
             stored => stored?,

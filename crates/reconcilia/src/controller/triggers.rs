@@ -4,9 +4,9 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use super::{Controller, Trigger, lane::Departure, life::Life};
 use crate::{
-    api::{Key, Kind, Meta, Object},
-    cache::Change,
+    cluster::Change,
     failure::guarded,
+    object::{Key, Kind, Meta, Object},
     ownership::{Marker, ON_DELETE, Primary, Reading},
 };
 

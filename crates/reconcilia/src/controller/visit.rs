@@ -17,9 +17,9 @@ use super::{
     triggers::is_paused,
 };
 use crate::{
-    api::Object,
     dependent::{Env, Pass, Report, call},
     failure::{Failure, Retry, When, guarded},
+    object::Object,
 };
 
 /// What a [`Context`](super::Context) points to.

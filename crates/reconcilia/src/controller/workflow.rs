@@ -18,9 +18,9 @@ use super::{
     handler::{hook, plain},
 };
 use crate::{
-    api::{Kind, KubeObject},
-    cache::Watch,
+    cluster::Watch,
     dependent::{Declaration, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
+    object::{Kind, KubeObject},
 };
 
 /// The graph of a primary's dependents. Each method adds a node.

@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{Key, Kind},
     failure::Retry,
     json::{digest_of, drop_nulls, map_at, remove_at},
+    object::{Key, Kind},
 };
 
 pub(super) const HASH: &str = "reconcilia.dev/hash";

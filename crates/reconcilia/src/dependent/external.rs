@@ -12,7 +12,7 @@ use serde_json::Value;
 
 pub(crate) use self::listed::{Listed, Lister};
 use super::Hook;
-use crate::{api::Key, failure::guarded_async, ownership::Marker};
+use crate::{failure::guarded_async, object::Key, ownership::Marker};
 
 /// How to manage one kind of thing outside the cluster.
 ///

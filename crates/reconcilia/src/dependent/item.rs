@@ -11,9 +11,10 @@ use super::{
     fields::Fields,
 };
 use crate::{
-    api::{Answer, ApiError, Key, Kind, Meta, Object, Write},
+    cluster::{Answer, ApiError, Write},
     failure::{Retry, guarded},
     json::{merge_patch, remove_at},
+    object::{Key, Kind, Meta, Object},
     ownership::{CONFLICT_TRIES, Manner, Marker, Owned, Reading, Removed, guard},
 };
 
@@ -56,7 +57,7 @@ impl Item<'_> {
                 Err(error) if error.downcast_ref().is_some_and(ApiError::is_outdated) => {}
                 Err(error) => return Err(error),
             }
-            live = estate.caches.read(kind, key).await?;
+            live = estate.caches.home().refresh(kind, key).await?;
         }
         bail!("cannot write {kind} {key}: it keeps changing")
     }
@@ -128,7 +129,7 @@ impl Item<'_> {
         pass.memory.doubt(kind, key);
         let answer = self.write(write).await;
         // A conflict may be with an object of ours that has lost its labels.
-        if !answer.as_ref().is_err_and(|error| error.leaves_doubt() || error.is_outdated()) {
+        if !answer.as_ref().is_err_and(|error| error.may_have_happened() || error.is_outdated()) {
             pass.memory.settled(kind, key);
         }
         let object = match answer {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::atomic::AtomicBool};
 use parking_lot::Mutex;
 
 use super::observed::Interest;
-use crate::api::{Key, Kind};
+use crate::object::{Key, Kind};
 
 #[derive(Default)]
 pub(crate) struct Memory {

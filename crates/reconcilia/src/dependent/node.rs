@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::ExternalNode;
 use crate::{
-    api::{Key, Kind, Object},
-    cache::Watch,
+    cluster::Watch,
     failure::guarded_async,
+    object::{Key, Kind, Object},
 };
 
 /// The reconciler, the decoded primary and the context.

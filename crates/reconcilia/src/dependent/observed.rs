@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 
 use super::{Env, Observed, Output, Pass, call, pass::sum_up};
 use crate::{
-    api::{Key, Object},
-    cache::{Cache, Content},
+    cluster::{Cache, Content},
     failure::{Failure, Retry},
+    object::{Key, Object},
 };
 
 /// One observed node's cache, and which primaries read which of its objects.
@@ -77,7 +77,7 @@ impl Pass {
         let (mut live, mut results) = (Vec::new(), Vec::new());
         for (position, key) in keys.iter().enumerate() {
             let fetched = earlier.iter().find(|interest| interest.object == *key).and_then(|old| old.fetched.clone());
-            results.push(read(&observer.cache, key, fetched).await.and_then(|found| {
+            results.push(read(&self.estate().caches, &observer.cache, key, fetched).await.and_then(|found| {
                 let Some(object) = found else {
                     let spec = &observer.cache.spec;
                     let or =
@@ -106,7 +106,12 @@ impl Pass {
     }
 }
 
-async fn read(cache: &Cache, key: &Key, fetched: Option<Arc<Object>>) -> anyhow::Result<Option<Arc<Object>>> {
+async fn read(
+    clusters: &crate::cluster::Clusters,
+    cache: &Cache,
+    key: &Key,
+    fetched: Option<Arc<Object>>,
+) -> anyhow::Result<Option<Arc<Object>>> {
     let kind = &cache.spec.kind;
     key.check().map_err(|why| Retry::never(anyhow!("cannot observe {kind} {key}: {why}")))?;
     ensure!(key.namespace().is_some() || !kind.is_namespaced(), "the observed {kind} {key} needs a namespace");
@@ -115,6 +120,6 @@ async fn read(cache: &Cache, key: &Key, fetched: Option<Arc<Object>>) -> anyhow:
     Ok(match fetched {
         _ if cache.spec.content != Content::Metadata => Some(cached),
         Some(fetched) if fetched.uid == cached.uid && fetched.version >= cached.version.max(1) => Some(fetched),
-        _ => cache.api.get(kind, key).await?,
+        _ => clusters.get(cache.cluster).get(kind, key).await?,
     })
 }

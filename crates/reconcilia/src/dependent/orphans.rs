@@ -1,7 +1,7 @@
 //! The objects and external things that are marked for a primary that we do not have.
 
 use super::{Claim, Dependents};
-use crate::{api::Key, ownership::Owned};
+use crate::{object::Key, ownership::Owned};
 
 pub(crate) struct Orphans {
     pub owner: Key,

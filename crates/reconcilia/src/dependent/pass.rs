@@ -16,8 +16,8 @@ use serde_json::Value;
 
 use super::{CONCURRENCY, Dependents, Env, Gate, Memory, NodeSpec, NodeState, Report, Sort, call};
 use crate::{
-    api::{Key, Kind, Object},
     failure::{Failure, Retry, guarded},
+    object::{Key, Kind, Object},
     ownership::{Estate, Primary},
 };
 
@@ -74,7 +74,7 @@ impl Pass {
     }
 
     pub(super) fn is_dry(&self) -> bool {
-        self.estate().caches.api.fence.is_dry_run()
+        self.estate().dry_run
     }
 
     /// Applies the graph, and then removes what is no longer desired.

@@ -4,8 +4,8 @@ use anyhow::anyhow;
 
 use super::{Pass, Sort};
 use crate::{
-    api::{Key, Kind},
     failure::Retry,
+    object::{Key, Kind},
     ownership::{CONFLICT_TRIES, Marker, ON_DELETE, Owned},
 };
 
@@ -28,7 +28,7 @@ impl Pass {
             return Ok(());
         }
         for _ in 0..CONFLICT_TRIES {
-            let found = estate.caches.read(kind, key).await?.and_then(|object| estate.owned(kind, object));
+            let found = estate.caches.home().refresh(kind, key).await?.and_then(|object| estate.owned(kind, object));
             let Some(owned) = found.filter(|owned| owned.marker.owner == self.primary.owner()) else { return Ok(()) };
             if estate.mark(kind, &owned.object, &owned.marker, false).await?.is_some() {
                 return Ok(());

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::{CONCURRENCY, Env, NodeState, Pass, Report, Sort, call, pass::sum_up};
 use crate::{
-    api::{Key, Kind},
     failure::{Failure, Retry},
+    object::{Key, Kind},
     ownership::{Manner, Owned, Removed},
 };
 
@@ -166,7 +166,7 @@ impl Pass {
             }
             let advice = || format!("an earlier release made dependents of kind {name}; declare it with `former_kind`");
             let search = async {
-                let Some(kind) = estate.caches.api.discover(&name).await? else { return Ok(Vec::new()) };
+                let Some(kind) = estate.caches.home().discover(&name).await? else { return Ok(Vec::new()) };
                 estate.search(&kind, &primary.key, &primary.uid).await
             };
             let removed = self.remove_objects(&search.await.with_context(advice)?).await;

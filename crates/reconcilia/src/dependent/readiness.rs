@@ -3,7 +3,7 @@
 use anyhow::bail;
 use serde_json::Value;
 
-use crate::{api::Kind, json::items};
+use crate::{json::items, object::Kind};
 
 /// `None` if the object is ready, what it waits for if it is not, and an error if it has failed.
 pub(crate) fn readiness(kind: &Kind, object: &Value) -> anyhow::Result<Option<String>> {

@@ -21,7 +21,7 @@ use super::{
     manifests::{Installation, yaml},
     runtime,
 };
-use crate::api::{Lines, Writes, connect, find_cluster};
+use crate::cluster::{Protocol, connect, find_cluster};
 
 pub(super) async fn main<A: Args + Default>(
     operator: Operator,
@@ -69,17 +69,17 @@ async fn dispatch(operator: Operator, command: Command, flags: Vec<String>) -> a
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),
         Command::Plan { filename, namespace, scope } => {
             let documents = commands::read_documents(&filename)?;
-            Inspection::open(operator, scope.options(), Writes::DryRun).await?.plan(documents, namespace).await
+            Inspection::open(operator, scope.options(), true).await?.plan(documents, namespace).await
         }
         Command::Tree { name, namespace, scope } => {
-            Inspection::open(operator, scope.options(), Writes::DryRun).await?.tree(&name, namespace)
+            Inspection::open(operator, scope.options(), true).await?.tree(&name, namespace)
         }
         Command::Orphans { delete, scope } => {
-            Inspection::open(operator, scope.options(), Writes::Allowed).await?.orphans(delete).await
+            Inspection::open(operator, scope.options(), false).await?.orphans(delete).await
         }
         Command::Uninstall { dependents, yes, lease_namespace, scope } => {
             let options = Options { lease_namespace, ..scope.options() };
-            Inspection::open(operator, options, Writes::Allowed).await?.uninstall(dependents, yes).await
+            Inspection::open(operator, options, false).await?.uninstall(dependents, yes).await
         }
     }
 }
@@ -98,7 +98,7 @@ async fn run(operator: Operator, flags: Run) -> anyhow::Result<()> {
     };
     let config = find_cluster(&operator.name).await?;
     // A lease cannot wait for pings to find a dead connection.
-    let (client, lease_client) = (connect(&config, Lines::Shared)?, connect(&config, Lines::Separate)?);
+    let (client, lease_client) = (connect(&config, Protocol::Http2)?, connect(&config, Protocol::Http1)?);
     runtime::run(operator, client, lease_client, options, Box::pin(shutdown))
         .await
         .map_err(|error| error.at(&config).into())

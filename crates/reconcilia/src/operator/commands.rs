@@ -17,7 +17,7 @@ pub(super) use self::{
     uninstall::Fate,
 };
 use super::{Operator, Options, namespaces::Namespaces, runtime::Runtime};
-use crate::api::{Lines, Writes, connect, find_cluster};
+use crate::cluster::{Protocol, Term, connect, find_cluster};
 
 /// An operator whose caches are filled, and whose queues do not run.
 pub(super) struct Inspection {
@@ -27,15 +27,22 @@ pub(super) struct Inspection {
 }
 
 impl Inspection {
-    pub async fn open(operator: Operator, options: Options, writes: Writes) -> anyhow::Result<Self> {
+    pub async fn open(operator: Operator, options: Options, dry_run: bool) -> anyhow::Result<Self> {
         let config = find_cluster(&operator.name).await?;
-        let runtime = Runtime::connect(operator, connect(&config, Lines::Shared)?, &options, writes)
-            .await
-            .map_err(|error| error.at(&config))?;
-        Namespaces::new(&runtime, &options, None)?.start_or_fail().await?;
+        let client = connect(&config, Protocol::Http2)?;
+        let runtime = Runtime::connect(
+            operator,
+            client.clone(),
+            &options,
+            if dry_run { Term::Refused("a plan sends no write") } else { Term::Unlimited },
+            dry_run,
+        )
+        .await
+        .map_err(|error| error.at(&config))?;
+        Namespaces::new(&runtime, client, &options, None)?.start_or_fail().await?;
         let caches = &runtime.shared.caches;
-        caches.until(|| caches.all().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty())).await;
-        if let Some(cache) = caches.all().iter().find(|cache| !cache.is_filled()) {
+        caches.until(|| caches.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty())).await;
+        if let Some(cache) = caches.caches().iter().find(|cache| !cache.is_filled()) {
             bail!("{}", cache.problems().join("; "));
         }
         Ok(Self { runtime, options, default_namespace: config.default_namespace })

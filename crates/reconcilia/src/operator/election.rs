@@ -16,14 +16,17 @@ use tokio::{
 
 use super::Options;
 use crate::{
-    api::{Answer, Api, ApiError, Fence, Key, Kind, Object, Write, Writes},
-    cache::{Cache, Caches, Reach, Selector, Spec, Writer},
+    cluster::{Answer, ApiError, ClusterSettings, Permit, Term, Write},
+    cluster::{Cache, CacheSpec, Clusters, Scope},
     controller::Shared,
+    object::Namespaces,
+    object::Selector,
+    object::{Key, Kind, Object},
     ownership::guard,
 };
 
 pub(super) struct Election {
-    caches: Caches,
+    caches: Clusters,
     cache: Arc<Cache>,
     changed: Arc<Notify>,
     key: Key,
@@ -46,17 +49,22 @@ impl Election {
     pub fn new(client: kube::Client, shared: &Shared, options: &Options) -> Self {
         let name = options.installation(&shared.identity.operator);
         let namespace = options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into());
-        let metrics = shared.caches.api.metrics.clone();
+        let metrics = shared.caches.settings.metrics.clone();
         let leading = metrics.leader.get_or_create_owned(&[("name", name.clone())]);
-        let caches = Caches::new(Api::new(client, Fence::new(Writes::Allowed), metrics), options.watch_timeout);
-        let spec = Spec::new(&Kind::of::<Lease>(), Selector::default(), Reach::Namespaces([namespace.clone()].into()));
-        let cache = caches.cache(Spec { fields: format!("metadata.name={name}"), ..spec });
+        let caches = Clusters::new(client, ClusterSettings { workers: 1, ..shared.caches.settings.clone() });
+        let spec = CacheSpec::new(
+            &Kind::of::<Lease>(),
+            Selector::default(),
+            Scope::Fixed(Namespaces::Only([namespace.clone()].into())),
+        );
+        let cache = caches.home().cache(CacheSpec { fields: format!("metadata.name={name}"), ..spec });
         let changed = Arc::new(Notify::new());
         let notify = changed.clone();
         cache.listen(move |_| notify.notify_one());
-        caches.follow(None);
-        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| format!("pid-{}", std::process::id()));
-        let (key, identity) = (Key::new(&namespace, &name), format!("{host}_{:016x}", fastrand::u64(..)));
+        caches.follow(&Namespaces::All);
+        let environment = &caches.settings.environment;
+        let (key, identity) =
+            (Key::new(&namespace, &name), format!("{}_{}", environment.process(), environment.random_suffix()));
         Self {
             caches,
             cache,
@@ -69,8 +77,8 @@ impl Election {
         }
     }
 
-    pub fn cache(&self) -> Arc<Cache> {
-        self.cache.clone()
+    pub fn cluster(&self) -> Arc<crate::cluster::Cluster> {
+        self.caches.home()
     }
 
     fn retry_period(&self) -> Duration {
@@ -83,7 +91,7 @@ impl Election {
     }
 
     /// Ends once we hold the lease, with the fence open.
-    pub async fn acquire(&self, fence: &Fence) {
+    pub async fn acquire(&self, fence: &Permit) {
         self.caches.until(|| self.cache.is_filled()).await;
         let mut seen: Option<(u64, Instant)> = None;
         let mut complaint = String::new();
@@ -119,7 +127,7 @@ impl Election {
     }
 
     /// Renews the lease, and ends with the reason when it is no longer surely ours.
-    pub async fn keep(&self, fence: &Fence) -> String {
+    pub async fn keep(&self, fence: &Permit) -> String {
         let renew = async {
             loop {
                 sleep(self.retry_period()).await;
@@ -141,7 +149,7 @@ impl Election {
         };
         let why = tokio::select! {
             biased;
-            _ = fence.closed() => "it could not be renewed in time",
+            _ = fence.ended() => "it could not be renewed in time",
             why = renew => why,
         };
         self.leading.set(0);
@@ -162,7 +170,7 @@ impl Election {
     }
 
     async fn read(&self) -> Result<Option<Arc<Object>>, ApiError> {
-        self.caches.read(&self.cache.spec.kind, &self.key).await
+        self.caches.home().refresh(&self.cache.spec.kind, &self.key).await
     }
 
     /// Says whether the Lease still names us.
@@ -171,8 +179,8 @@ impl Election {
         Ok(lease.map(|lease| *self.held.lock() = Some(lease)).is_some())
     }
 
-    async fn claim(&self, lease: Option<Arc<Object>>, fence: &Fence) -> Result<(), ApiError> {
-        let (sent, now) = (Instant::now(), format!("{:.6}", jiff::Timestamp::now()));
+    async fn claim(&self, lease: Option<Arc<Object>>, fence: &Permit) -> Result<(), ApiError> {
+        let (sent, now) = (Instant::now(), format!("{:.6}", self.caches.settings.environment.now()));
         let seconds = self.duration.as_millis().div_ceil(1000);
         let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});
         if lease.as_deref().and_then(holder).as_ref() != Some(&self.identity) {
@@ -183,7 +191,7 @@ impl Election {
         }
         self.write(lease, spec).await?;
         // Counted from the sending, since a standby may have seen the update at any time after that.
-        fence.set(Writes::Until(sent + self.duration * 2 / 3));
+        fence.set_term(Term::Until(sent + self.duration * 2 / 3));
         Ok(())
     }
 
@@ -191,9 +199,11 @@ impl Election {
         let mut body = json!({"metadata": {"name": self.key.name()}, "spec": spec});
         lease.iter().for_each(|lease| guard(&mut body, lease, &lease.meta()));
         let write = if lease.is_some() { Write::Merge(&body) } else { Write::Create(&body) };
-        let writer = Writer { controller: 0, lane: self.key.clone() };
-        if let Answer::Stored(lease) =
-            self.caches.write(&self.cache.spec.kind, &self.key, "reconcilia", &writer, write).await?
+        if let Answer::Stored(lease) = self
+            .caches
+            .home()
+            .write(&Permit::new(Term::Unlimited), &self.cache.spec.kind, &self.key, "reconcilia", None, write)
+            .await?
         {
             *self.held.lock() = Some(lease);
         }

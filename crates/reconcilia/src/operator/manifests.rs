@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Operator, Options, rbac};
-use crate::{api::check_dns_label, json::drop_nulls};
+use crate::{json::drop_nulls, object::check_dns_label};
 
 /// What `manifests` was asked for.
 pub(super) struct Installation<'a> {

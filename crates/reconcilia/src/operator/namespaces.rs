@@ -8,15 +8,16 @@ use tokio::sync::Notify;
 
 use super::{Error, Options, runtime::Runtime};
 use crate::{
-    api::{Kind, check_dns_label},
-    cache::{Cache, Caches, Content, Reach, Selector, Spec},
+    cluster::{Cache, CacheSpec, Clusters, Content, Scope},
+    object::Selector,
+    object::{Kind, check_dns_label},
 };
 
 type Names = BTreeSet<String>;
 
 enum Source {
     Fixed(Option<Names>),
-    Labels { caches: Box<Caches>, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
+    Labels { caches: Box<Clusters>, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
     Stream(futures::stream::Fuse<BoxStream<'static, Names>>, Names),
 }
 
@@ -29,6 +30,7 @@ pub(super) struct Namespaces<'a> {
 impl<'a> Namespaces<'a> {
     pub fn new(
         runtime: &'a Runtime,
+        client: kube::Client,
         options: &Options,
         sets: Option<BoxStream<'static, Names>>,
     ) -> Result<Self, Error> {
@@ -36,27 +38,33 @@ impl<'a> Namespaces<'a> {
             (Some(sets), _) => Source::Stream(sets.fuse(), Names::new()),
             (None, None) => Source::Fixed(options.watched()),
             (None, Some(selector)) => {
-                let caches = Box::new(Caches::new(runtime.shared.caches.api.clone(), options.watch_timeout));
-                let spec = Spec::new(&Kind::of::<Namespace>(), Selector::default(), Reach::Cluster);
+                let caches = Box::new(Clusters::new(client, runtime.shared.caches.settings.clone()));
+                let spec = CacheSpec::new(&Kind::of::<Namespace>(), Selector::default(), Scope::WATCHED);
                 let (cache, changed) =
-                    (caches.cache(Spec { content: Content::Metadata, ..spec }), Arc::new(Notify::new()));
+                    (caches.home().cache(CacheSpec { content: Content::Metadata, ..spec }), Arc::new(Notify::new()));
                 let notify = changed.clone();
                 cache.listen(move |_| notify.notify_one());
-                caches.follow(None);
+                caches.follow(&crate::object::Namespaces::All);
                 Source::Labels { caches, cache, selector: selector.parse().map_err(Error::Setup)?, changed }
             }
         };
         Ok(Self { runtime, source, watched: Names::new() })
     }
 
-    pub fn cache(&self) -> Option<Arc<Cache>> {
-        if let Source::Labels { cache, .. } = &self.source { Some(cache.clone()) } else { None }
+    pub fn cluster(&self) -> Option<Arc<crate::cluster::Cluster>> {
+        if let Source::Labels { caches, .. } = &self.source { Some(caches.home()) } else { None }
     }
 
     /// Starts the watches, once it is known where.
     pub async fn start(&mut self) {
         match &self.source {
-            Source::Fixed(watched) => return self.runtime.shared.caches.follow(watched.as_ref()),
+            Source::Fixed(watched) => {
+                return self
+                    .runtime
+                    .shared
+                    .caches
+                    .follow(&watched.clone().map_or(crate::object::Namespaces::All, crate::object::Namespaces::Only));
+            }
             Source::Labels { caches, cache, .. } => caches.until(|| cache.is_filled()).await,
             Source::Stream(..) => self.source.changed().await,
         }
@@ -92,7 +100,7 @@ impl<'a> Namespaces<'a> {
             Source::Stream(_, active) => (active.clone(), active.clone()),
             Source::Labels { cache, selector, .. } => {
                 let all = cache.all();
-                let names = |test: &dyn Fn(&crate::api::Object) -> bool| {
+                let names = |test: &dyn Fn(&crate::object::Object) -> bool| {
                     all.iter()
                         .filter(|namespace| test(namespace))
                         .map(|namespace| namespace.key.name().to_owned())
@@ -112,7 +120,7 @@ impl<'a> Namespaces<'a> {
         let needs_us = |namespace: &&String| controllers.iter().any(|controller| controller.has_business_in(namespace));
         let draining: Vec<_> = self.watched.difference(&watched).filter(needs_us).cloned().collect();
         watched.extend(draining);
-        shared.caches.follow(Some(&watched));
+        shared.caches.follow(&crate::object::Namespaces::Only(watched.clone()));
         self.watched = watched;
     }
 }

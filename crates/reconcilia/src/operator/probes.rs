@@ -9,20 +9,20 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 
 use super::{Error, runtime::Runtime};
-use crate::cache::Cache;
+use crate::cluster::Cluster;
 
 pub(super) struct Probes<'a> {
     listener: Option<TcpListener>,
     runtime: &'a Runtime,
     /// The caches of the Lease and of the namespaces.
-    extra: Vec<Arc<Cache>>,
+    extra: Vec<Arc<Cluster>>,
 }
 
 impl<'a> Probes<'a> {
     pub async fn bind(
         address: Option<SocketAddr>,
         runtime: &'a Runtime,
-        extra: Vec<Arc<Cache>>,
+        extra: Vec<Arc<Cluster>>,
     ) -> Result<Self, Error> {
         let mut listener = None;
         if let Some(address) = address {
@@ -72,15 +72,14 @@ impl<'a> Probes<'a> {
     fn problems(&self) -> Vec<String> {
         let caches = &self.runtime.shared.caches;
         let mut problems = self.runtime.problems();
-        problems.extend(self.extra.iter().flat_map(|cache| cache.problems()));
-        for cache in caches.all().iter().chain(&self.extra) {
+        let extra: Vec<_> = self.extra.iter().flat_map(|cluster| cluster.caches()).collect();
+        problems.extend(extra.iter().flat_map(|cache| cache.problems()));
+        for cache in caches.caches().iter().chain(&extra) {
             if !cache.is_filled() && cache.problems().is_empty() {
                 problems.push(format!("still listing {}", cache.spec.kind.resource()));
             }
         }
-        problems.extend(
-            self.extra.iter().map(|cache| &cache.api).chain([&caches.api]).flat_map(|api| api.denials.recent()),
-        );
+        problems.extend(self.extra.iter().chain([&caches.home()]).flat_map(|cluster| cluster.denials()));
         problems.sort();
         problems.dedup();
         problems
@@ -89,12 +88,12 @@ impl<'a> Probes<'a> {
     fn metrics(&self) -> String {
         let caches = &self.runtime.shared.caches;
         let mut sizes = BTreeMap::<String, i64>::new();
-        for cache in caches.all() {
+        for cache in caches.caches() {
             *sizes.entry(cache.spec.kind.qualified()).or_default() += cache.len() as i64;
         }
         for (kind, size) in sizes {
-            caches.api.metrics.cached.get_or_create(&[("kind", kind)]).set(size);
+            caches.settings.metrics.cached.get_or_create(&[("kind", kind)]).set(size);
         }
-        caches.api.metrics.encode()
+        caches.settings.metrics.encode()
     }
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Event, Namespace};
 use serde_json::{Value, json};
 
 use super::{Operator, Options, crd};
-use crate::{api::Kind, cache::Watch, controller::Blueprint, dependent::Sort};
+use crate::{cluster::Watch, controller::Blueprint, dependent::Sort, object::Kind};
 
 /// `None` stands for the whole cluster.
 type Where = Option<BTreeSet<String>>;
@@ -28,7 +28,10 @@ impl Grants {
     }
 
     fn add_watch(&mut self, kind: &Kind, watch: &Watch, watched: &Where, fetches: bool) {
-        let place = if watch.namespaces().is_empty() { watched.clone() } else { Some(watch.namespaces().clone()) };
+        let place = match watch.scope() {
+            crate::cluster::Scope::Fixed(crate::object::Namespaces::Only(names)) => Some(names),
+            _ => watched.clone(),
+        };
         if !watch.is_remote() {
             self.add(kind, "", &["list", "watch", "get"][..2 + usize::from(fetches)], &place);
         }

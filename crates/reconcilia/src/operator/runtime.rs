@@ -10,8 +10,8 @@ use parking_lot::RwLock;
 
 use super::{Error, Operator, Options, crd, election::Election, namespaces::Namespaces, probes::Probes};
 use crate::{
-    api::{Api, Fence, NOT_LEADER, Writes},
-    cache::Caches,
+    cluster::Clusters,
+    cluster::{ClusterSettings, NOT_LEADER, Permit, Term},
     controller::{Blueprint, Controller, Shared},
     metrics::Metrics,
     ownership::Identity,
@@ -30,14 +30,22 @@ impl Runtime {
         operator: Operator,
         client: kube::Client,
         options: &Options,
-        writes: Writes,
+        writes: Term,
+        dry_run: bool,
     ) -> Result<Self, Error> {
         operator.check()?;
         options.check().map_err(Error::Setup)?;
         let workers = operator.blueprints.iter().map(Blueprint::workers).fold(0, usize::saturating_add);
-        let api = Api::new(client, Fence::new(writes), Arc::new(Metrics::new())).for_workers(workers);
+        let settings = ClusterSettings {
+            workers,
+            watch_timeout: options.watch_timeout,
+            metrics: Arc::new(Metrics::new()),
+            environment: crate::environment::Environment::system(),
+        };
         let shared = Arc::new(Shared {
-            caches: Arc::new(Caches::new(api, options.watch_timeout)),
+            caches: Arc::new(Clusters::new(client, settings)),
+            permit: RwLock::new(Permit::new(writes)),
+            dry_run,
             identity: Identity { operator: operator.name, instance: options.instance.clone() },
             observer: operator.observer,
             selector: options.selector.parse().map_err(Error::Setup)?,
@@ -48,13 +56,13 @@ impl Runtime {
         });
         let controllers = operator.blueprints.into_iter().enumerate().map(|(id, of)| Controller::new(id, of, &shared));
         let controllers = controllers.collect::<Result<_, _>>().map_err(|error| Error::Setup(format!("{error:#}")))?;
-        shared.caches.api.ping().await.map_err(|error| Error::Connect(error.to_string()))?;
+        shared.caches.home().ping().await.map_err(|error| Error::Connect(error.to_string()))?;
         Ok(Self { shared, controllers })
     }
 
     /// What keeps the caches from being current.
     pub fn problems(&self) -> Vec<String> {
-        let needed = self.shared.caches.all().into_iter().filter(|cache| {
+        let needed = self.shared.caches.caches().into_iter().filter(|cache| {
             !(cache.is_unserved() && self.controllers.iter().all(|controller| controller.can_do_without(cache)))
         });
         needed.flat_map(|cache| cache.problems()).collect()
@@ -75,13 +83,14 @@ impl Runtime {
     }
 
     async fn lead(&self, election: &Election, options: &Options, shutdown: &mut Shutdown) -> Result<(), Error> {
-        let fence = &self.shared.caches.api.fence;
+        let fence = &self.shared.permit.read().clone();
         tokio::select! {
             () = election.acquire(fence) => {}
             () = &mut *shutdown => return Ok(()),
         }
         let work = async {
-            self.shared.caches.refresh().await;
+            let epoch = self.shared.caches.relist().await;
+            *self.shared.permit.write() = fence.granted_in(epoch);
             self.work(options, shutdown).await;
         };
         let lost = tokio::select! {
@@ -89,7 +98,7 @@ impl Runtime {
             why = election.keep(fence) => Some(why),
             () = work => None,
         };
-        fence.set(Writes::Refused(NOT_LEADER));
+        fence.set_term(Term::Refused(NOT_LEADER));
         self.controllers.iter().for_each(|controller| controller.stop());
         let daemons = || join_all(self.controllers.iter().map(|controller| controller.wait_for_daemons()));
         let _ = tokio::time::timeout(election.margin(), daemons()).await;
@@ -104,7 +113,7 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.shared.caches.api.fence.set(Writes::Refused("the operator has stopped"));
+        self.shared.permit.read().set_term(Term::Refused("the operator has stopped"));
         self.controllers.iter().for_each(|controller| controller.abort());
         self.shared.caches.close();
     }
@@ -132,18 +141,18 @@ async fn run_until(
 ) -> Result<(), Error> {
     let writes = match (operator.observer, options.leader_elect) {
         (true, true) => return Err(Error::Setup("an observer sends no write, so it cannot hold a lease".into())),
-        (true, false) => Writes::Refused("this operator is an observer"),
-        (false, true) => Writes::Refused(NOT_LEADER),
-        (false, false) => Writes::Allowed,
+        (true, false) => Term::Refused("this operator is an observer"),
+        (false, true) => Term::Refused(NOT_LEADER),
+        (false, false) => Term::Unlimited,
     };
     let sets = operator.namespaces.take();
     let runtime = tokio::select! {
-        runtime = Runtime::connect(operator, client, &options, writes) => runtime?,
+        runtime = Runtime::connect(operator, client.clone(), &options, writes, false) => runtime?,
         () = &mut shutdown => return Ok(()),
     };
     let election = options.leader_elect.then(|| Election::new(lease_client, &runtime.shared, &options));
-    let mut namespaces = Namespaces::new(&runtime, &options, sets)?;
-    let extra = election.iter().map(Election::cache).chain(namespaces.cache()).collect();
+    let mut namespaces = Namespaces::new(&runtime, client, &options, sets)?;
+    let extra = election.iter().map(Election::cluster).chain(namespaces.cluster()).collect();
     let probes = Probes::bind(options.listen, &runtime, extra).await?;
     let work = async {
         tokio::select! {

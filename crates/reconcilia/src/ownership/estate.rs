@@ -6,8 +6,12 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use super::{Hold, Identity, Marker, OWNER_UID, Reading};
 use crate::{
-    api::{Answer, ApiError, Key, Kind, Meta, Object, Query, Write},
-    cache::{Cache, Caches, Content, Reach, Selector, Spec, Writer},
+    cluster::Permit,
+    cluster::{Answer, ApiError, Query, Write},
+    cluster::{Cache, CacheSpec, Clusters, Content, Scope, Writer},
+    object::Namespaces,
+    object::Selector,
+    object::{Key, Kind, Meta, Object},
 };
 
 /// An object whose marker names a primary of ours.
@@ -34,7 +38,10 @@ impl Owned {
 }
 
 pub(crate) struct Estate {
-    pub caches: Arc<Caches>,
+    pub caches: Arc<Clusters>,
+    pub permit: Permit,
+    pub client: kube::Client,
+    pub dry_run: bool,
     pub identity: Identity,
     pub hold: Hold,
     /// The primaries' kind.
@@ -48,13 +55,15 @@ pub(crate) struct Estate {
 
 impl Estate {
     pub fn new(
-        caches: Arc<Caches>,
+        caches: Arc<Clusters>,
+        (permit, dry_run): (Permit, bool),
         identity: Identity,
         hold: Hold,
         (controller, kind): (usize, Kind),
         targets: Option<BTreeSet<String>>,
     ) -> Self {
-        Self { caches, identity, hold, kind, controller, targets, holdings: Vec::new() }
+        let client = caches.home().authors_client(&permit);
+        Self { caches, permit, client, dry_run, identity, hold, kind, controller, targets, holdings: Vec::new() }
     }
 
     /// Watches our objects of `kind`.
@@ -62,9 +71,9 @@ impl Estate {
         if self.cache(kind).is_some() {
             return;
         }
-        let reach = self.targets.clone().map_or(Reach::Cluster, Reach::WatchedAnd);
-        let spec = Spec::new(kind, self.identity.dependents(), reach);
-        let cache = self.caches.cache(Spec { content: Content::ObjectAndManagedFields, ..spec });
+        let reach = self.targets.clone().map_or(Scope::Fixed(Namespaces::All), Scope::WatchedAnd);
+        let spec = CacheSpec::new(kind, self.identity.dependents(), reach);
+        let cache = self.caches.home().cache(CacheSpec { content: Content::ObjectAndManagedFields, ..spec });
         let (operator, primaries, kind) = (self.identity.operator.clone(), self.kind.clone(), kind.clone());
         let index = cache.add_index(Arc::new(move |object| {
             let marker = ours(&operator, &primaries, Marker::read(&kind, &object.key, &object.meta()));
@@ -123,7 +132,7 @@ impl Estate {
         let mut found = Vec::new();
         for namespace in namespaces {
             let query = Query { labels: Selector::equal(OWNER_UID, uid).to_string(), ..Query::new(kind, namespace) };
-            let objects = self.caches.api.list_all(&query).await?;
+            let objects = self.caches.home().list(&query).await?;
             found.extend(objects.into_iter().filter_map(|object| self.owned(kind, object)));
         }
         found.retain(|owned| owned.marker.owner.uid == uid && owned.marker.owner.place.key() == *owner);
@@ -136,7 +145,21 @@ impl Estate {
 
     /// Writes to a dependent of `owner`.
     pub async fn write(&self, owner: &Key, kind: &Kind, key: &Key, write: Write<'_>) -> Result<Answer, ApiError> {
-        self.caches.write(kind, key, &self.identity.manager(), &self.writer(owner), write).await
+        self.send(owner, kind, key, &self.identity.manager(), write).await
+    }
+
+    pub async fn send(
+        &self,
+        lane: &Key,
+        kind: &Kind,
+        key: &Key,
+        manager: &str,
+        write: Write<'_>,
+    ) -> Result<Answer, ApiError> {
+        match self.dry_run {
+            true => self.caches.home().dry_run(kind, key, manager, write).await,
+            false => self.caches.home().write(&self.permit, kind, key, manager, Some(&self.writer(lane)), write).await,
+        }
     }
 }
 

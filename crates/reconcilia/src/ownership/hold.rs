@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::Identity;
-use crate::api::Meta;
+use crate::object::Meta;
 
 pub(crate) struct Hold {
     finalizer: String,

@@ -1,6 +1,6 @@
 //! The names under which an operator writes. Clusters store them, so none may change.
 
-use crate::{cache::Selector, json::digest};
+use crate::{json::digest, object::Selector};
 
 pub(crate) const MANAGED_BY: &str = "reconcilia.dev/managed-by";
 pub(crate) const OWNER_UID: &str = "reconcilia.dev/owner-uid";

@@ -11,8 +11,8 @@ use super::{
     identity::{MANAGED_BY, MARKER, OWNER_UID},
 };
 use crate::{
-    api::{Key, Kind, Meta, group_of},
     json::map_at,
+    object::{Key, Kind, Meta, group_of},
 };
 
 const VERSION: u64 = 1;

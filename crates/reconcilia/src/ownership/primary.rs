@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{CONFLICT_TRIES, Estate, ON_DELETE, Owner, Place, guard};
-use crate::api::{Answer, ApiError, Key, Meta, Object, Write};
+use crate::{
+    cluster::{Answer, ApiError, Write},
+    object::{Key, Meta, Object},
+};
 
 pub(crate) struct Primary {
     pub estate: Arc<Estate>,
@@ -107,7 +110,13 @@ impl Primary {
 
     /// Reads it from the server. `None` means that this uid is gone.
     pub async fn refresh(&self) -> Result<Option<Arc<Object>>, ApiError> {
-        let found = self.estate.caches.read(&self.estate.kind, &self.key).await?.filter(|found| found.uid == self.uid);
+        let found = self
+            .estate
+            .caches
+            .home()
+            .refresh(&self.estate.kind, &self.key)
+            .await?
+            .filter(|found| found.uid == self.uid);
         match &found {
             Some(object) => self.see(object),
             None => self.set_gone(),
@@ -141,7 +150,7 @@ impl Primary {
         patch: impl Fn(&Object, &Meta) -> Option<Value>,
     ) -> Result<Option<Arc<Object>>, ApiError> {
         let _alone = self.writing.lock().await;
-        let Estate { caches, identity, kind, .. } = &*self.estate;
+        let Estate { identity, kind, .. } = &*self.estate;
         let mut tries = 0;
         while !self.is_gone() {
             let object = self.latest();
@@ -150,8 +159,8 @@ impl Primary {
             guard(&mut body, &object, &meta);
             let write = if status { Write::MergeStatus(&body) } else { Write::Merge(&body) };
             tries += 1;
-            let (manager, writer) = (identity.manager_for("primary"), self.estate.writer(&self.key));
-            match caches.write(kind, &self.key, &manager, &writer, write).await {
+            let manager = identity.manager_for("primary");
+            match self.estate.send(&self.key, kind, &self.key, &manager, write).await {
                 Ok(Answer::Stored(stored)) => {
                     let stored = stored.without_managed_fields().map_or(stored, Arc::new);
                     let run = &mut *self.own_run.lock();

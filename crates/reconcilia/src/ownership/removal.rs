@@ -7,8 +7,9 @@ use serde_json::json;
 
 use super::{CONFLICT_TRIES, Estate, Marker, Owned, guard};
 use crate::{
-    api::{Answer, ApiError, Kind, Object, Write},
+    cluster::{Answer, ApiError, Write},
     failure::Retry,
+    object::{Kind, Object},
 };
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -54,7 +55,7 @@ impl Estate {
                 Err(error) if error.is_outdated() => {}
                 Err(error) => return Err(error.into()),
             }
-            let now = self.caches.read(kind, key).await?.and_then(|now| self.owned(kind, now));
+            let now = self.caches.home().refresh(kind, key).await?.and_then(|now| self.owned(kind, now));
             let Some(now) = now.filter(|now| now.marker.owner.place == marker.owner.place) else {
                 return Ok(Removed::Gone);
             };
@@ -92,7 +93,7 @@ impl Estate {
         match self.write(&marker.owner.place.key(), kind, &object.key, Write::Merge(&patch)).await {
             Ok(Answer::Stored(object)) => Ok(Some(object)),
             Ok(Answer::Removed(_)) => Ok(None),
-            Err(error) if error.is_outdated() => self.caches.read(kind, &object.key).await.map(|_| None),
+            Err(error) if error.is_outdated() => self.caches.home().refresh(kind, &object.key).await.map(|_| None),
             Err(error) => Err(error),
         }
     }

@@ -1,7 +1,7 @@
 //! Removes what is left of a primary whose deletion nobody saw.
 
 use super::{Estate, Manner, Owned, Removed};
-use crate::api::{ApiError, Key};
+use crate::{cluster::ApiError, object::Key};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Whereabouts {
@@ -14,7 +14,7 @@ pub(crate) enum Whereabouts {
 impl Estate {
     /// Asks the server. A cache cannot tell: it lags, and it sees only what is selected.
     pub async fn whereabouts(&self, owner: &Key) -> Result<Whereabouts, ApiError> {
-        Ok(self.caches.api.get(&self.kind, owner).await?.map_or(Whereabouts::Gone, |_| Whereabouts::Present))
+        Ok(self.caches.home().get(&self.kind, owner).await?.map_or(Whereabouts::Gone, |_| Whereabouts::Present))
     }
 
     /// Removes `orphans`, which were read before their owner was found [`Gone`](Whereabouts::Gone).
@@ -29,7 +29,9 @@ impl Estate {
             let manner = Manner { retain: retain || orphan.lost_reference(), foreground: false };
             match self.remove(orphan, manner).await {
                 Ok(Removed::Terminating(_)) if orphan.object.deleting => {}
-                Ok(_) => drop(self.caches.api.metrics.swept.get_or_create(&[("kind", orphan.kind.qualified())]).inc()),
+                Ok(_) => {
+                    drop(self.caches.settings.metrics.swept.get_or_create(&[("kind", orphan.kind.qualified())]).inc())
+                }
                 Err(error) if retain => return Err(error),
                 Err(error) => result = Err(error),
             }

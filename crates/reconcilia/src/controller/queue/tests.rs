@@ -15,6 +15,7 @@ use crate::{
         farewell::{Farewell, Holdup, Step},
         lane::{Departure, Timers, Timing},
     },
+    environment::Environment,
     failure::Backoff,
 };
 
@@ -131,7 +132,13 @@ impl Work<Arc<Sim>> for World {
 }
 
 fn rules() -> Rules {
-    Rules { backoff: Backoff { first: MS * 5, most: MS * 80 }, resync: None, rate: None, timers: Vec::new() }
+    Rules {
+        backoff: Backoff { first: MS * 5, most: MS * 80 },
+        resync: None,
+        rate: None,
+        timers: Vec::new(),
+        environment: Environment::seeded(0),
+    }
 }
 
 /// Runs a queue for as long as `script` does.
@@ -151,9 +158,13 @@ fn arrive(queue: &Queue<Arc<Sim>>, key: &Key, uid: u32, urgent: bool) -> Arc<Sim
 async fn lanes_keep_their_order_under_random_events_and_failures() {
     let mut ticks = 0;
     for seed in 0..150 {
-        fastrand::seed(seed);
         let (world, mut lives) = (World::new(seed, true), Vec::new());
-        let rules = Rules { timers: vec![Timing::default()], rate: (seed % 3 == 0).then_some((2, MS * 50)), ..rules() };
+        let rules = Rules {
+            timers: vec![Timing::default()],
+            rate: (seed % 3 == 0).then_some((2, MS * 50)),
+            environment: Environment::seeded(seed),
+            ..rules()
+        };
         drive(rules, WORKERS, &world, async |queue| {
             for uid in 0..80 {
                 let key = Key::named(&world.roll(3).to_string());

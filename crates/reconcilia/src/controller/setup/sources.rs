@@ -6,10 +6,10 @@ use futures::{Stream, StreamExt, stream::BoxStream};
 
 use super::{Setup, timers::hash_of};
 use crate::{
-    api::{Key, Kind, KubeObject, Object},
-    cache::{Change, Reader, Watch},
+    cluster::{Change, Reader, Watch},
     controller::Reconciler,
     failure::{guarded, guarded_async},
+    object::{Key, Kind, KubeObject, Object},
 };
 
 type Mapper = Box<dyn Fn(&Change, &Reader) -> anyhow::Result<Vec<Key>> + Send + Sync>;

@@ -2,7 +2,7 @@
 
 use std::{fmt, marker::PhantomData};
 
-use crate::api::Key;
+use crate::object::Key;
 
 /// The name of a node whose live objects are `T`s. As a constant, it lets any handler read them.
 ///
@@ -56,7 +56,7 @@ impl Keys for Option<Key> {}
 impl Keys for Vec<Key> {}
 
 mod sealed {
-    use crate::api::Key;
+    use crate::object::Key;
 
     pub trait IntoKeys {
         fn into_keys(self) -> Vec<Key>;

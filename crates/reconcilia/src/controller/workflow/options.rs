@@ -5,7 +5,7 @@ use std::{cell::RefCell, marker::PhantomData, panic::Location, time::Duration};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    cache::Watch,
+    cluster::Watch,
     controller::{
         Handler, Reconciler,
         handler::{hook, test},

@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::{Call, Claim, Found, ListExternal, steps::tag_of};
 use crate::{
-    api::Key,
     dependent::{Dependents, Sort},
     failure::guarded_async,
+    object::Key,
     ownership::Marker,
 };
 
@@ -67,7 +67,7 @@ impl Dependents {
         lister: &Lister,
         suspect: impl Fn(&Key, &str) -> bool,
     ) -> anyhow::Result<Vec<Key>> {
-        let client = self.estate.caches.api.fenced_client();
+        let client = &self.estate.client;
         let claims = (lister.list)().await?.into_iter().filter_map(|found| {
             let marker = self.estate.marker(Marker::parse(found.tag.as_deref()?))?;
             let is_candidate = marker.node == self.declared.nodes[node].name && !marker.retain;
@@ -109,7 +109,7 @@ impl Dependents {
             } else if is_same {
                 external.system.remove(&claim).await?;
                 tracing::info!("deleted {} {}", spec.name, claim.name());
-                self.estate.caches.api.metrics.swept.get_or_create(&[("kind", spec.name.clone())]).inc();
+                self.estate.caches.settings.metrics.swept.get_or_create(&[("kind", spec.name.clone())]).inc();
             }
             self.listed.forget(&claim.owner(), node, claim.name());
         }

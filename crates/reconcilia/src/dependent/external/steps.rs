@@ -26,7 +26,7 @@ impl Pass {
         let (estate, spec) = (self.estate(), &self.nodes()[node]);
         let (retain, place) = (spec.retain || self.primary.retains(), Place { name: name.into(), ..Place::default() });
         let marker = Marker::new(&estate.identity, self.primary.owner(), &spec.name, retain, place);
-        Claim { marker, id, client: estate.caches.api.fenced_client().clone() }
+        Claim { marker, id, client: estate.client.clone() }
     }
 
     /// The names and ids of the things that a node may have.

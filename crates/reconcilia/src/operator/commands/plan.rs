@@ -8,10 +8,11 @@ use similar::algorithms::{Capture, Replace, myers};
 
 use super::{Inspection, documents::Document, say};
 use crate::{
-    api::{Answer, Key, Object, Write, group_of},
+    cluster::{Answer, Write},
     controller::Controller,
     dependent::{NodeState, Planned},
     json::{drop_nulls, map_at, merge_patch, remove_at},
+    object::{Key, Object, group_of},
 };
 
 impl Inspection {
@@ -61,7 +62,7 @@ impl Inspection {
 
 /// The primary as the server would store it, with its defaults.
 async fn foresee(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
-    let (kind, api) = (controller.kind(), &controller.estate().caches.api);
+    let (kind, api) = (controller.kind(), controller.estate().caches.home());
     let mut body = document.value.clone();
     drop_nulls(&mut body);
     remove_at(&mut body, "/status");
@@ -86,7 +87,7 @@ async fn foresee(controller: &Arc<Controller>, document: &Document, namespace: &
         live["metadata"] = json!({});
         merge_patch(&live, &body).unwrap_or_default()
     });
-    match api.write(kind, &key, "reconcilia-plan", patch.as_ref().map_or(Write::Create(&body), Write::Merge)).await {
+    match api.dry_run(kind, &key, "reconcilia-plan", patch.as_ref().map_or(Write::Create(&body), Write::Merge)).await {
         Ok(Answer::Stored(primary)) if !primary.deleting => Ok(primary),
         Ok(_) => bail!("{}: {kind} {key} is being deleted", document.place("")),
         Err(error) => {

@@ -5,11 +5,11 @@ use serde_json::Value;
 
 use super::{Inspection, graph::describe, say};
 use crate::{
-    api::{Key, Object},
     controller::Controller,
     dependent::{Sort, readiness},
     failure::guarded,
     json::items,
+    object::{Key, Object},
     ownership::Owned,
 };
 

@@ -7,8 +7,9 @@ use k8s_openapi::api::coordination::v1::Lease;
 
 use super::{Inspection, say};
 use crate::{
-    api::{Kind, Object, Query},
+    cluster::Query,
     controller::Controller,
+    object::{Kind, Object},
     operator::election::{duration_of, holder},
 };
 
@@ -80,7 +81,7 @@ impl Inspection {
         let query = Query::new(&Kind::of::<Lease>(), self.options.lease_namespace.as_deref());
         let query = Query { fields: format!("metadata.name={name}"), ..query };
         let held = async || {
-            let leases = self.runtime.shared.caches.api.list_all(&query).await;
+            let leases = self.runtime.shared.caches.home().list(&query).await;
             let leases = leases.context("cannot tell whether a leader is running; try --lease-namespace")?;
             anyhow::Ok(leases.into_iter().filter(|lease| holder(lease).is_some()).collect::<Vec<_>>())
         };

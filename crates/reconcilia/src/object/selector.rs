@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use kube::core::{Expression, SelectorExt};
 
-use crate::api::Object;
+use super::{key::check_dns_label, object::Object};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Selector(Vec<Expression>);
@@ -85,7 +85,7 @@ fn expression(term: &str) -> Option<Expression> {
 fn key(text: &str) -> Option<String> {
     let text = text.trim();
     let (prefix, name) = text.split_once('/').unwrap_or(("none", text));
-    let is_domain = prefix.len() <= 253 && prefix.split('.').all(|part| crate::api::check_dns_label("", part).is_ok());
+    let is_domain = prefix.len() <= 253 && prefix.split('.').all(|part| check_dns_label("", part).is_ok());
     (is_domain && !name.is_empty() && value(name)? == name).then(|| text.into())
 }
 

@@ -13,12 +13,12 @@ const LEAST: usize = 16;
 /// A request that takes longer stops counting, so that one hung webhook cannot hold up all the others.
 const SLOW: Duration = Duration::from_millis(500);
 
-pub(super) struct Turns {
+pub(super) struct Limiter {
     free: Semaphore,
     multiplexed: AtomicBool,
 }
 
-impl Turns {
+impl Limiter {
     /// As many requests at once as there are workers to send them.
     pub fn for_workers(workers: usize) -> Self {
         Self { free: Semaphore::new(workers.clamp(LEAST, Semaphore::MAX_PERMITS)), multiplexed: AtomicBool::new(false) }
@@ -29,17 +29,17 @@ impl Turns {
         self.multiplexed.store(version >= Version::HTTP_2, Relaxed);
     }
 
-    /// Starts `request` when its turn comes. Boxed, so that the many futures that may wait for one stay small.
-    pub async fn take<F: Future>(&self, request: impl FnOnce() -> F) -> F::Output {
+    /// Starts `request` once a slot is free. Boxed, so that the many futures that may wait for one stay small.
+    pub async fn run<F: Future>(&self, request: impl FnOnce() -> F) -> F::Output {
         if self.multiplexed.load(Relaxed) {
             return Box::pin(request()).await;
         }
-        let turn = self.free.acquire().await;
+        let slot = self.free.acquire().await;
         let (mut request, slow) = (Box::pin(request()), pin!(tokio::time::sleep(SLOW)));
         tokio::select! {
             biased;
             answer = &mut request => return answer,
-            () = slow => drop(turn),
+            () = slow => drop(slot),
         }
         request.await
     }
@@ -54,9 +54,9 @@ mod tests {
 
     /// When the last of `count` requests begins, if each takes `length`.
     async fn last_start(count: usize, length: Duration) -> Duration {
-        let (turns, began) = (Turns::for_workers(1), Instant::now());
+        let (limiter, began) = (Limiter::for_workers(1), Instant::now());
         let request = || async move { (began.elapsed(), sleep(length).await).0 };
-        join_all((0..count).map(|_| turns.take(request))).await[count - 1]
+        join_all((0..count).map(|_| limiter.run(request))).await[count - 1]
     }
 
     #[tokio::test(start_paused = true)]

@@ -4,8 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, ensure};
 
-use super::{Cache, Content, Indexer};
-use crate::api::{Key, Kind, KubeObject, Object};
+use super::{
+    cache::{Cache, Content},
+    index::Index,
+    store::Indexer,
+};
+use crate::object::{Key, Kind, KubeObject, Object};
 
 /// Reads the caches of one reconciler, at no cost to the server. They reflect the operator's own writes.
 ///
@@ -14,7 +18,7 @@ use crate::api::{Key, Kind, KubeObject, Object};
 #[derive(Clone, Default)]
 pub struct Reader {
     caches: Vec<Arc<Cache>>,
-    indexes: Vec<(String, Arc<Cache>, usize)>,
+    indexes: Vec<Arc<Index>>,
 }
 
 impl Reader {
@@ -31,8 +35,7 @@ impl Reader {
 
     pub(crate) fn add_index(&mut self, kind: &Kind, name: &str, indexer: &Indexer) -> anyhow::Result<()> {
         for cache in self.of(kind)?.into_iter().cloned().collect::<Vec<_>>() {
-            let index = cache.add_index(indexer.clone());
-            self.indexes.push((name.into(), cache, index));
+            self.indexes.push(Arc::new(Index::new(name, &cache, indexer.clone())));
         }
         Ok(())
     }
@@ -57,10 +60,9 @@ impl Reader {
     /// The objects for which the index that `Setup::index` declared gives `value`, in order.
     pub fn indexed<K: KubeObject>(&self, index: &str, value: &str) -> anyhow::Result<Vec<K>> {
         let kind = Kind::of::<K>();
-        let mut found =
-            self.indexes.iter().filter(|(name, cache, _)| name == index && cache.spec.kind == kind).peekable();
+        let mut found = self.indexes.iter().filter(|it| it.name == index && it.cache.spec.kind == kind).peekable();
         found.peek().with_context(|| format!("{kind} has no index {index:?}; declare it with `Setup::index`"))?;
-        Ok(decoded(found.flat_map(|(_, cache, index)| cache.indexed(*index, value))))
+        Ok(decoded(found.flat_map(|index| index.get(value))))
     }
 
     fn of(&self, kind: &Kind) -> anyhow::Result<Vec<&Arc<Cache>>> {

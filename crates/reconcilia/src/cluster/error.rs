@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Kind;
+use crate::object::Kind;
 
 /// A failed request. It reads as `cannot list configmaps in team-a: …`.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -52,7 +52,7 @@ impl ApiError {
     }
 
     /// Whether a write that failed so may have happened all the same.
-    pub fn leaves_doubt(&self) -> bool {
+    pub fn may_have_happened(&self) -> bool {
         matches!(self.cause, Cause::Unanswered(_) | Cause::Refused { code: 500.., .. })
     }
 }
@@ -134,7 +134,7 @@ mod tests {
 
     use super::*;
 
-    fn read<K: crate::KubeObject>(code: u16, body: &str) -> Cause {
+    fn read<K: crate::object::KubeObject>(code: u16, body: &str) -> Cause {
         Cause::read(Some(code), body.as_bytes(), Some(&Kind::of::<K>()), Some("a"))
     }
 

@@ -1,6 +1,6 @@
 //! A simulated server with one key, our writes, somebody else's, and a watch that lags or restarts.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use super::*;
 
@@ -81,7 +81,7 @@ fn reads_see_our_writes_and_only_our_writes_are_echoes() {
                         world.write(rng.bool());
                     }
                     (0..rng.u8(..4)).for_each(|_| world.deliver());
-                    world.store.learn(&key, answer, Some(&writer));
+                    world.store.learn(&key, answer, world.store.now(), Some(&writer));
                     let changes = world.store.end_write(&key);
                     world.check(&changes);
                     assert!(overtaken || world.is_current(), "seed {seed}");
@@ -90,7 +90,8 @@ fn reads_see_our_writes_and_only_our_writes_are_echoes() {
                 _ => world.deliver(),
             }
             let shown = world.store.get(&key).map(|object| object.version.to_string());
-            let indexed: Vec<_> = world.store.indexes[index].1.iter().map(|(value, _)| value.to_string()).collect();
+            let indexed: Vec<_> =
+                world.store.indexes[index].entries.iter().map(|entry| entry.value.to_string()).collect();
             assert_eq!(indexed, Vec::from_iter(shown), "seed {seed}");
         }
         (0..world.wire.len()).for_each(|_| world.deliver());
@@ -103,10 +104,58 @@ fn reads_see_our_writes_and_only_our_writes_are_echoes() {
 fn a_relist_reports_what_we_made_and_lost_in_the_gap() {
     let mut world = World::default();
     let made = world.write(false);
-    world.store.learn(&Key::named("a"), made, None);
+    world.store.learn(&Key::named("a"), made, world.store.now(), None);
     world.write(true);
     let relist = world.store.begin_relist();
     let changes = world.store.end_relist(relist, "", world.clock);
     assert!(matches!(changes[..], [Change { old: Some(_), new: None, writer: None, .. }]));
     assert!(world.is_current());
+}
+
+#[test]
+fn an_answer_that_comes_after_a_relist_without_its_object_is_reported_as_a_departure() {
+    let (key, writer) = (Key::named("a"), Writer { controller: 0, lane: Key::named("owner") });
+    for is_write in [true, false] {
+        let mut world = World::default();
+        let sent = world.store.now();
+        is_write.then(|| world.store.begin_write(&key));
+        let made = world.write(false);
+        world.write(true);
+        world.relist();
+        let mut changes = world.store.learn(&key, made, sent, is_write.then_some(&writer));
+        changes.extend(world.store.end_write(&key));
+        assert!(matches!(changes[..], [Change { old: Some(_), new: None, writer: None, .. }]), "{changes:?}");
+        assert!(world.is_current());
+    }
+}
+
+#[test]
+fn an_exit_from_the_selector_is_an_echo_only_if_our_write_caused_it() {
+    let (key, writer) = (Key::named("a"), Writer { controller: 0, lane: Key::named("owner") });
+    for (our_version, is_echo) in [(2, true), (3, false)] {
+        let mut store = Store::default();
+        store.applied(object(1, 1));
+        store.learn(&key, Known::Unselected { uid: "1".into(), version: our_version }, store.now(), Some(&writer));
+        assert!(store.get(&key).is_none());
+        store.advance("", 2);
+        assert_eq!(store.removed(object(1, 2))[0].writer.is_some(), is_echo);
+    }
+}
+
+#[test]
+fn a_tracker_gives_each_keys_net_change_and_keeps_nothing_of_what_came_and_went() {
+    let mut store = Store::default();
+    store.applied(object(1, 1));
+    let tracker = store.add_tracker();
+    let versions = |store: &mut Store| {
+        let version = |state: Option<Arc<Object>>| state.map(|state| state.version);
+        Vec::from_iter(store.take_tracked(tracker).into_iter().map(|change| (version(change.old), version(change.new))))
+    };
+    assert_eq!(versions(&mut store), [(None, Some(1))]);
+    store.applied(object(1, 2));
+    store.removed(object(1, 3));
+    assert_eq!(versions(&mut store), [(Some(1), None)]);
+    store.applied(object(4, 4));
+    store.removed(object(4, 5));
+    assert_eq!(versions(&mut store), []);
 }

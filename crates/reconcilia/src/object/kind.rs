@@ -28,8 +28,8 @@ impl<K> KubeObject for K where
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Kind(Arc<Names>);
 
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Names {
+#[derive(Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Names {
     api_version: String,
     kind: String,
     plural: String,
@@ -55,6 +55,10 @@ impl Kind {
 
     pub(crate) fn new(api_version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
         Self(Arc::new(Names { api_version: api_version.into(), kind: kind.into(), plural: plural.into(), namespaced }))
+    }
+
+    pub(super) fn names(&self) -> &Names {
+        &self.0
     }
 
     pub(crate) fn api_version(&self) -> &str {
@@ -119,7 +123,7 @@ pub(crate) fn group_of(api_version: &str) -> &str {
     api_version.split_once('/').map_or("", |(group, _)| group)
 }
 
-pub(super) fn version_path(api_version: &str) -> String {
+pub(crate) fn version_path(api_version: &str) -> String {
     match api_version.split_once('/') {
         Some((group, version)) => format!("/apis/{}/{}", escape(group), escape(version)),
         None => format!("/api/{}", escape(api_version)),
@@ -127,7 +131,7 @@ pub(super) fn version_path(api_version: &str) -> String {
 }
 
 /// Keeps text as text in a path segment or a query value.
-pub(super) fn escape(text: &str) -> String {
+pub(crate) fn escape(text: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
     utf8_percent_encode(text, RESERVED).to_string()
 }

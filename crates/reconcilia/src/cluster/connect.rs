@@ -16,7 +16,7 @@ use kube::{
 };
 use tower::{BoxError, ServiceBuilder};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The kubeconfig's cluster, or else the one that this Pod runs in.
 pub(crate) async fn find_cluster(user_agent: &str) -> anyhow::Result<Config> {
@@ -48,34 +48,34 @@ fn describe(error: &KubeconfigError) -> String {
     }
 }
 
-/// Marks a request that has a short answer and a deadline.
+/// Marks a request that is neither a list nor a watch, and so has a short answer and a deadline.
 #[derive(Clone)]
-pub(super) struct Brief;
+pub(super) struct SingleObject;
 
-/// How a client sends its brief requests. Any other has an HTTP/1 connection to itself, since the server bounds the
+/// How a client sends requests about single objects. Any other has an HTTP/1 connection to itself, since the server bounds the
 /// streams of one connection, and open watches could take them all.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Lines {
+pub(crate) enum Protocol {
     /// Over one HTTP/2 connection, where the server offers that.
-    Shared,
+    Http2,
     /// Over HTTP/1, where giving up on a request also gives up its connection.
-    Separate,
+    Http1,
 }
 
 /// A client with connections of its own.
-pub(crate) fn connect(config: &Config, lines: Lines) -> anyhow::Result<Client> {
+pub(crate) fn connect(config: &Config, protocol: Protocol) -> anyhow::Result<Client> {
     let by_proxy = || Ok(Client::try_from(config.clone())?);
-    let client = if config.proxy_url.is_some() { by_proxy() } else { direct(config, lines) };
+    let client = if config.proxy_url.is_some() { by_proxy() } else { direct(config, protocol) };
     client.with_context(|| format!("cannot set up a connection to {}", config.cluster_url))
 }
 
 /// kube's own stack has no HTTP/2, TCP_NODELAY or keepalive.
-fn direct(config: &Config, lines: Lines) -> anyhow::Result<Client> {
+fn direct(config: &Config, protocol: Protocol) -> anyhow::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(Duration::from_secs(30)));
-    tcp.set_connect_timeout(Some(PATIENCE));
+    tcp.set_connect_timeout(Some(TIMEOUT));
     let tls = config.rustls_client_config()?;
     let https = || {
         let https = HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http();
@@ -87,14 +87,14 @@ fn direct(config: &Config, lines: Lines) -> anyhow::Result<Client> {
     let mut pools = legacy::Client::builder(TokioExecutor::new());
     pools.timer(TokioTimer::new()).pool_timer(TokioTimer::new());
     // Pings go out only while a request waits. Without them, every request would go down one dead connection.
-    pools.http2_keep_alive_interval(PATIENCE).http2_keep_alive_timeout(PATIENCE);
+    pools.http2_keep_alive_interval(TIMEOUT).http2_keep_alive_timeout(TIMEOUT);
     // After one list, a connection would keep a buffer of 400 KiB.
     pools.http1_max_buf_size(32 * 1024);
-    let separate = pools.build(https()?.enable_http1().wrap_connector(tcp.clone()));
-    let shared = pools.build(https()?.enable_all_versions().wrap_connector(tcp));
+    let http1 = pools.build(https()?.enable_http1().wrap_connector(tcp.clone()));
+    let http2 = pools.build(https()?.enable_all_versions().wrap_connector(tcp));
     let send = move |request: Request<Body>| {
-        let is_shared = lines == Lines::Shared && request.extensions().get::<Brief>().is_some();
-        if is_shared { &shared } else { &separate }.request(request)
+        let is_multiplexed = protocol == Protocol::Http2 && request.extensions().get::<SingleObject>().is_some();
+        if is_multiplexed { &http2 } else { &http1 }.request(request)
     };
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

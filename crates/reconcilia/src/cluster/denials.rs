@@ -5,16 +5,18 @@ use std::{collections::BTreeMap, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Cause, Kind, error::is_denial};
+use super::error::{Cause, is_denial};
+use crate::object::Kind;
 
 /// A denial is forgotten after this long, since the request may never be needed again.
 const MEMORY: Duration = Duration::from_secs(60);
 
+/// When each was last denied. No other lock is taken under this one.
 #[derive(Default)]
-pub(crate) struct Denials(Mutex<BTreeMap<String, Instant>>);
+pub(super) struct Denials(Mutex<BTreeMap<String, Instant>>);
 
 impl Denials {
-    pub(super) fn note(&self, verb: &str, kind: &Kind, namespace: Option<&str>, error: Option<&Cause>) {
+    pub fn note(&self, verb: &str, kind: &Kind, namespace: Option<&str>, error: Option<&Cause>) {
         let denied = matches!(error, Some(Cause::Refused { code, message, .. }) if is_denial(*code, message));
         let mut all = self.0.lock();
         if denied || !all.is_empty() {

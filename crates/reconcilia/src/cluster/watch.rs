@@ -2,8 +2,11 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Cache, Caches, Content, Reach, Spec};
-use crate::api::{Kind, check_dns_label};
+use super::{
+    cache::{Cache, CacheSpec, Content, Scope},
+    clusters::Clusters,
+};
+use crate::object::{Kind, Namespaces, check_dns_label};
 
 /// Which objects of a kind are watched. By default, all in the namespaces where primaries are watched.
 ///
@@ -61,29 +64,30 @@ impl Watch {
         self.metadata_only
     }
 
-    pub(crate) fn namespaces(&self) -> &BTreeSet<String> {
-        &self.namespaces
+    pub(crate) fn scope(&self) -> Scope {
+        match self.namespaces.is_empty() {
+            true if self.is_remote() => Scope::Fixed(Namespaces::All),
+            true => Scope::WATCHED,
+            false => Scope::Fixed(Namespaces::Only(self.namespaces.clone())),
+        }
     }
 
     pub(crate) fn is_remote(&self) -> bool {
         self.client.is_some()
     }
 
-    pub(crate) fn spec(&self, kind: &Kind) -> Result<Spec, String> {
+    pub(crate) fn spec(&self, kind: &Kind) -> Result<CacheSpec, String> {
         self.namespaces.iter().try_for_each(|namespace| check_dns_label("namespace", namespace))?;
-        let reach = match self.namespaces.is_empty() {
-            true if self.is_remote() => Reach::Cluster,
-            true => Reach::WatchedAnd(BTreeSet::new()),
-            false => Reach::Namespaces(self.namespaces.clone()),
-        };
         let content = if self.metadata_only { Content::Metadata } else { Content::Object };
-        Ok(Spec { fields: self.fields.clone(), content, ..Spec::new(kind, self.labels.parse()?, reach) })
+        Ok(CacheSpec {
+            fields: self.fields.clone(),
+            content,
+            ..CacheSpec::new(kind, self.labels.parse()?, self.scope())
+        })
     }
 
-    pub(crate) fn open(&self, kind: &Kind, caches: &Caches) -> Result<Arc<Cache>, String> {
-        Ok(match &self.client {
-            Some(client) => caches.remote_cache(self.spec(kind)?, client.clone()),
-            None => caches.cache(self.spec(kind)?),
-        })
+    pub(crate) fn open(&self, kind: &Kind, clusters: &Clusters) -> Result<Arc<Cache>, String> {
+        let cluster = self.client.clone().map_or_else(|| clusters.home(), |client| clusters.add(client));
+        Ok(cluster.cache(self.spec(kind)?))
     }
 }

@@ -11,7 +11,11 @@ use serde::{
 };
 use serde_json::{Value, value::RawValue};
 
-use super::{Key, Kind, Packer, text::Text};
+use super::{
+    key::Key,
+    kind::Kind,
+    text::{Packer, Text},
+};
 
 pub(crate) struct Object {
     pub key: Key,

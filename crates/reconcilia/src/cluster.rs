@@ -1,0 +1,35 @@
+//! Talks to clusters: the client, discovery, watches that open on demand, and the caches that they fill.
+//!
+//! Reads and writes go through a [`Cluster`], so that its caches reflect them at once. Every write needs a [`Permit`].
+
+mod cache;
+mod client;
+mod cluster;
+mod clusters;
+mod collection;
+mod connect;
+mod denials;
+mod discovery;
+mod error;
+mod index;
+mod limiter;
+mod page;
+mod permit;
+mod reader;
+mod reflector;
+mod store;
+mod watch;
+mod write;
+
+pub(crate) use self::{
+    cache::{Cache, CacheSpec, Content, Scope},
+    cluster::{Cluster, ClusterSettings},
+    clusters::Clusters,
+    collection::Query,
+    connect::{Protocol, connect, find_cluster},
+    error::{ApiError, Cause},
+    permit::{NOT_LEADER, Permit, Term},
+    store::{Change, Indexer, Writer},
+    write::{Answer, Write},
+};
+pub use self::{reader::Reader, watch::Watch};

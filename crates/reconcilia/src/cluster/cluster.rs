@@ -1,0 +1,281 @@
+//! One cluster: its client, its discovery and its caches.
+//!
+//! A cache can be opened at any time. The answer to each read and write goes into the caches that cover the object.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    cache::{Cache, CacheSpec, Epoch},
+    client::Client,
+    collection::{self, Query},
+    discovery,
+    error::ApiError,
+    permit::Permit,
+    reflector::Reflector,
+    store::{ALL_NAMESPACES, Known, Tick, Writer},
+    write::{self, Answer, Mode, Write},
+};
+use crate::{
+    environment::Environment,
+    metrics::Metrics,
+    object::{ClusterId, Key, Kind, Namespaces, Object},
+};
+
+/// What the clusters of one operator have in common.
+#[derive(Clone)]
+pub(crate) struct ClusterSettings {
+    /// How many jobs may send requests at once.
+    pub workers: usize,
+    pub watch_timeout: Duration,
+    pub metrics: Arc<Metrics>,
+    pub environment: Environment,
+}
+
+pub(crate) struct Cluster {
+    pub id: ClusterId,
+    client: Arc<Client>,
+    settings: ClusterSettings,
+    health_changed: watch::Sender<()>,
+    /// This lock is held while watches start or stop, and every lock of a cache may be taken under it.
+    watches: Mutex<Watches>,
+    /// No other lock is taken under this one.
+    caches: RwLock<Vec<Arc<Cache>>>,
+}
+
+#[derive(Default)]
+struct Watches {
+    /// Where primaries are watched. No watch runs before that is known, or after the cluster is closed.
+    watched: Option<Namespaces>,
+    epoch: Epoch,
+    /// For each cache, in the order of their opening, the task of each watch by its namespace.
+    tasks: Vec<BTreeMap<String, AbortOnDropHandle<()>>>,
+}
+
+impl Cluster {
+    pub(super) fn new(
+        id: ClusterId,
+        client: kube::Client,
+        settings: ClusterSettings,
+        health_changed: watch::Sender<()>,
+    ) -> Self {
+        let client = Arc::new(Client::new(client, settings.workers, settings.metrics.clone()));
+        Self { id, client, settings, health_changed, watches: Mutex::default(), caches: RwLock::default() }
+    }
+
+    /// The cache for `spec`. A new one starts to fill at once, if it is known where primaries are watched.
+    pub fn cache(&self, spec: CacheSpec) -> Arc<Cache> {
+        let mut watches = self.watches.lock();
+        if let Some(open) = self.caches.read().iter().find(|cache| cache.spec == spec) {
+            return open.clone();
+        }
+        let cache = Arc::new(Cache::new(self.id, spec, self.health_changed.clone()));
+        self.caches.write().push(cache.clone());
+        watches.tasks.push(BTreeMap::new());
+        self.run_watches(&mut watches);
+        cache
+    }
+
+    pub fn caches(&self) -> Vec<Arc<Cache>> {
+        self.caches.read().clone()
+    }
+
+    /// Starts and stops watches to suit the namespaces in which primaries are watched.
+    pub(super) fn follow(&self, watched: &Namespaces) {
+        let mut watches = self.watches.lock();
+        watches.watched = Some(watched.clone());
+        self.run_watches(&mut watches);
+    }
+
+    /// Starts every watch again from a new list.
+    pub(super) async fn relist(&self, epoch: Epoch) {
+        let running: Vec<_> = {
+            let mut watches = self.watches.lock();
+            watches.epoch = epoch;
+            watches.tasks.iter_mut().flat_map(std::mem::take).collect()
+        };
+        for (_, task) in running {
+            task.abort();
+            let _ = task.await;
+        }
+        self.run_watches(&mut self.watches.lock());
+    }
+
+    /// Brings a new cluster in step with the operator's others.
+    pub(super) fn join(&self, epoch: Epoch, watched: Option<Namespaces>) {
+        let mut watches = self.watches.lock();
+        watches.epoch = epoch;
+        watches.watched = watched;
+    }
+
+    pub(super) fn close(&self) {
+        let mut watches = self.watches.lock();
+        watches.watched = None;
+        watches.tasks.iter_mut().for_each(BTreeMap::clear);
+    }
+
+    fn run_watches(&self, Watches { watched, epoch, tasks }: &mut Watches) {
+        let Some(watched) = watched else { return };
+        for (cache, tasks) in self.caches().iter().zip(tasks) {
+            let scope = cache.spec.scope.resolve(watched);
+            let wanted: BTreeSet<String> =
+                scope.each().into_iter().map(|namespace| namespace.unwrap_or(ALL_NAMESPACES).into()).collect();
+            tasks.retain(|namespace, _| wanted.contains(namespace));
+            cache.set_watches(&wanted);
+            for namespace in wanted {
+                tasks.entry(namespace).or_insert_with_key(|namespace| {
+                    let reflector = Reflector {
+                        client: self.client.clone(),
+                        cache: cache.clone(),
+                        namespace: namespace.clone(),
+                        epoch: *epoch,
+                        watch_timeout: self.settings.watch_timeout,
+                        environment: self.settings.environment.clone(),
+                    };
+                    AbortOnDropHandle::new(tokio::spawn(reflector.run()))
+                });
+            }
+        }
+    }
+
+    /// The client that authors get. Its writes end with `permit`.
+    pub fn authors_client(&self, permit: &Permit) -> kube::Client {
+        permit.restrict(self.client.inner.clone())
+    }
+
+    /// The permissions that have lately been found missing.
+    pub fn denials(&self) -> Vec<String> {
+        self.client.denials.recent()
+    }
+
+    /// Checks that there is a server, and that it accepts our credentials.
+    pub async fn ping(&self) -> Result<(), ApiError> {
+        discovery::ping(&self.client).await
+    }
+
+    /// Finds a kind such as `Deployment.apps` at any version. `None` means that the server said it serves none.
+    pub async fn discover(&self, qualified: &str) -> Result<Option<Kind>, ApiError> {
+        discovery::find_kind(&self.client, qualified).await
+    }
+
+    /// Lists from the server. The caches do not learn from it.
+    pub async fn list(&self, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
+        let mut objects = Vec::new();
+        collection::list(&self.client, query, |object| objects.push(Arc::new(object))).await?;
+        Ok(objects)
+    }
+
+    /// Reads an object from the server. The caches do not learn from it.
+    pub async fn get(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Object>>, ApiError> {
+        self.client.get(kind, key).await
+    }
+
+    /// Reads an object from the server, and brings the caches up to the answer.
+    pub async fn refresh(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Object>>, ApiError> {
+        let waiting = self.awaiting_answer(kind, key);
+        let cached: Vec<_> = waiting.iter().map(|waiting| waiting.cache.get(key)).collect();
+        let found = self.client.get(kind, key).await?;
+        for (waiting, cached) in waiting.iter().zip(cached) {
+            // Only what the cache showed before we asked is known to be gone.
+            if let Some(gone) = cached.filter(|cached| found.as_ref().is_none_or(|found| found.uid != cached.uid)) {
+                waiting.learn(key, Known::Absent(gone.uid.clone()), None);
+            }
+            if let Some(found) = &found {
+                waiting.learn_state(found, None);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Sends a write once. If there is a `writer`, the watch's report of this write will name it.
+    pub async fn write(
+        &self,
+        permit: &Permit,
+        kind: &Kind,
+        key: &Key,
+        manager: &str,
+        writer: Option<&Writer>,
+        write: Write<'_>,
+    ) -> Result<Answer, ApiError> {
+        let in_flight = InFlight::begin(self.awaiting_answer(kind, key), key);
+        let answer = write::send(&self.client, Mode::Live(permit), kind, key, manager, write).await?;
+        for waiting in &in_flight.caches {
+            match &answer {
+                Answer::Removed(uid) => waiting.learn(key, Known::Absent(uid.clone()), writer),
+                Answer::Stored(object) => {
+                    // A write that changed nothing answers with a version that somebody else made.
+                    let surely_ours = matches!(write, Write::Create(_))
+                        || write.base().is_some_and(|base| base.parse() != Ok(object.version));
+                    waiting.learn_state(object, writer.filter(|_| surely_ours));
+                }
+            }
+        }
+        Ok(answer)
+    }
+
+    /// Asks the server what it would answer to a write. Nothing is stored, so it needs no permit.
+    pub async fn dry_run(&self, kind: &Kind, key: &Key, manager: &str, write: Write<'_>) -> Result<Answer, ApiError> {
+        write::send(&self.client, Mode::DryRun, kind, key, manager, write).await
+    }
+
+    fn awaiting_answer(&self, kind: &Kind, key: &Key) -> Vec<AwaitingAnswer> {
+        let covering = self.caches().into_iter().filter(|it| it.spec.kind == *kind && it.covers(key.namespace()));
+        let awaiting = |cache: Arc<Cache>| {
+            let sent = cache.store().now();
+            AwaitingAnswer { cache, sent }
+        };
+        covering.map(awaiting).collect()
+    }
+}
+
+/// A cache that covers the object of a request.
+struct AwaitingAnswer {
+    cache: Arc<Cache>,
+    sent: Tick,
+}
+
+impl AwaitingAnswer {
+    fn learn(&self, key: &Key, known: Known, writer: Option<&Writer>) {
+        self.cache.edit(|store| store.learn(key, known, self.sent, writer));
+    }
+
+    fn learn_state(&self, object: &Arc<Object>, writer: Option<&Writer>) {
+        let (cache, cached) = (&self.cache, self.cache.get(&object.key));
+        // Only the server can evaluate a field selector, so a new object has to come by the watch.
+        let is_selected = cache.spec.labels.matches(object) && (cache.spec.fields.is_empty() || cached.is_some());
+        let known = match cached {
+            _ if is_selected => Known::Present(cache.trim(object).map_or_else(|| object.clone(), Arc::new)),
+            Some(cached) if cached.version > object.version => return,
+            _ => Known::Unselected { uid: object.uid.clone(), version: object.version },
+        };
+        self.learn(&object.key, known, writer);
+    }
+}
+
+/// Ends the write in the stores also when its future is dropped.
+struct InFlight<'a> {
+    caches: Vec<AwaitingAnswer>,
+    key: &'a Key,
+}
+
+impl<'a> InFlight<'a> {
+    fn begin(caches: Vec<AwaitingAnswer>, key: &'a Key) -> Self {
+        caches.iter().for_each(|waiting| waiting.cache.with_store(|store| store.begin_write(key)));
+        Self { caches, key }
+    }
+}
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        for waiting in &self.caches {
+            waiting.cache.edit(|store| store.end_write(self.key));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! The clusters that an operator is connected to. Their watches start, relist and stop together.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+use super::{
+    cache::{Cache, Epoch},
+    cluster::{Cluster, ClusterSettings},
+};
+use crate::object::{ClusterId, Namespaces};
+
+/// Dropping it stops the watches.
+pub(crate) struct Clusters {
+    pub settings: ClusterSettings,
+    health_changed: watch::Sender<()>,
+    /// No other lock is taken under this one, but for those of a cluster that nobody else has yet.
+    members: RwLock<Members>,
+}
+
+#[derive(Default)]
+struct Members {
+    /// A cluster's id is its position here.
+    clusters: Vec<Arc<Cluster>>,
+    watched: Option<Namespaces>,
+    epoch: Epoch,
+}
+
+impl Clusters {
+    pub fn new(home: kube::Client, settings: ClusterSettings) -> Self {
+        let clusters = Self { settings, health_changed: watch::Sender::default(), members: RwLock::default() };
+        clusters.add(home);
+        clusters
+    }
+
+    pub fn add(&self, client: kube::Client) -> Arc<Cluster> {
+        let mut members = self.members.write();
+        let id = ClusterId(members.clusters.len());
+        let cluster = Arc::new(Cluster::new(id, client, self.settings.clone(), self.health_changed.clone()));
+        cluster.join(members.epoch, members.watched.clone());
+        members.clusters.push(cluster.clone());
+        cluster
+    }
+
+    pub fn get(&self, id: ClusterId) -> Arc<Cluster> {
+        self.members.read().clusters[id.0].clone()
+    }
+
+    /// The cluster that holds the primaries.
+    pub fn home(&self) -> Arc<Cluster> {
+        self.get(ClusterId::HOME)
+    }
+
+    fn all(&self) -> Vec<Arc<Cluster>> {
+        self.members.read().clusters.clone()
+    }
+
+    pub fn caches(&self) -> Vec<Arc<Cache>> {
+        self.all().iter().flat_map(|cluster| cluster.caches()).collect()
+    }
+
+    /// Starts and stops watches to suit the namespaces in which primaries are watched. None runs before the first call.
+    pub fn follow(&self, watched: &Namespaces) {
+        self.members.write().watched = Some(watched.clone());
+        self.all().iter().for_each(|cluster| cluster.follow(watched));
+    }
+
+    /// Starts every watch again from a new list, and returns the epoch that this begins.
+    pub async fn relist(&self) -> Epoch {
+        let epoch = {
+            let mut members = self.members.write();
+            members.epoch.0 += 1;
+            members.epoch
+        };
+        for cluster in self.all() {
+            cluster.relist(epoch).await;
+        }
+        epoch
+    }
+
+    pub fn close(&self) {
+        self.members.write().watched = None;
+        self.all().iter().for_each(|cluster| cluster.close());
+    }
+
+    /// Signals when a watch starts, fills, fails or recovers.
+    pub fn health_changes(&self) -> watch::Receiver<()> {
+        self.health_changed.subscribe()
+    }
+
+    /// Ends once `test`, which must depend on the watches' health alone, holds.
+    pub async fn until(&self, test: impl Fn() -> bool) {
+        let mut changes = self.health_changes();
+        while !test() {
+            let _ = changes.changed().await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, time::Duration};
+
+    use kube::client::Body;
+
+    use super::*;
+    use crate::{
+        cluster::{CacheSpec, Permit, Scope, Term},
+        environment::Environment,
+        metrics::Metrics,
+        object::{Key, Kind, Selector},
+    };
+
+    /// A server that lists one object of any kind, and whose watches stay silent.
+    fn server(object: &'static str) -> kube::Client {
+        let answer = move |request: http::Request<Body>| async move {
+            if request.uri().query().is_some_and(|query| query.contains("watch=true")) {
+                std::future::pending::<()>().await;
+            }
+            let list =
+                serde_json::json!({"metadata": {"resourceVersion": "1"}, "items": [{"metadata": {"name": object}}]});
+            Ok::<_, Infallible>(http::Response::new(Body::from(list.to_string().into_bytes())))
+        };
+        kube::Client::new(tower::service_fn(answer), "default")
+    }
+
+    fn following() -> Clusters {
+        let settings = ClusterSettings {
+            workers: 1,
+            watch_timeout: Duration::from_secs(50),
+            metrics: Arc::new(Metrics::new()),
+            environment: Environment::seeded(0),
+        };
+        let clusters = Clusters::new(server("at-home"), settings);
+        clusters.follow(&Namespaces::All);
+        clusters
+    }
+
+    fn nodes() -> CacheSpec {
+        CacheSpec::new(&Kind::cluster("v1", "Node", "nodes"), Selector::default(), Scope::WATCHED)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_kind_and_a_cluster_can_be_added_while_the_others_are_watched() {
+        let clusters = following();
+        let (home, away) = (clusters.home().cache(nodes()), clusters.add(server("away")).cache(nodes()));
+        assert!(!home.is_filled() && !away.is_filled());
+        clusters.until(|| home.is_filled() && away.is_filled()).await;
+        assert!(home.get(&Key::named("at-home")).is_some() && home.get(&Key::named("away")).is_none());
+        assert!(away.get(&Key::named("away")).is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_permit_trusts_only_what_was_listed_since_it_was_granted() {
+        let clusters = following();
+        let caches = [clusters.home().cache(nodes())];
+        clusters.until(|| caches[0].is_filled()).await;
+        let earlier = Permit::new(Term::Unlimited);
+        let later = Permit::new(Term::Unlimited).granted_in(clusters.relist().await);
+        let job_begun_too_soon = later.for_job(&caches);
+        assert!(earlier.for_job(&caches).has_fresh_caches());
+        clusters.until(|| later.for_job(&caches).has_fresh_caches()).await;
+        assert!(job_begun_too_soon.check_fresh().is_err());
+    }
+}

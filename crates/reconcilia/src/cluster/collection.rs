@@ -1,0 +1,142 @@
+//! Lists and watches.
+
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use kube::client::Body;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::{
+    client::{Call, Client, parse, text, within},
+    error::{ApiError, Cause},
+    page::Page,
+    permit::DEADLINE,
+};
+use crate::object::{Kind, Object, escape};
+
+/// The server holds a page whole while it sends it.
+const PAGE: usize = 500;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Query {
+    pub kind: Kind,
+    pub namespace: Option<String>,
+    pub labels: String,
+    pub fields: String,
+    pub metadata_only: bool,
+}
+
+pub(super) enum WatchEvent {
+    Applied(Object),
+    /// The object was deleted, or left the selector.
+    Removed(Object),
+    Bookmark(Object),
+}
+
+#[derive(Deserialize)]
+struct Line<'a> {
+    r#type: &'a str,
+    object: &'a RawValue,
+}
+
+impl Query {
+    pub fn new(kind: &Kind, namespace: Option<&str>) -> Self {
+        let namespace = namespace.map(str::to_owned);
+        Self { kind: kind.clone(), namespace, labels: String::new(), fields: String::new(), metadata_only: false }
+    }
+
+    fn call(&self, parameters: &str, partial: &'static str) -> Call<'_> {
+        let mut url = format!("{}?{parameters}", self.kind.path(self.namespace.as_deref(), None));
+        for (name, selector) in [("&labelSelector=", &self.labels), ("&fieldSelector=", &self.fields)] {
+            if !selector.is_empty() {
+                url.extend([name, &escape(selector)]);
+            }
+        }
+        let call = Call::get(url, Some(&self.kind), None);
+        Call { accept: if self.metadata_only { partial } else { call.accept }, is_list_or_watch: true, ..call }
+    }
+
+    fn error(&self, verb: &str, cause: Cause) -> ApiError {
+        let place = self.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+        ApiError { action: format!("{verb} {}{place}", self.kind.resource()), cause }
+    }
+}
+
+/// Lists the current state page by page, and returns its resourceVersion.
+pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Object)) -> Result<String, ApiError> {
+    const PARTIAL: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+    let mut item = |item: &[u8]| parse(item).map(&mut each);
+    let mut parameters = format!("limit={PAGE}");
+    loop {
+        let read = async {
+            let (body, mut page) = (client.open(&query.call(&parameters, PARTIAL)).await?, Page::default());
+            read_chunks(body.into_body(), |bytes| page.read(bytes, &mut item)).await?;
+            page.finish().map_err(|error| Cause::garbled(&error))
+        };
+        let page = within(DEADLINE, read).await.map_err(|cause| query.error("list", cause))?;
+        if page.r#continue.is_empty() {
+            return Ok(page.resource_version);
+        }
+        parameters = format!("limit={PAGE}&continue={}", escape(&page.r#continue));
+    }
+}
+
+/// Watches from `version` until the server ends the watch, which it is asked to do after `length`.
+///
+/// A watch that outlasts that by a fifth has gone silent, and is an error. `opened` is called once it is accepted.
+pub(super) async fn watch(
+    client: &Client,
+    query: &Query,
+    version: &str,
+    length: Duration,
+    opened: impl FnOnce(),
+    mut each: impl FnMut(WatchEvent),
+) -> Result<(), ApiError> {
+    const PARTIAL: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+    let seconds = length.as_secs().clamp(1, 3600);
+    let parameters =
+        format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
+    let watch = async {
+        let body = client.open(&query.call(&parameters, PARTIAL)).await?.into_body();
+        opened();
+        let mut line = Vec::new();
+        let read = |mut bytes: &[u8]| {
+            while let Some(end) = memchr::memchr(b'\n', bytes) {
+                line.extend_from_slice(&bytes[..end]);
+                each(read_event(text(&line)?)?);
+                line.clear();
+                bytes = &bytes[end + 1..];
+            }
+            line.extend_from_slice(bytes);
+            Ok(())
+        };
+        read_chunks(body, read).await
+    };
+    within(Duration::from_secs(seconds + 1 + seconds / 5), watch).await.map_err(|cause| query.error("watch", cause))
+}
+
+async fn read_chunks(mut body: Body, mut each: impl FnMut(&[u8]) -> Result<(), Cause>) -> Result<(), Cause> {
+    while let Some(frame) = body.frame().await {
+        frame.map_err(Cause::unanswered)?.data_ref().map_or(Ok(()), |bytes| each(bytes))?;
+    }
+    Ok(())
+}
+
+fn read_event(line: &str) -> Result<WatchEvent, Cause> {
+    // The usual form needs no scan to find the object.
+    let usual = [r#"{"type":"MODIFIED","object":"#, r#"{"type":"ADDED","object":"#];
+    if let Some(Ok(object)) =
+        usual.iter().find_map(|start| line.strip_prefix(start)?.strip_suffix('}')).map(Object::parse)
+    {
+        return Ok(WatchEvent::Applied(object));
+    }
+    let line: Line = serde_json::from_str(line).map_err(|error| Cause::garbled(&error))?;
+    let event = match line.r#type {
+        "ADDED" | "MODIFIED" => WatchEvent::Applied,
+        "DELETED" => WatchEvent::Removed,
+        "BOOKMARK" => WatchEvent::Bookmark,
+        _ => return Err(Cause::read(None, line.object.get().as_bytes(), None, None)),
+    };
+    Object::parse(line.object.get()).map(event).map_err(|error| Cause::garbled(&error))
+}

@@ -1,0 +1,50 @@
+//! What the server serves.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::{
+    client::{Call, Client},
+    error::{ApiError, Cause},
+};
+use crate::object::{Kind, escape, version_path};
+
+pub(super) async fn ping(client: &Client) -> Result<(), ApiError> {
+    let action = "reach the API server".to_owned();
+    match document::<IgnoredAny>(client, "/api".into()).await {
+        Ok(Some(_)) | Err(Cause::Refused { code: 403 | 429 | 500.., .. }) => Ok(()),
+        Ok(None) => Err(ApiError { action, cause: Cause::NotSent("what answers is not Kubernetes".into()) }),
+        Err(cause) => Err(ApiError { action, cause }),
+    }
+}
+
+/// Finds a kind such as `Deployment.apps` at any version. `None` means that the server said it serves none.
+pub(super) async fn find_kind(client: &Client, qualified: &str) -> Result<Option<Kind>, ApiError> {
+    let (name, group) = qualified.split_once('.').unwrap_or((qualified, ""));
+    let find = async {
+        let versions = match group {
+            "" => vec!["v1".to_owned()],
+            group => {
+                let served = document::<APIGroup>(client, format!("/apis/{}", escape(group))).await?;
+                served.into_iter().flat_map(|group| group.versions).map(|version| version.group_version).collect()
+            }
+        };
+        for version in versions {
+            let list = document::<APIResourceList>(client, version_path(&version)).await?;
+            let mut resources = list.into_iter().flat_map(|list| list.resources);
+            if let Some(found) = resources.find(|resource| resource.kind == name && !resource.name.contains('/')) {
+                return Ok(Some(Kind::new(&version, name, &found.name, found.namespaced)));
+            }
+        }
+        Ok(None)
+    };
+    find.await.map_err(|cause| ApiError { action: format!("discover {qualified}"), cause })
+}
+
+async fn document<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, Cause> {
+    match client.fetch(&Call::get(path, None, None)).await {
+        Ok(body) => serde_json::from_slice(&body).map(Some).map_err(|error| Cause::garbled(&error)),
+        Err(Cause::NotServed) => Ok(None),
+        Err(cause) => Err(cause),
+    }
+}

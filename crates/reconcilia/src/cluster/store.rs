@@ -1,0 +1,405 @@
+//! The objects of one cache: what the watch has shown, and on top of that what our own requests have.
+//!
+//! This is a state machine without I/O. Reads see both layers. Changes are reported from the watch alone, in its
+//! order, and one that is the echo of a write of ours names the writer.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map},
+    sync::Arc,
+};
+
+use crate::object::{Key, Object};
+
+/// Watches are named by their namespace, and this names the watch across all of them.
+pub(super) const ALL_NAMESPACES: &str = "";
+
+/// The lane that sent a write. Its echo still triggers every other lane that cares.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Writer {
+    pub controller: usize,
+    pub lane: Key,
+}
+
+/// One step in the life of one uid. A replaced object is a departure and then an arrival.
+#[derive(Debug, Clone)]
+pub(crate) struct Change {
+    /// The state before; for a departure, the last known one.
+    pub old: Option<Arc<Object>>,
+    pub new: Option<Arc<Object>>,
+    pub writer: Option<Writer>,
+    /// Whether it comes from the first list.
+    pub initial: bool,
+    /// Whether it is a departure only in that the watch has ended, which says nothing about the object.
+    pub unwatched: bool,
+}
+
+impl Change {
+    fn new(old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
+        Self { old, new, writer: None, initial: false, unwatched: false }
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = &Arc<Object>> {
+        self.new.iter().chain(&self.old)
+    }
+}
+
+/// What an answer showed.
+#[derive(Debug, Clone)]
+pub(super) enum Known {
+    Present(Arc<Object>),
+    /// This uid was deleted.
+    Absent(Box<str>),
+    /// This uid exists at this version, outside the selector.
+    Unselected {
+        uid: Box<str>,
+        version: u64,
+    },
+}
+
+pub(crate) type Indexer = Arc<dyn Fn(&Object) -> Vec<String> + Send + Sync>;
+
+/// A value of an index, and an object that has it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct IndexEntry {
+    value: Box<str>,
+    key: Key,
+}
+
+struct StoreIndex {
+    indexer: Indexer,
+    entries: BTreeSet<IndexEntry>,
+}
+
+/// The store's own clock, which advances when a list begins and when it ends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Tick(u64);
+
+/// What is known of one key beyond the watch.
+#[derive(Default)]
+struct Pending {
+    ahead: Option<Ahead>,
+    writes_in_flight: u32,
+    /// Changes that came while a write was in flight. Only its answer tells whether one is its echo.
+    held: Vec<Change>,
+    expected: Vec<ExpectedEcho>,
+}
+
+/// An answer that the watch has not caught up with.
+struct Ahead {
+    known: Known,
+    /// The version that the watch must reach.
+    version: u64,
+    learnt: Tick,
+}
+
+/// A write of ours that the watch has yet to report.
+struct ExpectedEcho {
+    echo: Echo,
+    writer: Writer,
+}
+
+enum Echo {
+    Version(u64),
+    Deletion(Box<str>),
+    /// The watch reports an exit from the selector with the version of the write that caused it. If the labels were
+    /// gone before our write, that is another version, and the exit is somebody else's doing.
+    Exit(u64),
+}
+
+impl Echo {
+    fn matches(&self, change: &Change) -> bool {
+        match (self, &change.old, &change.new) {
+            (Self::Version(version), _, Some(new)) => new.version == *version,
+            (Self::Deletion(uid), Some(last), None) => last.uid == *uid,
+            (Self::Exit(version), Some(last), None) => last.version == *version,
+            _ => false,
+        }
+    }
+}
+
+/// A list in progress.
+pub(super) struct Relist {
+    began: Tick,
+    listed: BTreeSet<Key>,
+}
+
+#[derive(Default)]
+pub(super) struct Store {
+    seen: BTreeMap<Key, Arc<Object>>,
+    pending: BTreeMap<Key, Pending>,
+    /// The version that each watch has reached, by its namespace.
+    progress: BTreeMap<String, u64>,
+    indexes: Vec<StoreIndex>,
+    /// For each tracker, how reads have changed since it last asked.
+    trackers: Vec<BTreeMap<Key, Change>>,
+    clock: Tick,
+    last_list_ended: Tick,
+}
+
+impl Store {
+    pub fn now(&self) -> Tick {
+        self.clock
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        let seen = self.seen.get(key);
+        let Some(ahead) = self.pending.get(key).and_then(|pending| pending.ahead.as_ref()) else {
+            return seen.cloned();
+        };
+        let newer = seen.filter(|seen| seen.version > ahead.version);
+        match &ahead.known {
+            Known::Present(ours) => newer.or(Some(ours)),
+            Known::Absent(uid) => newer.filter(|newer| newer.uid != *uid),
+            Known::Unselected { uid, version } => newer.filter(|newer| newer.uid != *uid || newer.version > *version),
+        }
+        .cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Object>> {
+        let unseen = self.pending.keys().filter(|key| !self.seen.contains_key(key));
+        self.seen.keys().chain(unseen).filter_map(|key| self.get(key)).collect()
+    }
+
+    /// What the watch has shown, as arrivals.
+    pub fn replay(&self) -> Vec<Change> {
+        self.seen.values().map(|object| Change { initial: true, ..Change::new(None, Some(object.clone())) }).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.seen.len()
+    }
+
+    pub fn add_index(&mut self, indexer: Indexer) -> usize {
+        let entries = self.all().iter().flat_map(|object| entries(&indexer, object)).collect();
+        self.indexes.push(StoreIndex { indexer, entries });
+        self.indexes.len() - 1
+    }
+
+    pub fn indexed(&self, index: usize, value: &str) -> Vec<Arc<Object>> {
+        keys_with(&self.indexes[index].entries, value).filter_map(|key| self.get(key)).collect()
+    }
+
+    pub fn index_values(&self, index: usize) -> Vec<String> {
+        let mut values: Vec<&str> = self.indexes[index].entries.iter().map(|entry| &*entry.value).collect();
+        values.dedup();
+        values.into_iter().map(str::to_owned).collect()
+    }
+
+    /// Starts to record how reads change, with all that they show now as arrivals.
+    pub fn add_tracker(&mut self) -> usize {
+        let arrival = |object: Arc<Object>| (object.key.clone(), Change::new(None, Some(object)));
+        self.trackers.push(self.all().into_iter().map(arrival).collect());
+        self.trackers.len() - 1
+    }
+
+    /// For each key that has changed since the last call, what a read showed then and what it shows now.
+    pub fn take_tracked(&mut self, tracker: usize) -> Vec<Change> {
+        std::mem::take(&mut self.trackers[tracker]).into_values().collect()
+    }
+
+    pub fn advance(&mut self, watch: &str, version: u64) {
+        match self.progress.get_mut(watch) {
+            Some(progress) => *progress = version,
+            None => drop(self.progress.insert(watch.into(), version)),
+        }
+    }
+
+    /// The watch showed this state.
+    pub fn applied(&mut self, object: Arc<Object>) -> Vec<Change> {
+        self.edit(&object.key.clone(), |store| store.insert(object))
+    }
+
+    /// The watch showed that this object, in its last state, is gone.
+    pub fn removed(&mut self, last: Arc<Object>) -> Vec<Change> {
+        self.edit(&last.key.clone(), |store| {
+            store.seen.remove(&last.key);
+            vec![Change::new(Some(last), None)]
+        })
+    }
+
+    pub fn begin_relist(&mut self) -> Relist {
+        self.clock.0 += 1;
+        Relist { began: self.clock, listed: BTreeSet::new() }
+    }
+
+    pub fn listed(&mut self, relist: &mut Relist, object: Arc<Object>) -> Vec<Change> {
+        let key = object.key.clone();
+        relist.listed.insert(key.clone());
+        let same = |seen: &Arc<Object>| seen.uid == object.uid && seen.version == object.version && seen.version != 0;
+        if self.seen.get(&key).is_some_and(same) {
+            return Vec::new();
+        }
+        // One step may now hold another writer's change beside ours, so none counts as an echo.
+        if let Some(pending) = self.pending.get_mut(&key) {
+            pending.expected.clear();
+        }
+        self.edit(&key, |store| store.insert(object))
+    }
+
+    /// Ends the list of one watch: whatever it did not show is gone.
+    pub fn end_relist(&mut self, relist: Relist, watch: &str, version: u64) -> Vec<Change> {
+        self.advance(watch, version);
+        self.clock.0 += 1;
+        self.last_list_ended = self.clock;
+        let unlisted = self.seen.keys().filter(|key| !relist.listed.contains(key));
+        let keys =
+            unlisted.chain(self.pending.keys()).filter(|key| watch == ALL_NAMESPACES || key.namespace() == Some(watch));
+        let mut changes = Vec::new();
+        for key in keys.cloned().collect::<BTreeSet<_>>() {
+            changes.extend(self.edit(&key, |store| {
+                let mut gone =
+                    Vec::from_iter((!relist.listed.contains(&key)).then(|| store.seen.remove(&key)).flatten());
+                let outdated = |ahead: &mut Ahead| {
+                    ahead.learnt < relist.began || matches!(ahead.known, Known::Present(_)) && ahead.version <= version
+                };
+                let ahead = store.pending.get_mut(&key).and_then(|pending| pending.ahead.take_if(outdated));
+                // An object that we made may have been deleted before any watch showed it.
+                if let Some(Ahead { known: Known::Present(ours), .. }) = ahead
+                    && store.seen.get(&key).into_iter().chain(&gone).all(|other| other.uid != ours.uid)
+                {
+                    gone.push(ours);
+                }
+                gone.into_iter().map(|last| Change::new(Some(last), None)).collect()
+            }));
+        }
+        changes
+    }
+
+    pub fn begin_write(&mut self, key: &Key) {
+        self.pending.entry(key.clone()).or_default().writes_in_flight += 1;
+    }
+
+    pub fn end_write(&mut self, key: &Key) -> Vec<Change> {
+        self.edit(key, |store| {
+            if let Some(pending) = store.pending.get_mut(key) {
+                pending.writes_in_flight = pending.writes_in_flight.saturating_sub(1);
+            }
+            Vec::new()
+        })
+    }
+
+    /// Takes in the answer to a request. `writer` is set if a write of ours brought this state about.
+    pub fn learn(&mut self, key: &Key, known: Known, sent: Tick, writer: Option<&Writer>) -> Vec<Change> {
+        self.edit(key, |store| {
+            let shown = store.get(key);
+            let shown_version = |uid: &str| shown.filter(|shown| *shown.uid == *uid).map(|shown| shown.version);
+            let missed = match &known {
+                Known::Present(object) if store.has_missed(object, sent) => {
+                    vec![Change::new(Some(object.clone()), None)]
+                }
+                _ => Vec::new(),
+            };
+            let pending = store.pending.entry(key.clone()).or_default();
+            let (echo, version) = match &known {
+                Known::Present(object) => {
+                    let is_newest = pending.ahead.as_ref().is_none_or(|ahead| ahead.version < object.version);
+                    (Echo::Version(object.version), is_newest.then_some(object.version))
+                }
+                Known::Absent(uid) => (Echo::Deletion(uid.clone()), shown_version(uid)),
+                Known::Unselected { uid, version } => (Echo::Exit(*version), shown_version(uid)),
+            };
+            pending.expected.extend(writer.map(|writer| ExpectedEcho { echo, writer: writer.clone() }));
+            if let Some(version) = version {
+                pending.ahead = Some(Ahead { known, version, learnt: store.clock });
+            }
+            missed
+        })
+    }
+
+    /// Whether an object that an answer shows has come and gone in a gap between two watches. That is so if a list
+    /// which is newer than the answer ended meanwhile without it. No event will ever report its departure.
+    fn has_missed(&self, object: &Object, sent: Tick) -> bool {
+        let held = self.pending.get(&object.key).into_iter().flat_map(|pending| &pending.held);
+        let mut shown = self.seen.get(&object.key).into_iter().chain(held.flat_map(Change::states));
+        self.last_list_ended > sent
+            && (1..=self.progress_at(&object.key).unwrap_or(0)).contains(&object.version)
+            && shown.all(|shown| shown.uid != object.uid)
+    }
+
+    /// The version that the watch which covers `key` has reached.
+    fn progress_at(&self, key: &Key) -> Option<u64> {
+        key.namespace()
+            .and_then(|watch| self.progress.get(watch))
+            .or_else(|| self.progress.get(ALL_NAMESPACES))
+            .copied()
+    }
+
+    fn insert(&mut self, object: Arc<Object>) -> Vec<Change> {
+        match self.seen.insert(object.key.clone(), object.clone()) {
+            Some(old) if old.uid != object.uid => vec![Change::new(Some(old), None), Change::new(None, Some(object))],
+            old => vec![Change::new(old, Some(object))],
+        }
+    }
+
+    /// Changes one key, keeps the indexes in step, and returns the changes that can be reported now.
+    fn edit(&mut self, key: &Key, edit: impl FnOnce(&mut Self) -> Vec<Change>) -> Vec<Change> {
+        let before = self.get(key);
+        let changes = edit(self);
+        let changes = self.settle(key, changes);
+        let after = self.get(key);
+        let state = |object: &Option<Arc<Object>>| object.as_ref().map(|object| (object.version, object.uid.clone()));
+        if state(&before) != state(&after) || after.as_ref().is_some_and(|after| after.version == 0) {
+            self.reindex(key, before, after);
+        }
+        changes
+    }
+
+    fn reindex(&mut self, key: &Key, before: Option<Arc<Object>>, after: Option<Arc<Object>>) {
+        for index in &mut self.indexes {
+            for entry in before.iter().flat_map(|object| entries(&index.indexer, object)) {
+                index.entries.remove(&entry);
+            }
+            index.entries.extend(after.iter().flat_map(|object| entries(&index.indexer, object)));
+        }
+        for tracker in &mut self.trackers {
+            match tracker.entry(key.clone()) {
+                btree_map::Entry::Vacant(free) => drop(free.insert(Change::new(before.clone(), after.clone()))),
+                // An object that came and went unread leaves no trace, so a tracker that nobody asks stays bounded.
+                btree_map::Entry::Occupied(unread) if unread.get().old.is_none() && after.is_none() => {
+                    drop(unread.remove())
+                }
+                btree_map::Entry::Occupied(mut unread) => unread.get_mut().new = after.clone(),
+            }
+        }
+    }
+
+    /// Forgets an answer that the watch has caught up with, and releases the changes that no write holds back.
+    fn settle(&mut self, key: &Key, changes: Vec<Change>) -> Vec<Change> {
+        let progress = self.progress_at(key);
+        let Some(pending) = self.pending.get_mut(key) else { return changes };
+        let seen = self.seen.get(key);
+        pending.ahead.take_if(|ahead| {
+            let awaits_departure = seen.is_some_and(|seen| match &ahead.known {
+                Known::Present(_) => false,
+                Known::Absent(uid) => seen.uid == *uid,
+                Known::Unselected { uid, version } => seen.uid == *uid && seen.version <= *version,
+            });
+            progress >= Some(ahead.version) && !awaits_departure
+        });
+        pending.held.extend(changes);
+        if pending.writes_in_flight > 0 {
+            return Vec::new();
+        }
+        let mut changes = std::mem::take(&mut pending.held);
+        for change in &mut changes {
+            let position = pending.expected.iter().position(|expected| expected.echo.matches(change));
+            change.writer = position.map(|position| pending.expected.remove(position).writer);
+        }
+        if pending.ahead.is_none() {
+            self.pending.remove(key);
+        }
+        changes
+    }
+}
+
+pub(super) fn entries(indexer: &Indexer, object: &Object) -> Vec<IndexEntry> {
+    indexer(object).into_iter().map(|value| IndexEntry { value: value.into(), key: object.key.clone() }).collect()
+}
+
+pub(super) fn keys_with<'a>(index: &'a BTreeSet<IndexEntry>, value: &'a str) -> impl Iterator<Item = &'a Key> {
+    let from = index.range(IndexEntry { value: value.into(), key: Key::named("") }..);
+    from.take_while(move |entry| *entry.value == *value).map(|entry| &entry.key)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,165 @@
+//! Writes to one object.
+
+use std::sync::Arc;
+
+use http::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    client::{Call, Client, JSON, parse},
+    error::{ApiError, Cause},
+    permit::Permit,
+};
+use crate::object::{Key, Kind, Object, escape};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Write<'a> {
+    Create(&'a Value),
+    /// Server-side apply, forced.
+    Apply(&'a Value),
+    Merge(&'a Value),
+    MergeStatus(&'a Value),
+    Delete {
+        uid: &'a str,
+        version: Option<&'a str>,
+        foreground: bool,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Mode<'a> {
+    Live(&'a Permit),
+    DryRun,
+}
+
+pub(crate) enum Answer {
+    Stored(Arc<Object>),
+    /// The object with this uid no longer exists.
+    Removed(Box<str>),
+}
+
+impl Answer {
+    pub fn stored(self) -> Option<Arc<Object>> {
+        match self {
+            Self::Stored(object) => Some(object),
+            Self::Removed(_) => None,
+        }
+    }
+}
+
+impl Write<'_> {
+    /// The resourceVersion that the write depends on.
+    pub fn base(&self) -> Option<&str> {
+        match self {
+            Self::Create(_) => None,
+            Self::Apply(body) | Self::Merge(body) | Self::MergeStatus(body) => {
+                body["metadata"]["resourceVersion"].as_str()
+            }
+            Self::Delete { version, .. } => *version,
+        }
+    }
+
+    fn verb(&self) -> &'static str {
+        match self {
+            Self::Create(_) => "create",
+            Self::Apply(_) | Self::Merge(_) => "patch",
+            Self::MergeStatus(_) => "patch the status of",
+            Self::Delete { .. } => "delete",
+        }
+    }
+}
+
+/// Sends a write once. It is never repeated unless the server said that it did nothing.
+pub(super) async fn send(
+    client: &Client,
+    mode: Mode<'_>,
+    kind: &Kind,
+    key: &Key,
+    manager: &str,
+    write: Write<'_>,
+) -> Result<Answer, ApiError> {
+    let action = || format!("{} {kind} {key}", write.verb());
+    let answer = try_send(client, mode, kind, key, manager, write).await;
+    client.denials.note(write.verb(), kind, key.namespace(), answer.as_ref().err());
+    answer.map_err(|cause| ApiError { action: action(), cause })
+}
+
+async fn try_send(
+    client: &Client,
+    mode: Mode<'_>,
+    kind: &Kind,
+    key: &Key,
+    manager: &str,
+    write: Write<'_>,
+) -> Result<Answer, Cause> {
+    const MERGE: &str = "application/merge-patch+json";
+    key.check().map_err(Cause::NotSent)?;
+    let permit = match mode {
+        Mode::Live(permit) => Some(permit),
+        Mode::DryRun => None,
+    };
+    let dry_run = permit.is_none();
+    let query =
+        format!("fieldManager={}{}", escape(manager), if dry_run { "&dryRun=All&fieldValidation=Strict" } else { "" });
+    let path = kind.path(key.namespace(), (!matches!(write, Write::Create(_))).then(|| key.name()));
+    let options;
+    let (method, url, content_type, body) = match write {
+        // An unknown field would be dropped, and then look like drift for ever.
+        Write::Create(body) => (Method::POST, format!("{path}?{query}&fieldValidation=Strict"), JSON, body),
+        Write::Apply(body) => {
+            (Method::PATCH, format!("{path}?{query}&force=true"), "application/apply-patch+yaml", body)
+        }
+        Write::Merge(body) => (Method::PATCH, format!("{path}?{query}"), MERGE, body),
+        Write::MergeStatus(body) => (Method::PATCH, format!("{path}/status?{query}"), MERGE, body),
+        Write::Delete { uid, version, foreground } => {
+            options = json!({
+                "preconditions": {"uid": uid, "resourceVersion": version},
+                "propagationPolicy": if foreground { "Foreground" } else { "Background" },
+                "dryRun": dry_run.then_some(["All"]),
+            });
+            (Method::DELETE, path, JSON, &options)
+        }
+    };
+    let body = serde_json::to_string(body).map_err(|error| Cause::NotSent(error.to_string()))?;
+    let body = if matches!(write, Write::Apply(_)) { safe_for_yaml(body) } else { body };
+    let call = Call { method, content_type, body: body.into(), permit, ..Call::get(url, Some(kind), Some(key.name())) };
+    let answer = client.fetch(&call).await;
+
+    let Write::Delete { uid, .. } = write else {
+        let object = Arc::new(parse(&answer?)?);
+        return Ok(if object.is_final() { Answer::Removed(object.uid.clone()) } else { Answer::Stored(object) });
+    };
+    let object = match answer {
+        Ok(body) if !is_status(&body) => Some(Arc::new(parse(&body)?)),
+        Ok(_) | Err(Cause::NotFound) => None,
+        Err(cause) => return Err(cause),
+    };
+    let terminating = object.filter(|object| object.deleting && !object.is_final());
+    Ok(terminating.map_or_else(|| Answer::Removed(uid.into()), Answer::Stored))
+}
+
+fn is_status(body: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    struct Status {
+        status: String,
+    }
+    serde_json::from_slice::<Status>(body).is_ok_and(|answer| answer.status == "Success")
+}
+
+/// The server reads an apply as YAML, which refuses or folds some characters that JSON leaves bare.
+fn safe_for_yaml(json: String) -> String {
+    if json.bytes().all(|byte| byte < 0x7f) {
+        return json;
+    }
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        match character {
+            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
+                safe.push_str(&format!("\\u{:04x}", u32::from(character)));
+            }
+            _ => safe.push(character),
+        }
+    }
+    safe
+}

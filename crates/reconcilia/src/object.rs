@@ -1,0 +1,23 @@
+//! Kinds, addresses and objects: the vocabulary of every other layer. Nothing here does I/O.
+
+mod address;
+mod key;
+mod kind;
+mod namespaces;
+mod object;
+mod selector;
+mod text;
+
+pub(crate) use self::{
+    address::{Address, ClusterId},
+    key::check_dns_label,
+    kind::{escape, group_of, version_path},
+    namespaces::Namespaces,
+    object::{DecodeError, Meta, Object},
+    selector::Selector,
+    text::Packer,
+};
+pub use self::{
+    key::Key,
+    kind::{Kind, KubeObject},
+};

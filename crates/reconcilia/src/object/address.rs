@@ -1,0 +1,46 @@
+//! Where an object is: its cluster, its kind and its key.
+
+use std::{cmp::Ordering, fmt};
+
+use super::{key::Key, kind::Kind};
+
+/// One of the clusters that this process is connected to. It means nothing to another process, so it is never stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ClusterId(pub usize);
+
+impl ClusterId {
+    /// The cluster that holds the primaries.
+    pub const HOME: Self = Self(0);
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub cluster: ClusterId,
+    pub kind: Kind,
+    pub key: Key,
+}
+
+impl Address {
+    pub fn new(cluster: ClusterId, kind: &Kind, key: &Key) -> Self {
+        Self { cluster, kind: kind.clone(), key: key.clone() }
+    }
+}
+
+impl Ord for Address {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.cluster, self.kind.names(), &self.key).cmp(&(other.cluster, other.kind.names(), &other.key))
+    }
+}
+
+impl PartialOrd for Address {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// It reads as `ConfigMap team-a/settings`.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.key)
+    }
+}
