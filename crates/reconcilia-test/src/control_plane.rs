@@ -59,6 +59,8 @@ impl ControlPlane {
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
+            // The server then reaches a Service through its endpoints, and never dials the Service's own address.
+            "--enable-aggregator-routing=true",
             "--tls-cert-file=server.crt",
             "--tls-private-key-file=server.key",
             "--token-auth-file=tokens.csv",
