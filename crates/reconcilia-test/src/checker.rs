@@ -1,5 +1,6 @@
 //! Replays a scenario under faults, and checks that the operator comes through each time.
 
+mod judge;
 mod plan;
 mod replay;
 mod scenario;
@@ -11,7 +12,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use self::{plan::Plan, replay::Replay, snapshot::Snapshot};
+use self::{
+    plan::Plan,
+    replay::{Baseline, Replay},
+};
 pub use self::{
     scenario::{Scenario, Stage},
     subject::Subject,
@@ -25,6 +29,9 @@ const SEED: &str = "RECONCILIA_TEST_SEED";
 /// It first runs the scenario twice without faults, to count the writes and to learn what each step leads to. Each
 /// replay, in namespaces of its own, must then reach the same objects after each step, send no write after a restart,
 /// leave the strangers as they were, and leave nothing once the primaries are deleted.
+///
+/// Each write is also judged as it goes to the server: no dependent may come before the finalizer, the finalizer may
+/// not go before the last dependent, and nothing may be changed or deleted that is not the operator's.
 ///
 /// A failure names the fault and a seed. With `RECONCILIA_TEST_SEED` set to that, only this replay runs.
 pub struct Checker<'a> {
@@ -96,8 +103,7 @@ impl<'a> Checker<'a> {
     async fn check<I: Iterator<Item = Plan>>(&self, plans: impl FnOnce(usize) -> I) -> anyhow::Result<Summary> {
         let calm = || async { Replay::run(self, None, None).await.context("without any fault") };
         let (first, second) = futures::try_join!(calm(), calm())?;
-        let expected: Vec<_> =
-            first.states.iter().zip(&second.states).map(|(a, b)| Snapshot::common(a, b)).collect::<Result<_, _>>()?;
+        let baseline = Baseline::of(&first, &second)?;
         let writes = first.writes.max(second.writes);
         ensure!(writes > 0, "the operator sent no write, so there is nothing to check");
 
@@ -107,7 +113,7 @@ impl<'a> Checker<'a> {
         let only = only.transpose()?;
         let plans = only.into_iter().chain(plans(writes).take(if only.is_some() { 0 } else { usize::MAX }));
         let replay = async |plan: Plan| {
-            let outcome = Replay::run(self, Some(plan), Some(&expected)).await;
+            let outcome = Replay::run(self, Some(plan), Some(&baseline)).await;
             outcome.with_context(|| format!("with {plan} (replay it with {SEED}={})", plan.0))
         };
         let outcomes: Vec<_> = stream::iter(plans).map(&replay).buffer_unordered(self.parallel).try_collect().await?;

@@ -9,9 +9,11 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use bytes::Bytes;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::{net::TcpListener, sync::broadcast};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -72,8 +74,18 @@ impl Drop for Injection {
     }
 }
 
+/// Sends a request to the real server once it is awaited, and gives the whole answer.
+pub(crate) type Exchange<'a> = BoxFuture<'a, anyhow::Result<http::Response<Bytes>>>;
+
+/// Is present when a request other than a watch goes to the real server, whatever then becomes of the answer.
+pub(crate) trait Witness: Send + Sync {
+    /// `connected` is when the client opened the connection, which tells one run of an operator from the next.
+    fn attend<'a>(&'a self, request: &'a Request, connected: Instant, exchange: Exchange<'a>) -> Exchange<'a>;
+}
+
 struct State {
     upstream: kube::Client,
+    witness: Option<Arc<dyn Witness>>,
     token: String,
     rules: Mutex<Vec<Arc<Rule>>>,
     log: Mutex<Vec<Request>>,
@@ -107,10 +119,15 @@ pub struct Proxy {
 impl Proxy {
     /// Starts a proxy on the current runtime.
     pub async fn start(upstream: kube::Client) -> anyhow::Result<Self> {
+        Self::start_with(upstream, None).await
+    }
+
+    pub(crate) async fn start_with(upstream: kube::Client, witness: Option<Arc<dyn Witness>>) -> anyhow::Result<Self> {
         let (listener, closed) = (TcpListener::bind("127.0.0.1:0").await?, CancellationToken::new());
         let (rules, log, writes, ends) =
             (Mutex::default(), Mutex::default(), AtomicUsize::new(0), broadcast::Sender::new(16));
-        let state = Arc::new(State { upstream, token: token()?, rules, log, writes, ends, closed: closed.clone() });
+        let state =
+            Arc::new(State { upstream, witness, token: token()?, rules, log, writes, ends, closed: closed.clone() });
         let proxy = Self { state: state.clone(), scratch: Scratch::new()?, _close: closed.drop_guard() };
         let server = serde_json::json!({"server": format!("http://{}", listener.local_addr()?)});
         std::fs::write(proxy.kubeconfig(), kubeconfig(server, &state.token))?;

@@ -11,6 +11,7 @@ mod deletion;
 mod drift;
 mod election;
 mod externals;
+mod judged_writes;
 mod kit;
 mod manifests;
 mod mirror;

@@ -1,6 +1,9 @@
 //! One run of a scenario.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use kube::{ResourceExt, api::DeleteParams};
@@ -9,6 +12,7 @@ use tokio::time::sleep;
 
 use super::{
     Checker, Stage,
+    judge::{Habits, Judge},
     plan::{Crash, Plan},
     snapshot::{Snapshot, read},
     subject::Instance,
@@ -23,7 +27,22 @@ pub(super) struct Outcome {
     pub writes: usize,
     pub crashes: usize,
     /// After each step.
-    pub states: Vec<Snapshot>,
+    states: Vec<Snapshot>,
+    habits: Habits,
+}
+
+/// What the runs without faults have shown.
+pub(super) struct Baseline {
+    /// After each step.
+    states: Vec<Snapshot>,
+    habits: Habits,
+}
+
+impl Baseline {
+    pub fn of(first: &Outcome, second: &Outcome) -> anyhow::Result<Self> {
+        let states = first.states.iter().zip(&second.states).map(|(a, b)| Snapshot::common(a, b));
+        Ok(Self { states: states.collect::<Result<_, _>>()?, habits: first.habits.union(&second.habits) })
+    }
 }
 
 pub(super) struct Replay<'a> {
@@ -31,6 +50,7 @@ pub(super) struct Replay<'a> {
     plan: Option<Plan>,
     stage: Stage,
     proxy: Proxy,
+    judge: Arc<Judge>,
     operator: Option<Instance>,
     /// The crash to come: the fault that marks its moment, and the one that keeps later writes from the server.
     crash: Option<(Crash, [Injection; 2])>,
@@ -42,7 +62,7 @@ impl<'a> Replay<'a> {
     pub async fn run(
         checker: &'a Checker<'a>,
         plan: Option<Plan>,
-        expected: Option<&[Snapshot]>,
+        baseline: Option<&Baseline>,
     ) -> anyhow::Result<Outcome> {
         let (client, (primaries, namespaced)) = (checker.cluster.client().await?, checker.scenario.primaries.clone());
         let stage = Stage {
@@ -51,7 +71,8 @@ impl<'a> Replay<'a> {
             primaries,
             namespaced,
         };
-        let proxy = Proxy::start(client).await?;
+        let judge = Arc::new(Judge::new(stage.clone(), baseline.map(|baseline| &baseline.habits)));
+        let proxy = Proxy::start_with(client, Some(judge.clone())).await?;
         let crash = plan.and_then(Plan::crash).map(|crash| {
             let fault = if crash.after { Fault::HoldAnswer } else { Fault::Silence };
             let moment = proxy.inject(fault, move |request| request.write_number == Some(crash.write));
@@ -62,12 +83,13 @@ impl<'a> Replay<'a> {
             plan,
             stage,
             proxy,
+            judge,
             operator: None,
             crash,
             log: String::new(),
             outcome: Outcome::default(),
         };
-        let result = replay.play(expected).await;
+        let result = replay.play(baseline.map(|baseline| &baseline.states[..])).await;
         replay.kill().await;
         let Err(error) = result else { return Ok(replay.outcome) };
         let writes: Vec<_> = replay.proxy.writes().iter().take(100).map(ToString::to_string).collect();
@@ -82,11 +104,14 @@ impl<'a> Replay<'a> {
         let mut strangers = Vec::new();
         for plant in &scenario.strangers {
             let path = plant(self.stage.clone()).await?;
-            strangers.push((read(&self.stage, &path).await?, path));
+            let object = read(&self.stage, &path).await?.with_context(|| format!("the stranger {path} is gone"))?;
+            self.judge.note_stranger(&object)?;
+            strangers.push((object, path));
         }
         self.start().await?;
         let _faults = self.plan.map(|plan| plan.inject(&self.proxy, &self.stage.primaries.plural));
 
+        let judge = self.judge.clone();
         let (last, nothing) = (scenario.steps.len(), Snapshot::default());
         for step in 0..=last {
             let name = scenario.steps.get(step).map_or("delete the primaries", |(name, _)| name);
@@ -98,10 +123,11 @@ impl<'a> Replay<'a> {
                 }
                 anyhow::Ok(())
             };
-            take.await.with_context(|| format!("after step {} ({name})", step + 1))?;
+            judge.oversee(take).await.with_context(|| format!("after step {} ({name})", step + 1))?;
         }
+        self.outcome.habits = judge.finish().await?;
         for (before, path) in strangers {
-            ensure!(read(&self.stage, &path).await? == before, "a stranger was touched: {path}");
+            ensure!(read(&self.stage, &path).await? == Some(before), "a stranger was touched: {path}");
         }
         let is_stray = |write: &Request| {
             let place = if write.namespace.is_empty() { &write.name } else { &write.namespace };
@@ -127,6 +153,7 @@ impl<'a> Replay<'a> {
     async fn kill(&mut self) {
         if let Some(operator) = self.operator.take() {
             self.log += &operator.kill().await;
+            self.judge.note_kill();
         }
     }
 
@@ -136,11 +163,13 @@ impl<'a> Replay<'a> {
         match self.checker.scenario.steps.get(step) {
             Some((_, action)) => action(self.stage.clone()).await?,
             None => {
+                self.judge.note_last_step();
                 for primary in self.stage.primaries().await? {
                     self.stage.primary_api().delete(&primary.name_any(), &DeleteParams::background()).await?;
                 }
             }
         }
+        self.judge.read_primaries().await?;
         if withheld.is_some() {
             self.proxy.expire_watches();
         } else if self.plan.is_some_and(|plan| plan.cuts(step)) {
@@ -185,6 +214,7 @@ impl<'a> Replay<'a> {
             if problem.is_none() {
                 let state = Snapshot::take(&self.stage, &writes).await?;
                 problem = expected.and_then(|expected| state.difference(expected));
+                self.judge.flush().await;
                 let now = self.work();
                 let is_cut_short = self.crash.as_ref().is_some_and(|(_, [moment, _])| moment.hits() > 0);
                 match now.get(writes.len()..).and_then(<[_]>::last) {
@@ -218,10 +248,12 @@ impl<'a> Replay<'a> {
         let mut before = usize::MAX;
         while std::mem::replace(&mut before, self.work().len()) != before {
             sleep(QUIET).await;
+            self.judge.flush().await;
         }
         self.kill().await;
         self.start().await?;
         sleep(QUIET).await;
+        self.judge.flush().await;
         self.work()
             .get(before)
             .map_or(Ok(()), |write| Err(anyhow!("a restart leads to a further write: {write}; see `allow_writes`")))

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use http::{Response, header};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{
@@ -36,11 +36,11 @@ impl State {
 pub(super) async fn serve(state: Arc<State>, listener: TcpListener) {
     while let Ok((stream, _)) = listener.accept().await {
         let _ = stream.set_nodelay(true);
-        let shared = state.clone();
+        let (shared, connected) = (state.clone(), Instant::now());
         let service = service_fn(move |request| {
             // In a task of its own, a request goes on when its client has gone, as it would on a real server.
             let (reply, answer) = oneshot::channel();
-            let work = handle(shared.clone(), request);
+            let work = handle(shared.clone(), connected, request);
             shared.spawn(async { _ = reply.send(work.await) });
             async { answer.await? }
         });
@@ -48,7 +48,7 @@ pub(super) async fn serve(state: Arc<State>, listener: TcpListener) {
     }
 }
 
-async fn handle(state: Arc<State>, incoming: http::Request<Incoming>) -> anyhow::Result<Answer> {
+async fn handle(state: Arc<State>, connected: Instant, incoming: http::Request<Incoming>) -> anyhow::Result<Answer> {
     let (mut parts, body) = incoming.into_parts();
     let mut request = Request::read(&parts, body.collect().await?.to_bytes());
     if parts.headers.remove(header::AUTHORIZATION).is_none_or(|given| given != format!("Bearer {}", state.token)) {
@@ -73,25 +73,42 @@ async fn handle(state: Arc<State>, incoming: http::Request<Incoming>) -> anyhow:
             _ => std::future::pending().await,
         }
     }
-    let (head, body) =
-        state.upstream.send(http::Request::from_parts(parts, Body::from(request.body.clone()))).await?.into_parts();
-    let body = if request.verb == "watch" && head.status.is_success() {
-        relay(&state, request, body, ends)
+    let send = state.upstream.send(http::Request::from_parts(parts, Body::from(request.body.clone())));
+    let answer = if request.verb == "watch" {
+        let answer = send.await?;
+        if answer.status().is_success() {
+            answer.map(|body| relay(&state, request, body, ends))
+        } else {
+            collect(answer).await?.map(whole)
+        }
     } else {
-        let bytes = body.collect_bytes().await?;
+        let exchange = async { collect(send.await?).await }.boxed();
+        let answer = match &state.witness {
+            Some(witness) => witness.attend(&request, connected.into_std(), exchange).await?,
+            None => exchange.await?,
+        };
         if request.verb == "create" && request.name.is_empty() {
-            let made: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+            let made: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
             state.log.lock()[position].name = made["metadata"]["name"].as_str().unwrap_or_default().into();
         }
-        Full::new(bytes).map_err(io::Error::other).boxed_unsync()
+        answer.map(whole)
     };
-    state.log.lock()[position].code = Some(head.status.as_u16());
+    state.log.lock()[position].code = Some(answer.status().as_u16());
     if let Some(rule) = rule.filter(|rule| matches!(rule.fault, Fault::LoseAnswer | Fault::HoldAnswer)) {
         rule.hits.fetch_add(1, SeqCst);
         anyhow::ensure!(rule.fault == Fault::HoldAnswer, "the answer is lost");
         rule.ended.cancelled().await;
     }
-    Ok(Response::from_parts(head, body))
+    Ok(answer)
+}
+
+async fn collect(answer: Response<Body>) -> anyhow::Result<Response<Bytes>> {
+    let (head, body) = answer.into_parts();
+    Ok(Response::from_parts(head, body.collect_bytes().await?))
+}
+
+fn whole(body: Bytes) -> UnsyncBoxBody<Bytes, io::Error> {
+    Full::new(body).map_err(io::Error::other).boxed_unsync()
 }
 
 fn status(code: u16, request: &Request) -> Value {
@@ -108,7 +125,7 @@ fn status(code: u16, request: &Request) -> Value {
 fn refusal(code: u16, request: &Request) -> anyhow::Result<Answer> {
     let response = Response::builder().status(code).header(header::CONTENT_TYPE, "application/json");
     let response = if code == 429 { response.header(header::RETRY_AFTER, 1) } else { response };
-    Ok(response.body(Full::from(status(code, request).to_string()).map_err(io::Error::other).boxed_unsync())?)
+    Ok(response.body(whole(status(code, request).to_string().into()))?)
 }
 
 /// Passes a watch's events on one by one, and then its end.
