@@ -22,12 +22,13 @@ pub(crate) async fn install(client: &Client, namespace: &str, mut manifests: Vec
     manifests.retain(|object| object["apiVersion"] == format!("{RBAC}/v1"));
     for object in &mut manifests {
         object["metadata"]["ownerReferences"] = json!([owner]);
-        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(RBAC, "v1", object["kind"].as_str().unwrap_or("")));
+        let kind = object["kind"].as_str().context("a manifest has no kind")?;
+        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(RBAC, "v1", kind));
         let api = match object["metadata"]["namespace"].as_str() {
             Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &kind),
             None => Api::all_with(client.clone(), &kind),
         };
-        let name = object["metadata"]["name"].as_str().unwrap_or("");
+        let name = object["metadata"]["name"].as_str().context("a manifest has no name")?;
         api.patch(name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(&object)).await?;
     }
     for role in manifests.iter().filter(|object| object["rules"][0]["resources"].is_array()) {

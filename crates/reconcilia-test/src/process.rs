@@ -112,8 +112,8 @@ impl Process {
 }
 
 fn read(file: &File) -> String {
-    let mut bytes = vec![0; file.metadata().map_or(0, |found| found.len() as usize)];
-    let _ = file.read_exact_at(&mut bytes, 0);
+    let mut bytes = vec![0; file.metadata().expect("cannot measure a process's output").len() as usize];
+    file.read_exact_at(&mut bytes, 0).expect("cannot read a process's output");
     String::from_utf8_lossy(&bytes).into_owned()
 }
 

@@ -40,9 +40,12 @@ async fn check<K: KubeObject>(
     assert_quiet(Some(1)).await;
     let original = object.get().await;
     for (patch, pointer) in drifts {
-        let wanted = original.pointer(pointer).cloned().unwrap_or_default();
-        assert_ne!(*object.patch(patch.clone()).await.pointer(pointer).unwrap_or(&Value::Null), wanted);
-        object.has(pointer, wanted).await;
+        let wanted = original.pointer(pointer);
+        assert_ne!(object.patch(patch.clone()).await.pointer(pointer), wanted);
+        match wanted {
+            Some(wanted) => object.has(pointer, wanted.clone()).await,
+            None => object.lacks(pointer).await,
+        };
         assert_quiet(None).await;
     }
     (operator, widget, object)

@@ -24,10 +24,10 @@ async fn a_standby_is_ready_runs_nothing_and_takes_over_on_sigterm() {
     let (mirror, copy) = t.copied(MIRROR, "m").await;
     let standby = t.spawn("mirror", &flags).await;
     assert_eq!((leads(&leader).await, leads(&standby).await), (true, false));
-    assert_eq!(
-        [standby.metric("reconcilia_cache_objects", "").await, standby.metric("workqueue_adds_total", "").await],
-        [2.0, 0.0]
-    );
+    assert_eq!(standby.metric("reconcilia_cache_objects", "").await, 2.0);
+    // A counter has no sample until it first counts. The leader's shows that this is its name.
+    assert!(leader.metric("workqueue_adds_total", "").await > 0.0);
+    assert!(matches!(standby.find_metric("workqueue_adds_total", "").await, None | Some(0.0)));
 
     let held = t.proxy.inject(Fault::Hold, |request| request.is("patch", "configmaps"));
     mirror.set_spec(json!({"data": {"k": "new"}})).await;

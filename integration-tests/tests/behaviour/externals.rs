@@ -210,7 +210,7 @@ async fn cascade_orphan_keeps_things_across_a_restart_and_in_the_sweep() {
     cloud.1.set("down", false);
     let _operator = t.run_sweeping(script()).await;
     widgets[0].gone().await;
-    t.here(CONFIG_MAP, "swept").has("/metadata/labels", Value::Null).await;
+    t.here(CONFIG_MAP, "swept").lacks("/metadata/labels").await;
     let is_retained = |thing: &Thing| thing.tag.as_ref().unwrap().contains(r#""retain":true"#);
     assert_eq!(cloud.0.lock().values().filter(|thing| is_retained(thing)).count(), 2);
 }

@@ -1,6 +1,6 @@
 //! The test kit itself.
 
-use std::process::Command;
+use std::{io::ErrorKind, process::Command};
 
 use crate::support::*;
 
@@ -16,7 +16,13 @@ fn children(parent: u32) -> Vec<(String, String)> {
 
 /// Empty once the process has ended.
 fn command_line(id: &str) -> String {
-    std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default()
+    const NO_SUCH_PROCESS: i32 = 3;
+    match std::fs::read_to_string(format!("/proc/{id}/cmdline")) {
+        Err(error) if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(NO_SUCH_PROCESS) => {
+            String::new()
+        }
+        read => read.unwrap(),
+    }
 }
 
 #[tokio::test]
@@ -39,4 +45,19 @@ async fn without_an_installer_it_says_how_to_get_one() {
     let mut command = Command::new(example("programs"));
     let message = output(command.env("PATH", empty.path()).env("XDG_CACHE_HOME", empty.path()), "").await.failure();
     assert_has(&message, &["needs micromamba, mamba, conda or pixi", "micromamba-installation"]);
+}
+
+#[tokio::test]
+#[should_panic(expected = "reconcilia_cache has no sample")]
+async fn a_metric_that_does_not_exist_is_neither_zero_nor_one_with_a_longer_name() {
+    let t = World::new().await;
+    let operator = t.spawn("mirror", &[]).await;
+    operator.metric("reconcilia_cache_objects", "").await;
+    operator.metric("reconcilia_cache", "").await;
+}
+
+#[tokio::test]
+#[should_panic(expected = "configmap is not among the TYPES")]
+async fn requests_for_a_resource_that_does_not_exist_are_not_counted_as_zero() {
+    World::new().await.count("delete", "configmap");
 }

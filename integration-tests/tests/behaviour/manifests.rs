@@ -18,14 +18,14 @@ fn rules(objects: &[Value]) -> Vec<String> {
     let words =
         |list: &Value| Vec::from_iter(list.as_array().unwrap().iter().map(|word| word.as_str().unwrap())).join(",");
     let of_role = |role: &Value| -> Vec<_> {
-        let rules = role["rules"].as_array().into_iter().flatten();
+        let rules = role["rules"].as_array().unwrap().iter();
         rules
             .map(|rule| {
                 format!("{} {} {}", role["kind"].as_str().unwrap(), words(&rule["resources"]), words(&rule["verbs"]))
             })
             .collect()
     };
-    objects.iter().flat_map(of_role).collect()
+    objects.iter().filter(|object| object["kind"].as_str().unwrap().ends_with("Role")).flat_map(of_role).collect()
 }
 
 #[tokio::test]

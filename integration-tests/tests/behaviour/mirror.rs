@@ -86,10 +86,7 @@ async fn a_mirror_with_three_targets_costs_five_requests_none_on_a_restart_and_f
 
     let lists = t.count("list", "configmaps");
     mirror.delete().await;
-    until("its end has been handled", async || {
-        operator.metric("workqueue_work_duration_seconds_count", "").await >= 3.0
-    })
-    .await;
+    operator.metric_reaches("workqueue_work_duration_seconds_count", "", 3.0).await;
     assert_eq!((calls(), t.count("list", "configmaps"), mirror.exists().await), (9, lists, false));
 }
 

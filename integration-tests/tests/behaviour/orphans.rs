@@ -178,7 +178,7 @@ async fn a_release_that_needs_no_finalizer_removes_the_dependents_and_then_relea
     first.kill().await;
     deleted.delete().await;
     let _second = t.run(t.script()).await;
-    let released = widget.has("/metadata/finalizers", Value::Null).await;
+    let released = widget.lacks("/metadata/finalizers").await;
     deleted.gone().await;
     assert!(!copy.exists().await && !other.exists().await);
     assert!(

@@ -209,10 +209,7 @@ async fn a_primary_that_vanishes_at_any_step_is_no_error() {
         held.hit().await.unwrap();
         mirror.wrench_out().await;
         drop(held);
-        until("its end has been handled", async || {
-            operator.metric("workqueue_work_duration_seconds_count", "").await >= 2.0
-        })
-        .await;
+        operator.metric_reaches("workqueue_work_duration_seconds_count", "", 2.0).await;
         t.copy("m").gone().await;
         assert!(!operator.process.stderr().contains("WARN"), "step {step}");
         assert_eq!(operator.metric("controller_runtime_reconcile_errors_total", "").await, 0.0);

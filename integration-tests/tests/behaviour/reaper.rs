@@ -10,8 +10,7 @@ fn reapable(ttl: &str) -> Value {
 }
 
 async fn skips(operator: &Binary) {
-    until("ticks have been skipped", async || operator.metric("reconcilia_timer_ticks_total", "skipped").await >= 10.0)
-        .await;
+    operator.metric_reaches("reconcilia_timer_ticks_total", "skipped", 10.0).await;
 }
 
 /// In kopf, such a Pod sticks on its finalizer in a loop of patches.

@@ -116,5 +116,5 @@ async fn a_terminating_or_shared_dependent_is_no_evidence_of_cascade_orphan() {
     slow.delete().await;
     t.copy("slow").gone().await;
     t.copy("shared").gone().await;
-    t.here(CONFIG_MAP, "shared").has("/metadata/labels", Value::Null).await;
+    t.here(CONFIG_MAP, "shared").lacks("/metadata/labels").await;
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::ErrorKind,
     os::unix::fs::{MetadataExt, symlink},
     path::Path,
 };
@@ -9,7 +10,12 @@ use std::{
 use crate::support::*;
 
 async fn holds(path: &Path, content: Option<&[u8]>) {
-    until(&format!("{} holds {content:?}", path.display()), async || fs::read(path).ok().as_deref() == content).await;
+    let is_so = async || match fs::read(path) {
+        Ok(found) => Ok(Some(&*found) == content),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(content.is_none()),
+        Err(error) => Err(error.into()),
+    };
+    reconcilia_test::eventually(&format!("{} holds {content:?}", path.display()), is_so).await.unwrap();
 }
 
 #[tokio::test]

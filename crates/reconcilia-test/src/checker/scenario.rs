@@ -1,5 +1,6 @@
 //! What a user does to the cluster, step by step.
 
+use anyhow::anyhow;
 use futures::{FutureExt, future::BoxFuture};
 use kube::{
     Api, Client,
@@ -65,7 +66,9 @@ impl Stage {
         let namespace = Kind::of::<K>()
             .is_namespaced()
             .then(|| object.meta().namespace.clone().unwrap_or_else(|| self.namespace(0)));
-        let name = object.meta().name.clone().unwrap_or_default();
+        let Some(name) = object.meta().name.clone() else {
+            return std::future::ready(Err(anyhow!("the scenario's {} has no name", K::kind(&())))).boxed();
+        };
         let (path, mut body) = (format!("{}/{name}", K::url_path(&(), namespace.as_deref())), json!(object));
         body["metadata"]["labels"][LABEL] = json!(self.prefix);
         let api = self.api(&ApiResource::erase::<K>(&()), namespace);

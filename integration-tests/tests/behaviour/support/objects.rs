@@ -24,6 +24,23 @@ pub const STATEFUL_SET: Type = ("apps/v1", "StatefulSet", "statefulsets");
 pub const WEB_PAGE: Type = ("examples.reconcilia.dev/v1", "WebPage", "webpages");
 pub const WIDGET: Type = ("tests.reconcilia.dev/v1", "Widget", "widgets");
 
+pub const TYPES: &[Type] = &[
+    CONFIG_MAP,
+    CRD,
+    DEPLOYMENT,
+    EVENT,
+    GIZMO,
+    LEASE,
+    MIRROR,
+    NAMESPACE,
+    POD,
+    SECRET,
+    SERVICE,
+    STATEFUL_SET,
+    WEB_PAGE,
+    WIDGET,
+];
+
 pub const MARKER: &str = "reconcilia.dev/marker";
 
 /// One name of one kind, whether or not such an object exists.
@@ -162,8 +179,14 @@ impl Obj {
     }
 
     pub async fn has(&self, pointer: &str, value: Value) -> Value {
-        self.until(&format!("{value} at {pointer}"), |object| {
-            !object.is_null() && *object.pointer(pointer).unwrap_or(&Value::Null) == value
+        self.until(&format!("{value} at {pointer}"), |object| object.pointer(pointer) == Some(&value)).await
+    }
+
+    /// Waits until it lacks the last field of `pointer`. The rest of the path must exist.
+    pub async fn lacks(&self, pointer: &str) -> Value {
+        let (parent, _) = pointer.rsplit_once('/').unwrap();
+        self.until(&format!("without {pointer}"), |object| {
+            object.pointer(parent).is_some() && object.pointer(pointer).is_none()
         })
         .await
     }

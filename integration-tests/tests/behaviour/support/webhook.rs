@@ -64,7 +64,7 @@ async fn review(
     patch: Option<Value>,
 ) -> anyhow::Result<http::Response<String>> {
     let mut review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
-    journal.note(format!("admit {}", review["request"]["name"].as_str().unwrap_or_default()));
+    journal.note(format!("admit {}", review["request"]["name"].as_str().expect("the review names no object")));
     journal.pause_while("admission").await;
     let (kind, patch) = (patch.as_ref().map(|_| "JSONPatch"), patch.map(|patch| STANDARD.encode(patch.to_string())));
     review["response"] =

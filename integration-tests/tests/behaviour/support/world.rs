@@ -155,7 +155,10 @@ impl<'a> World<'a> {
         self.proxy.writes().into_iter().filter(|write| write.succeeded() && write.write_number.is_some()).collect()
     }
 
+    /// A verb or a resource that does not exist is refused, since its count would always be zero.
     pub fn count(&self, verb: &str, resource: &str) -> usize {
+        assert!(["get", "list", "watch", "create", "update", "patch", "delete"].contains(&verb), "{verb} is no verb");
+        assert!(TYPES.iter().any(|(_, _, plural)| *plural == resource), "{resource} is not among the TYPES");
         self.proxy.requests().iter().filter(|request| request.is(verb, resource)).count()
     }
 
@@ -276,18 +279,33 @@ impl Binary {
         until(&format!("the log says {text:?}"), async || self.process.stderr().contains(text)).await;
     }
 
-    /// The sum of the samples whose line starts with `name` and contains `label`.
-    pub async fn metric(&self, name: &str, label: &str) -> f64 {
+    /// The sum of the samples of the metric `name` whose labels contain `label`, or `None` if there is no such sample.
+    pub async fn find_metric(&self, name: &str, label: &str) -> Option<f64> {
         let metrics = self.fetch("/metrics").await;
-        let samples = metrics.lines().filter(|line| line.starts_with(name) && line.contains(label));
-        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        assert_has(&metrics, &["200 OK"]);
+        let value = |line: &str| {
+            let (labels, value) = line.strip_prefix(name)?.rsplit_once(' ')?;
+            let is_wanted = (labels.is_empty() || labels.starts_with('{')) && labels.contains(label);
+            is_wanted.then(|| value.parse::<f64>().unwrap())
+        };
+        metrics.lines().filter_map(value).reduce(|sum, value| sum + value)
+    }
+
+    /// The same for a metric that must have such a sample.
+    pub async fn metric(&self, name: &str, label: &str) -> f64 {
+        self.find_metric(name, label).await.unwrap_or_else(|| panic!("{name} has no sample with labels {label:?}"))
+    }
+
+    /// Waits until the metric has such samples, and their sum is at least `least`.
+    pub async fn metric_reaches(&self, name: &str, label: &str, least: f64) {
+        until(&format!("{name} with labels {label:?} reaches {least}"), async || {
+            self.find_metric(name, label).await.is_some_and(|sum| sum >= least)
+        })
+        .await;
     }
 
     pub async fn passes(&self, count: u32) {
-        until("the passes have run", async || {
-            self.metric("controller_runtime_reconcile_total", "").await >= count.into()
-        })
-        .await;
+        self.metric_reaches("controller_runtime_reconcile_total", "", count.into()).await;
     }
 }
 

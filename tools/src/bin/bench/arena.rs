@@ -92,8 +92,10 @@ impl Arena {
                     bail!("only {} of {count} objects got there", passed.len());
                 };
                 let event: Value = serde_json::from_str(&line?)?;
-                if test(event["type"].as_str().unwrap_or_default(), &event["object"]) {
-                    passed.insert(event["object"]["metadata"]["name"].to_string());
+                let (change, object) = (event["type"].as_str().context("an event has no type")?, &event["object"]);
+                let name = object["metadata"]["name"].as_str().with_context(|| format!("the watch failed: {event}"))?;
+                if test(change, object) {
+                    passed.insert(name.to_owned());
                 }
             }
             Ok(Instant::now())
@@ -145,20 +147,15 @@ impl Arena {
     /// User and system time, in seconds. The kernel counts them in hundredths.
     pub fn cpu(&self) -> anyhow::Result<f64> {
         let stat = self.proc("stat")?;
-        stat.rsplit(')')
-            .next()
-            .unwrap_or_default()
-            .split_whitespace()
-            .skip(11)
-            .take(2)
-            .map(|ticks| Ok(ticks.parse::<f64>()? / 100.0))
-            .sum()
+        let fields = Vec::from_iter(stat.rsplit_once(')').context("stat names no program")?.1.split_whitespace());
+        let times = fields.get(11..13).context("stat has no CPU times")?;
+        times.iter().map(|ticks| Ok(ticks.parse::<f64>()? / 100.0)).sum()
     }
 
     /// `VmRSS` or its peak `VmHWM`, in MiB.
     pub fn memory(&self, field: &str) -> anyhow::Result<f64> {
         let status = self.proc("status")?;
         let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
-        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse::<f64>()? / 1024.0)
+        Ok(line.split_whitespace().nth(1).context("the field has no value")?.parse::<f64>()? / 1024.0)
     }
 }

@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
 
 use self::arena::Arena;
@@ -126,8 +126,8 @@ async fn main() -> anyhow::Result<()> {
     println!("| median (range) of {runs}, N = {n} | {} |", Vec::from_iter(columns.iter().map(title)).join(" | "));
     println!("|{}", "---|".repeat(columns.len() + 1));
     for name in names {
-        let cells = (0..columns.len()).map(|column| summary(figures.remove(&(name, column)).unwrap_or_default()));
-        println!("| {name} | {} |", cells.collect::<Vec<_>>().join(" | "));
+        let cell = |column| figures.remove(&(name, column)).map(summary).with_context(|| format!("{name} is missing"));
+        println!("| {name} | {} |", (0..columns.len()).map(cell).collect::<Result<Vec<_>, _>>()?.join(" | "));
     }
     Ok(())
 }

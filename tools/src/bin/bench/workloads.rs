@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::Context;
 use futures::try_join;
 use reconcilia_test::is_ready;
 use serde_json::{Value, json};
@@ -112,7 +113,8 @@ impl Arena {
         self.settle().await?;
         let left = self.call("GET", "/api/v1/configmaps", Value::Null).await?;
         let is_copy = |map: &&Value| TARGETS.iter().any(|target| map["metadata"]["namespace"] == *target);
-        Ok(vec![("orphans", left["items"].as_array().into_iter().flatten().filter(is_copy).count() as f64)])
+        let left = left["items"].as_array().context("the list has no items")?;
+        Ok(vec![("orphans", left.iter().filter(is_copy).count() as f64)])
     }
 
     pub async fn backlog(&mut self, n: usize) -> Figures {
