@@ -195,7 +195,7 @@ async fn a_handler_that_is_overtaken_never_touches_the_namesake() {
     t.widget("w", json!({})).await;
     t.journal.set("slow", false);
     let namesake = widget.ready().await;
-    assert_eq!([condition(&namesake, "Old"), &namesake["metadata"]["labels"]], [&Value::Null; 2]);
+    assert_eq!((find_condition(&namesake, "Old"), &namesake["metadata"]["labels"]), (None, &Value::Null));
     assert!(t.events("w").await.is_empty());
 }
 

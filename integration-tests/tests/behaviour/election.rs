@@ -100,7 +100,7 @@ async fn a_new_leader_releases_no_finalizer_on_caches_older_than_its_election() 
     widget
         .patch(json!({"spec": {"targets": []}, "metadata": {"annotations": {"reconcilia.dev/paused": "true"}}}))
         .await;
-    widget.until("paused by the new leader", |widget| !condition(widget, "Paused").is_null()).await;
+    widget.until("paused by the new leader", |widget| find_condition(widget, "Paused").is_some()).await;
     widget.delete().await;
     t.widget("later", json!({})).await.ready().await;
     assert!(widget.exists().await && t.count("delete", "configmaps") == 0);

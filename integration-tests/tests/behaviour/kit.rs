@@ -61,3 +61,9 @@ async fn a_metric_that_does_not_exist_is_neither_zero_nor_one_with_a_longer_name
 async fn requests_for_a_resource_that_does_not_exist_are_not_counted_as_zero() {
     World::new().await.count("delete", "configmap");
 }
+
+#[tokio::test]
+#[should_panic(expected = "ConfigMap absent does not exist")]
+async fn an_object_that_does_not_exist_has_no_fields_to_read() {
+    World::new().await.copy("absent").get().await;
+}

@@ -101,12 +101,12 @@ async fn a_bad_target_fails_alone_and_a_missing_one_recovers() {
         condition(&failed, "Ready")["message"].as_str().unwrap(),
         &["\"../../x?y\" is not a valid namespace", "\"\" is not"],
     );
-    assert!(t.copy("m").exists().await && condition(&failed, "Stalled").is_null());
+    assert!(t.copy("m").exists().await && find_condition(&failed, "Stalled").is_none());
     t.warned("m", &late).await;
 
     t.at(NAMESPACE, "", &late).create(json!({})).await;
     t.at(CONFIG_MAP, &late, "m").present().await;
-    mirror.until("stalled", |mirror| condition(mirror, "Stalled")["status"] == "True").await;
+    mirror.until("stalled", |mirror| find_condition(mirror, "Stalled").is_some_and(|it| it["status"] == "True")).await;
     mirror.set_spec(json!({"targets": [late]})).await;
     assert_eq!(mirror.ready().await["status"]["conditions"].as_array().unwrap().len(), 1);
 }

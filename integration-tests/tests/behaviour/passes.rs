@@ -168,12 +168,12 @@ async fn a_permanent_error_stalls_and_an_own_delay_replaces_the_backoff() {
     let _operator = t.run(script).await;
     let (never, later) = (t.widget("never", json!({"count": 1})).await, t.widget("later", json!({"count": 2})).await);
     assert_eq!(condition(&never.unready("for good").await, "Stalled")["status"], "True");
-    assert!(condition(&later.unready("much later").await, "Stalled").is_null());
+    assert!(find_condition(&later.unready("much later").await, "Stalled").is_none());
     t.widget("usual", json!({"count": 3})).await;
     t.journal.reaches("pass usual", 4).await;
     assert_eq!((t.journal.count("pass never"), t.journal.count("pass later")), (1, 1));
     never.set_spec(json!({"count": 0})).await;
-    assert!(condition(&never.ready().await, "Stalled").is_null());
+    assert!(find_condition(&never.ready().await, "Stalled").is_none());
 }
 
 #[tokio::test]
@@ -181,7 +181,7 @@ async fn a_paused_primary_is_left_alone_and_can_still_be_deleted() {
     let t = World::new().await;
     let _operator = t.run(t.copier()).await;
     let (widget, copy) = t.copied(WIDGET, "w").await;
-    let is_paused = |widget: &Value| condition(widget, "Paused")["status"] == "True";
+    let is_paused = |widget: &Value| find_condition(widget, "Paused").is_some_and(|it| it["status"] == "True");
     widget.annotate("reconcilia.dev/paused", "true").await;
     widget.until("paused", is_paused).await;
     widget.set_spec(json!({"data": {"k": "new"}})).await;

@@ -6,7 +6,7 @@ use crate::support::*;
 
 /// It is there, with nothing of ours left on it but the hash.
 async fn assert_released(object: &Obj) {
-    let object = object.until("unmarked", |object| marker(object).is_null()).await;
+    let object = object.until("unmarked", |object| find_marker(object).is_none()).await;
     assert!(
         object["metadata"]["uid"].is_string() && object["metadata"]["deletionTimestamp"].is_null(),
         "it was deleted"

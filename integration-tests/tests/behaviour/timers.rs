@@ -75,7 +75,7 @@ async fn no_tick_comes_before_a_successful_pass_or_during_a_pause() {
     widget.set_spec(json!({"flag": false})).await;
     t.journal.reaches("tick w", 1).await;
     widget.annotate("reconcilia.dev/paused", "true").await;
-    widget.until("paused", |widget| !condition(widget, "Paused").is_null()).await;
+    widget.until("paused", |widget| find_condition(widget, "Paused").is_some()).await;
     let ticks = t.journal.count("tick w");
     t.journal.gains("tick control", 5).await;
     assert_eq!(t.journal.count("tick w"), ticks);

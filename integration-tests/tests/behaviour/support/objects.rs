@@ -68,13 +68,17 @@ impl Obj {
         Self { api, types: (api_version.into(), kind.into()), name: name.into() }
     }
 
-    /// `null` if it does not exist.
+    pub async fn find(&self) -> Option<Value> {
+        self.api.get_opt(&self.name).await.unwrap().map(|object| json!(object))
+    }
+
+    /// It must exist. Otherwise each of its fields would read as `null`.
     pub async fn get(&self) -> Value {
-        json!(self.api.get_opt(&self.name).await.unwrap())
+        self.find().await.unwrap_or_else(|| panic!("{} {} does not exist", self.types.1, self.name))
     }
 
     pub async fn exists(&self) -> bool {
-        !self.get().await.is_null()
+        self.find().await.is_some()
     }
 
     /// All objects of its kind and namespace that match `labels`.
@@ -140,25 +144,30 @@ impl Obj {
         assert!(!self.exists().await);
     }
 
-    /// Waits for a state, and returns it.
+    /// Waits until it exists and passes `test`, and returns it.
     pub async fn until(&self, what: &str, test: impl Fn(&Value) -> bool) -> Value {
-        let last = parking_lot::Mutex::new(Value::Null);
+        self.until_found(what, |found| found.is_some_and(&test)).await.unwrap()
+    }
+
+    /// The same for a `test` that may accept its absence.
+    pub async fn until_found(&self, what: &str, test: impl Fn(Option<&Value>) -> bool) -> Option<Value> {
+        let last = parking_lot::Mutex::new(None);
         let holds = async || {
-            let now = self.get().await;
+            let now = self.find().await;
             *last.lock() = now.clone();
-            Ok(test(&now))
+            Ok(test(now.as_ref()))
         };
         let reached = reconcilia_test::eventually(what, holds).await;
-        assert!(reached.is_ok(), "{} {} never came to be {what}: {:#}", self.types.1, self.name, last.lock());
+        assert!(reached.is_ok(), "{} {} never came to be {what}: {:#}", self.types.1, self.name, json!(*last.lock()));
         last.into_inner()
     }
 
     pub async fn present(&self) -> Value {
-        self.until("present", |object| !object.is_null()).await
+        self.until("present", |_| true).await
     }
 
     pub async fn gone(&self) {
-        self.until("gone", Value::is_null).await;
+        self.until_found("gone", |found| found.is_none()).await;
     }
 
     pub async fn terminating(&self) {
@@ -172,8 +181,8 @@ impl Obj {
     /// Waits until it is not ready, for a reason that mentions `text`.
     pub async fn unready(&self, text: &str) -> Value {
         self.until(&format!("unready for {text:?}"), |object| {
-            let ready = condition(object, "Ready");
-            ready["status"] == "False" && ready["message"].as_str().unwrap().contains(text)
+            find_condition(object, "Ready")
+                .is_some_and(|ready| ready["status"] == "False" && ready["message"].as_str().unwrap().contains(text))
         })
         .await
     }
@@ -192,13 +201,24 @@ impl Obj {
     }
 }
 
-pub fn condition<'a>(object: &'a Value, name: &str) -> &'a Value {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+pub fn find_condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    object["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == name)
 }
 
+#[track_caller]
+pub fn condition<'a>(object: &'a Value, name: &str) -> &'a Value {
+    let Some(condition) = find_condition(object, name) else { panic!("there is no condition {name} in {object:#}") };
+    condition
+}
+
+pub fn find_marker(object: &Value) -> Option<Value> {
+    object["metadata"]["annotations"][MARKER].as_str().map(|text| serde_json::from_str(text).unwrap())
+}
+
+#[track_caller]
 pub fn marker(object: &Value) -> Value {
-    object["metadata"]["annotations"][MARKER].as_str().map_or(Value::Null, |text| serde_json::from_str(text).unwrap())
+    let Some(marker) = find_marker(object) else { panic!("there is no marker on {object:#}") };
+    marker
 }
 
 pub fn uid(object: &Value) -> &str {
