@@ -1,0 +1,193 @@
+//! The work of each example and of the template, from a primary's creation to its deletion.
+
+use std::fs;
+
+use anyhow::{Context, ensure};
+use k8s_openapi::api::core::v1::Secret;
+use reconcilia_test::eventually;
+use serde_json::json;
+
+use super::Stage;
+use crate::{
+    object::{CONFIG_MAP, Kind, MIRROR, Object},
+    operator::Operator,
+    postgres::Postgres,
+};
+
+const DEPLOYMENT: Kind = Kind { api_version: "apps/v1", name: "Deployment" };
+const EVENT: Kind = Kind { api_version: "v1", name: "Event" };
+const GREETING: Kind = Kind { api_version: "example.com/v1", name: "Greeting" };
+const INGRESS: Kind = Kind { api_version: "networking.k8s.io/v1", name: "Ingress" };
+const POD: Kind = Kind { api_version: "v1", name: "Pod" };
+const SCHEMA: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "Schema" };
+const SECRET: Kind = Kind { api_version: "v1", name: "Secret" };
+const SERVICE: Kind = Kind { api_version: "v1", name: "Service" };
+const WEB_PAGE: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "WebPage" };
+
+/// Deletes a primary, whose dependents must be gone by the time that it is.
+async fn delete(primary: &Object, dependents: &[&Object]) -> anyhow::Result<()> {
+    primary.delete().await?;
+    primary.gone().await?;
+    for dependent in dependents {
+        dependent.check_absent().await?;
+    }
+    Ok(())
+}
+
+pub async fn greeter(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let text = stage.away(CONFIG_MAP, "g");
+    let set_up = async || {
+        let spec = json!({"text": "Hello", "namespace": stage.away});
+        let greeting = stage.at_home(GREETING, "g").create(json!({"spec": spec})).await?;
+        greeting.ready().await?;
+        text.has("/data/text", json!("Hello")).await?;
+        Ok(greeting)
+    };
+    let carry_on = async |greeting: Object, _: &Operator| {
+        greeting.patch(json!({"spec": {"text": "Goodbye"}})).await?;
+        text.has("/data/text", json!("Goodbye")).await?;
+        delete(&greeting, &[&text]).await
+    };
+    stage.play(&[], 1, set_up, carry_on).await
+}
+
+pub async fn mirror(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let (near, far) = (stage.at_home(CONFIG_MAP, "m"), stage.away(CONFIG_MAP, "m"));
+    let set_up = async || {
+        let spec = json!({"targets": [stage.home, stage.away], "data": {"a": "1", "b": "2"}});
+        let mirror = stage.at_home(MIRROR, "m").create(json!({"spec": spec})).await?;
+        mirror.ready().await?;
+        near.has("/data", spec["data"].clone()).await?;
+        far.has("/data", spec["data"].clone()).await?;
+        Ok(mirror)
+    };
+    let carry_on = async |mirror: Object, _: &Operator| {
+        // The field goes only if the field manager that wrote it is still ours.
+        mirror.patch(json!({"spec": {"data": {"b": null}}})).await?;
+        far.has("/data", json!({"a": "1"})).await?;
+        far.patch(json!({"data": {"a": "drifted"}})).await?;
+        far.has("/data", json!({"a": "1"})).await?;
+        far.delete().await?;
+        far.has("/data", json!({"a": "1"})).await?;
+        mirror.patch(json!({"spec": {"targets": [stage.away]}})).await?;
+        near.gone().await?;
+
+        // A name that is taken makes the operator read the stranger's object and publish an Event.
+        let theirs = stage.away(CONFIG_MAP, "theirs").create(json!({"data": {"a": "theirs"}})).await?;
+        let before = theirs.get().await?;
+        let blocked = stage.at_home(MIRROR, "theirs").create(json!({"spec": {"targets": [stage.away]}})).await?;
+        let is_reported = async || {
+            let events = stage.at_home(EVENT, "").siblings().await?;
+            Ok(events.iter().any(|event| event["type"] == "Warning" && event["involvedObject"]["name"] == "theirs"))
+        };
+        eventually("an Event says that the name is taken", is_reported).await?;
+        delete(&blocked, &[]).await?;
+        ensure!(theirs.get().await? == before, "{theirs} was changed");
+        delete(&mirror, &[&far]).await
+    };
+    stage.play(&[], 1, set_up, carry_on).await
+}
+
+pub async fn postgres_schema(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let (postgres, secret) = (Postgres::start().await?, stage.at_home(SECRET, "s"));
+    let password_works = async || {
+        let data = serde_json::from_value::<Secret>(secret.get().await?)?.data.unwrap_or_default();
+        let client = postgres.login("shop", &data.get("password").context("the Secret has no password")?.0).await?;
+        client.batch_execute("CREATE TABLE IF NOT EXISTS shop.orders (id int)").await?;
+        Ok(true)
+    };
+    let set_up = async || {
+        let schema = stage.at_home(SCHEMA, "s").create(json!({"spec": {"name": "shop"}})).await?;
+        schema.ready().await?;
+        eventually("the password works", password_works).await?;
+        Ok(schema)
+    };
+    let carry_on = async |schema: Object, _: &Operator| {
+        secret.delete().await?;
+        eventually("a new password works", password_works).await?;
+        delete(&schema, &[&secret]).await?;
+        let left = postgres.made().await?;
+        ensure!(left.is_empty(), "the database still has {left:?}");
+        Ok(())
+    };
+    stage.play(&[&format!("--database-url={}", postgres.url())], 1, set_up, carry_on).await
+}
+
+pub async fn reaper(stage: &Stage<'_>) -> anyhow::Result<()> {
+    const TTL: &str = "examples.reconcilia.dev/ttl";
+    let set_up = async || {
+        let metadata = json!({"labels": {"examples.reconcilia.dev/reap": "true"}, "annotations": {TTL: "1h"}});
+        let spec = json!({"containers": [{"name": "main", "image": "localhost/none"}]});
+        let pod = stage.at_home(POD, "p").create(json!({"metadata": metadata, "spec": spec})).await?;
+        pod.has("/metadata/finalizers", json!(["reconcilia.dev/reaper"])).await?;
+        Ok(pod)
+    };
+    let carry_on = async |pod: Object, operator: &Operator| {
+        let cleaned = format!("cleaned {}\n", pod.get().await?["metadata"]["uid"].as_str().context("no uid")?);
+        pod.patch(json!({"metadata": {"annotations": {TTL: "0s"}}})).await?;
+        pod.gone().await?;
+        let printed = operator.process.stdout();
+        ensure!(printed == cleaned, "it should have printed {cleaned:?}, but printed {printed:?}");
+        Ok(())
+    };
+    stage.play(&["--every=50ms"], 1, set_up, carry_on).await
+}
+
+pub async fn sidecar(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let holds = async |file: &str, text: Option<&str>| {
+        let path = folder.path().join(&stage.home).join(file);
+        eventually(&format!("{file} holds {text:?}"), async || Ok(fs::read_to_string(&path).ok().as_deref() == text))
+            .await
+    };
+    let set_up = async || {
+        let metadata = json!({"labels": {"files": ""}});
+        let map = stage.at_home(CONFIG_MAP, "m").create(json!({"metadata": metadata, "data": {"a": "1"}})).await?;
+        let secret = stage.at_home(SECRET, "s").create(json!({"metadata": metadata, "stringData": {"b": "2"}})).await?;
+        holds("configmap/m/a", Some("1")).await?;
+        holds("secret/s/b", Some("2")).await?;
+        Ok([map, secret])
+    };
+    let carry_on = async |[map, secret]: [Object; 2], operator: &Operator| {
+        map.patch(json!({"data": {"a": "changed"}})).await?;
+        holds("configmap/m/a", Some("changed")).await?;
+        map.delete().await?;
+        secret.delete().await?;
+        holds("configmap/m/a", None).await?;
+        holds("secret/s/b", None).await?;
+        operator.check_no_writes()
+    };
+    stage.play(&["--selector=files", &format!("--folder={}", folder.path().display())], 2, set_up, carry_on).await
+}
+
+pub async fn webpage(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let [html, deployment, service, ingress] =
+        [CONFIG_MAP, DEPLOYMENT, SERVICE, INGRESS].map(|kind| stage.at_home(kind, "p"));
+    // This stands in for the Deployment controller.
+    let roll_out = async |generation: u32| {
+        deployment.has("/metadata/generation", json!(generation)).await?;
+        let status = json!({
+            "observedGeneration": generation,
+            "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1, "availableReplicas": 1,
+        });
+        deployment.set_status(status).await
+    };
+    let set_up = async || {
+        let page = stage.at_home(WEB_PAGE, "p").create(json!({"spec": {"html": "one", "exposed": true}})).await?;
+        service.has("/spec/ports/0/port", json!(80)).await?;
+        ingress.check_absent().await?;
+        roll_out(1).await?;
+        page.ready().await?;
+        ingress.has("/spec/rules/0/host", json!("p")).await?;
+        Ok(page)
+    };
+    let carry_on = async |page: Object, _: &Operator| {
+        page.patch(json!({"spec": {"html": "two", "exposed": false}})).await?;
+        html.has("/data/index.html", json!("two")).await?;
+        roll_out(2).await?;
+        page.ready().await?;
+        ingress.gone().await?;
+        delete(&page, &[&html, &deployment, &service]).await
+    };
+    stage.play(&[], 1, set_up, carry_on).await
+}
