@@ -55,7 +55,7 @@ async fn main() -> anyhow::Result<ExitCode> {
 
 /// Stops at the first failure, since what that leaves in the cluster would disturb the next mode.
 async fn check_program(cluster: &Cluster, release: &Release, scenario: &Scenario) -> bool {
-    for mode in [Mode::ClusterWide, Mode::Namespaced, Mode::Upgraded] {
+    for mode in [Mode::ClusterWide, Mode::Namespaced, Mode::Upgraded, Mode::RolledBack] {
         if !report(&format!("{} {mode}", scenario.program), scenario.run(cluster, release, mode).await) {
             return false;
         }

@@ -24,6 +24,8 @@ pub enum Mode {
     Namespaced,
     /// The released program sets things up. The rebuilt one takes over with no write, and does the rest.
     Upgraded,
+    /// The rebuilt program sets things up. The released one takes over with no write, and does the rest.
+    RolledBack,
 }
 
 impl fmt::Display for Mode {
@@ -32,6 +34,7 @@ impl fmt::Display for Mode {
             Self::ClusterWide => "works under its cluster-wide RBAC",
             Self::Namespaced => "works under its namespaced RBAC",
             Self::Upgraded => "carries on after an upgrade",
+            Self::RolledBack => "carries on after a rollback",
         })
     }
 }
@@ -100,11 +103,16 @@ impl Stage<'_> {
         }
         let installation = Installation::new(self.cluster, &released, &flags).await?;
 
-        let mut operator = installation.start(if self.mode == Mode::Upgraded { &released } else { &rebuilt }).await?;
+        let (first, successor) = match self.mode {
+            Mode::ClusterWide | Mode::Namespaced => (&rebuilt, None),
+            Mode::Upgraded => (&released, Some(&rebuilt)),
+            Mode::RolledBack => (&rebuilt, Some(&released)),
+        };
+        let mut operator = installation.start(first).await?;
         let made = operator.during(set_up()).await?;
-        if self.mode == Mode::Upgraded {
+        if let Some(successor) = successor {
             operator.stop().await?;
-            operator = installation.start(&rebuilt).await?;
+            operator = installation.start(successor).await?;
             operator.passes_without_writing(primaries).await?;
         }
         operator.during(carry_on(made, &operator)).await?;
