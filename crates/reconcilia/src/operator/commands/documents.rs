@@ -3,6 +3,7 @@
 use std::{fmt, io::Read, path::Path};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use encoding_rs::{DecoderResult, UTF_8};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
@@ -37,20 +38,20 @@ pub(in crate::operator) fn read_documents(path: &Path) -> anyhow::Result<Vec<Doc
     parse(&file, &decode(&file, &bytes)?)
 }
 
-/// PowerShell's redirection writes UTF-16.
+/// Reads UTF-8, or the UTF-16 with a byte order mark that PowerShell's redirection writes.
 fn decode(file: &str, bytes: &[u8]) -> anyhow::Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| anyhow!("{file} is not valid UTF-16"))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(str::to_owned).map_err(|error| {
-            let line = rest[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
-            anyhow!("{file}:{line}: this is not UTF-8; save the file as UTF-8")
-        }),
-    }
+    let mut decoder = UTF_8.new_decoder();
+    let capacity = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(capacity.with_context(|| format!("{file} is too large"))?);
+    // The decoder stops at the first invalid byte, so the text up to there gives the line.
+    let (result, _) = decoder.decode_to_string_without_replacement(bytes, &mut text, true);
+    ensure!(
+        result == DecoderResult::InputEmpty,
+        "{file}:{}: this is not {}; save the file as UTF-8",
+        text.matches('\n').count() + 1,
+        decoder.encoding().name()
+    );
+    Ok(text)
 }
 
 fn parse(file: &str, text: &str) -> anyhow::Result<Vec<Document>> {
@@ -211,6 +212,51 @@ mod tests {
         for (bytes, place) in cases {
             let error = read(bytes).unwrap_err().to_string();
             assert!(error.starts_with(place) && !error.contains("hunter2"), "{error}");
+        }
+    }
+
+    /// The text as UTF-8 without and with a byte order mark, and then as UTF-16LE and UTF-16BE.
+    fn encodings(text: &str) -> [Vec<u8>; 4] {
+        let marked = format!("\u{feff}{text}");
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect();
+        [text.into(), marked.as_str().into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
+    }
+
+    #[test]
+    fn every_syntax_is_read_in_every_encoding() {
+        // A replacement character that the file itself holds is valid text.
+        let name = "é日本🦀\u{fffd}";
+        let block = format!("kind: A\napiVersion: v1\nname: {name}\n---\nkind: B\napiVersion: v1\n");
+        let flow = format!("{{kind: A, apiVersion: v1, name: {name}}}\n---\n{{kind: B, apiVersion: v1}}\n");
+        let json = format!(r#"{{"kind":"A","apiVersion":"v1","name":"{name}"}}{{"kind":"B","apiVersion":"v1"}}"#);
+        for bytes in [block, flow, json].iter().flat_map(|text| encodings(text)) {
+            let documents = parse("f", &decode("f", &bytes).unwrap()).unwrap();
+            assert_eq!(documents.len(), 2);
+            assert_eq!([&documents[0].value["name"], &documents[1].value["kind"]], [name, "B"]);
+        }
+    }
+
+    #[test]
+    fn a_file_without_text_has_no_objects() {
+        for bytes in encodings("") {
+            assert_eq!(read(&bytes).unwrap(), []);
+        }
+    }
+
+    #[test]
+    fn invalid_text_is_refused_with_its_line() {
+        let [plain, marked, little, big] = encodings("kind: \u{fffd}\napiVersion: v1\nname: ");
+        let cases: [(&[u8], &[u8], &str); 6] = [
+            (&plain, b"\xe9\n\n", "UTF-8"),
+            (&plain, b"\xe6\x97", "UTF-8"),
+            (&marked, b"\xe9\n\n", "UTF-8"),
+            (&little, b"\x00\xd8\n\x00", "UTF-16LE"),
+            (&little, b"a", "UTF-16LE"),
+            (&big, b"\xdc\x00\x00\n", "UTF-16BE"),
+        ];
+        for (valid, invalid, encoding) in cases {
+            let error = read(&[valid, invalid].concat()).unwrap_err().to_string();
+            assert_eq!(error, format!("f:3: this is not {encoding}; save the file as UTF-8"));
         }
     }
 }
