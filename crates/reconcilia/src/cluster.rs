@@ -3,6 +3,7 @@
 //! Reads and writes go through a [`Cluster`], so that its caches reflect them at once. Every write needs a [`Permit`].
 
 mod cache;
+mod cache_set;
 mod client;
 mod cluster;
 mod clusters;
@@ -23,13 +24,14 @@ mod write;
 
 pub(crate) use self::{
     cache::{Cache, CacheSpec, Content, Scope},
+    cache_set::{CacheSet, IndexSpec},
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
     collection::Query,
     connect::{Protocol, connect, find_cluster},
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Term},
-    store::{Change, Indexer, Writer},
+    store::{Change, Writer},
     write::{Answer, Write},
 };
 pub use self::{reader::Reader, watch::Watch};

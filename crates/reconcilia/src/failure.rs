@@ -71,14 +71,15 @@ impl Failure {
         Self { message: describe(error), when: marked.map_or(When::Backoff, |retry| retry.when) }
     }
 
+    /// This failure and another as one.
+    pub fn and(mut self, other: Self) -> Self {
+        self.message.extend(["; ", &other.message]);
+        Self { when: self.when.min(other.when), ..self }
+    }
+
     /// All of `failures` as one, or `None` if there are none.
     pub fn join(failures: impl IntoIterator<Item = Self>) -> Option<Self> {
-        failures.into_iter().reduce(|mut all, next| {
-            all.message.push_str("; ");
-            all.message.push_str(&next.message);
-            all.when = all.when.min(next.when);
-            all
-        })
+        failures.into_iter().reduce(Self::and)
     }
 }
 

@@ -29,35 +29,44 @@
 
 // The layers, top to bottom. Imports point down.
 mod opaque;
+
 mod operator;
 
-mod controller;
+mod reconciler;
 
-mod dependent;
+mod runtime;
 
-mod ownership;
+mod apply;
 
 mod cluster;
 
+mod plan;
+
+mod ownership;
+
 mod object;
 
-mod environment;
-mod failure;
-mod json;
 mod metrics;
+
+mod failure;
+
+mod environment;
+
+mod json;
 
 pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json, tokio};
 
 pub use self::{
+    apply::{Check, Claim, External, Found, ListExternal, NodeState, Report},
     cluster::{Reader, Watch},
-    controller::{
-        Cleanup, Context, Daemon, Declared, Gone, Handler, Keys, NodeName, Outcome, Period, Reconciler, Section, Setup,
-        Timer, Trigger, Workflow, sort,
-    },
-    dependent::{Check, Claim, External, Found, ListExternal, NodeState, Report, from_yaml, meta},
     failure::Retry,
     object::{Key, Kind, KubeObject},
     operator::{Error, Operator, Options},
+    plan::{from_yaml, meta},
+    reconciler::{
+        Context, Daemon, Declared, Handler, Keys, NodeName, Outcome, Reconciler, Section, Setup, Timer, Workflow, sort,
+    },
+    runtime::{Cleanup, Gone, Period, Trigger},
 };
 
 /// What most operators need: `use reconcilia::prelude::*`.

@@ -1,22 +1,17 @@
-//! What is ours: the marker on dependents, our hold on primaries, removal by marker, and the sweep.
+//! What is ours, as a cluster stores it: the marker on dependents, and the finalizer and the inventory on primaries.
+//!
+//! Everything here reads metadata or computes a patch. Nothing here does I/O.
 
-mod estate;
-mod hold;
+mod finalizer;
 mod identity;
+mod inventory;
 mod marker;
-mod primary;
-mod removal;
-mod sweep;
+mod owned;
 
 pub(crate) use self::{
-    estate::{Estate, Owned, guard},
-    hold::Hold,
-    identity::{Identity, ON_DELETE, OWNER_UID},
-    marker::{Marker, Owner, Place, Reading},
-    primary::Primary,
-    removal::{Manner, Removed},
-    sweep::Whereabouts,
+    finalizer::Finalizer,
+    identity::{Identity, MANAGED_BY, ON_DELETE, OWNER_UID},
+    inventory::{Inventory, RecordedThing},
+    marker::{Marker, ObjectId, Owner, Reading},
+    owned::Owned,
 };
-
-/// How often a write is tried on a fresh read before the conflict counts as a failure.
-pub(crate) const CONFLICT_TRIES: usize = 6;

@@ -22,8 +22,10 @@ pub(crate) enum Term {
     Unlimited,
     /// For as long as the Lease is surely ours.
     Until(Instant),
-    /// It allows none, for this reason.
+    /// It allows none for now, for this reason.
     Refused(&'static str),
+    /// It will never allow one again, for this reason.
+    Revoked(&'static str),
 }
 
 /// All copies of a permit share its term.
@@ -39,8 +41,9 @@ impl Permit {
         Self { term: Arc::new(watch::Sender::new(term)), granted_in: Epoch::default(), caches_are_fresh: false }
     }
 
+    /// A renewal may be answered on another thread just after the permit has been revoked, and then has no effect.
     pub fn set_term(&self, term: Term) {
-        self.term.send_replace(term);
+        self.term.send_modify(|old| *old = if let Term::Revoked(_) = old { *old } else { term });
     }
 
     /// A copy that trusts only what has been listed since `epoch` began.
@@ -66,7 +69,7 @@ impl Permit {
     /// Why a write must not be sent now.
     pub fn refusal(&self) -> Option<&'static str> {
         match *self.term.borrow() {
-            Term::Refused(reason) => Some(reason),
+            Term::Refused(reason) | Term::Revoked(reason) => Some(reason),
             Term::Until(end) if end <= Instant::now() => Some(NOT_LEADER),
             _ => None,
         }

@@ -129,6 +129,13 @@ impl Object {
         }
     }
 
+    /// Makes the write of `body` depend on this very state, so that it fails on a later one and on a namesake.
+    pub fn guard(&self, body: &mut Value, meta: &Meta) {
+        let metadata = crate::json::map_at(body, "metadata");
+        metadata["uid"] = (*self.uid).into();
+        metadata["resourceVersion"] = meta.resource_version.as_str().into();
+    }
+
     /// A copy without `managedFields`, or `None` if it has none.
     pub fn without_managed_fields(&self) -> Option<Self> {
         (!self.managed_fields.is_empty()).then(|| Self {

@@ -16,23 +16,25 @@ use self::{
     logging::install_logging,
 };
 use super::{
-    Error, Operator, Options,
     commands::{self, Inspection},
+    definition::Definition,
+    error::Error,
     manifests::{Installation, yaml},
-    runtime,
+    options::Options,
+    run::{self, LeaseClient},
 };
 use crate::cluster::{Protocol, connect, find_cluster};
 
 pub(super) async fn main<A: Args + Default>(
-    operator: Operator,
-    finish: impl FnOnce(Operator, A) -> anyhow::Result<Operator>,
+    name: &str,
+    finish: impl FnOnce(A) -> anyhow::Result<Definition>,
 ) -> ExitCode {
-    let matches = grammar(&operator.name, A::augment_args).get_matches();
+    let matches = grammar(name, A::augment_args).get_matches();
     let run = async {
         let (name, own) = matches.subcommand().context("no command is given")?;
         let flags = A::from_arg_matches(own).or_else(|error| (name != "run").then(A::default).ok_or(error))?;
         let passed_on = given(&A::augment_args(clap::Command::new("")), own);
-        execute(finish(operator, flags)?, Command::from_arg_matches(&matches)?, passed_on).await
+        execute(finish(flags)?, Command::from_arg_matches(&matches)?, passed_on).await
     };
     match run.await {
         Ok(()) => ExitCode::SUCCESS,
@@ -48,17 +50,17 @@ pub(super) async fn main<A: Args + Default>(
     }
 }
 
-/// Boxed, so that it is compiled here once and not again in each operator's crate.
-fn execute(operator: Operator, command: Command, flags: Vec<String>) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+/// It is boxed so that it is compiled here once and not again in each operator's crate.
+fn execute(operator: Definition, command: Command, flags: Vec<String>) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(dispatch(operator, command, flags))
 }
 
-async fn dispatch(operator: Operator, command: Command, flags: Vec<String>) -> anyhow::Result<()> {
+async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>) -> anyhow::Result<()> {
     operator.check()?;
     let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
     match command {
         Command::Run(flags) => run(operator, flags).await,
-        Command::Crds => print(yaml(operator.crds().iter().map(|crd| serde_json::json!(crd)))?),
+        Command::Crds => print(yaml(operator.installed_crds().iter().map(|crd| serde_json::json!(crd)))?),
         Command::Manifests { image, namespace, scope } => {
             let options = scope.options();
             print(yaml(
@@ -69,22 +71,23 @@ async fn dispatch(operator: Operator, command: Command, flags: Vec<String>) -> a
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),
         Command::Plan { filename, namespace, scope } => {
             let documents = commands::read_documents(&filename)?;
-            Inspection::open(operator, scope.options(), true).await?.plan(documents, namespace).await
+            operator.blueprints.iter_mut().for_each(|blueprint| blueprint.declared.never_wait());
+            commands::plan(&Inspection::open(operator, scope.options()).await?, documents, namespace).await
         }
         Command::Tree { name, namespace, scope } => {
-            Inspection::open(operator, scope.options(), true).await?.tree(&name, namespace)
+            commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace)
         }
         Command::Orphans { delete, scope } => {
-            Inspection::open(operator, scope.options(), false).await?.orphans(delete).await
+            commands::orphans(&Inspection::open(operator, scope.options()).await?, delete).await
         }
         Command::Uninstall { dependents, yes, lease_namespace, scope } => {
             let options = Options { lease_namespace, ..scope.options() };
-            Inspection::open(operator, options, false).await?.uninstall(dependents, yes).await
+            commands::uninstall(&Inspection::open(operator, options).await?, dependents, yes).await
         }
     }
 }
 
-async fn run(operator: Operator, flags: Run) -> anyhow::Result<()> {
+async fn run(operator: Definition, flags: Run) -> anyhow::Result<()> {
     let (log_format, mut options) = (flags.log_format, flags.options());
     options.listen.get_or_insert_with(default_address);
     options.check().map_err(Error::Setup)?;
@@ -92,14 +95,14 @@ async fn run(operator: Operator, flags: Run) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let shutdown = async move {
         tokio::select! {
+            biased;
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     };
     let config = find_cluster(&operator.name).await?;
-    // A lease cannot wait for pings to find a dead connection.
-    let (client, lease_client) = (connect(&config, Protocol::Http2)?, connect(&config, Protocol::Http1)?);
-    runtime::run(operator, client, lease_client, options, Box::pin(shutdown))
+    let (client, lease_client) = (connect(&config, Protocol::Http2)?, LeaseClient::Own(Box::new(config.clone())));
+    run::run(operator, client, lease_client, options, Box::pin(shutdown))
         .await
         .map_err(|error| error.at(&config).into())
 }

@@ -14,27 +14,30 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::Options;
+use super::options::Options;
 use crate::{
-    cluster::{Answer, ApiError, ClusterSettings, Permit, Term, Write},
-    cluster::{Cache, CacheSpec, Clusters, Scope},
-    controller::Shared,
-    object::Namespaces,
-    object::Selector,
-    object::{Key, Kind, Object},
-    ownership::guard,
+    cluster::{Answer, ApiError, Cache, CacheSpec, Cluster, ClusterSettings, Clusters, Permit, Scope, Term, Write},
+    object::{Key, Kind, Namespaces, Object, Selector},
+    runtime::Shared,
 };
 
 pub(super) struct Election {
-    caches: Clusters,
+    clusters: Clusters,
     cache: Arc<Cache>,
     changed: Arc<Notify>,
     key: Key,
     identity: String,
     duration: Duration,
-    /// The Lease as our last update left it.
+    /// The Lease as our last update left it. Only the election takes this lock, and no other is taken under it.
     held: Mutex<Option<Arc<Object>>>,
     leading: Gauge,
+}
+
+/// A version of the Lease, and when we may take it if it is still at that version.
+#[derive(Clone, Copy)]
+struct Sighting {
+    version: u64,
+    expiry: Instant,
 }
 
 pub(super) fn holder(lease: &Object) -> Option<String> {
@@ -46,27 +49,28 @@ pub(super) fn duration_of(lease: &Object) -> Duration {
 }
 
 impl Election {
+    /// The watch of the Lease runs on the tokio runtime that this is called in.
     pub fn new(client: kube::Client, shared: &Shared, options: &Options) -> Self {
         let name = options.installation(&shared.identity.operator);
         let namespace = options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into());
-        let metrics = shared.caches.settings.metrics.clone();
+        let metrics = shared.clusters.settings.metrics.clone();
         let leading = metrics.leader.get_or_create_owned(&[("name", name.clone())]);
-        let caches = Clusters::new(client, ClusterSettings { workers: 1, ..shared.caches.settings.clone() });
+        let clusters = Clusters::new(client, ClusterSettings { workers: 1, ..shared.clusters.settings.clone() });
         let spec = CacheSpec::new(
             &Kind::of::<Lease>(),
             Selector::default(),
             Scope::Fixed(Namespaces::Only([namespace.clone()].into())),
         );
-        let cache = caches.home().cache(CacheSpec { fields: format!("metadata.name={name}"), ..spec });
+        let cache = clusters.home().cache(CacheSpec { fields: format!("metadata.name={name}"), ..spec });
         let changed = Arc::new(Notify::new());
         let notify = changed.clone();
         cache.listen(move |_| notify.notify_one());
-        caches.follow(&Namespaces::All);
-        let environment = &caches.settings.environment;
+        clusters.follow(&Namespaces::All);
+        let environment = &clusters.settings.environment;
         let (key, identity) =
             (Key::new(&namespace, &name), format!("{}_{}", environment.process(), environment.random_suffix()));
         Self {
-            caches,
+            clusters,
             cache,
             changed,
             key,
@@ -77,41 +81,41 @@ impl Election {
         }
     }
 
-    pub fn cluster(&self) -> Arc<crate::cluster::Cluster> {
-        self.caches.home()
+    pub fn cluster(&self) -> Arc<Cluster> {
+        self.clusters.home()
     }
 
     fn retry_period(&self) -> Duration {
         self.duration * 2 / 15
     }
 
-    /// How long after the fence has closed work may go on winding down. The lease lasts a third beyond the fence.
+    /// How long work may go on winding down after the permit has ended. The Lease outlasts the permit by a third.
     pub fn margin(&self) -> Duration {
         self.duration / 5
     }
 
-    /// Ends once we hold the lease, with the fence open.
-    pub async fn acquire(&self, fence: &Permit) {
-        self.caches.until(|| self.cache.is_filled()).await;
-        let mut seen: Option<(u64, Instant)> = None;
+    /// Ends once we hold the lease, and `permit` allows writes.
+    pub async fn acquire(&self, permit: &Permit) {
+        self.clusters.until(|| self.cache.is_filled()).await;
+        let mut seen: Option<Sighting> = None;
         let mut complaint = String::new();
         loop {
             let lease = self.cache.get(&self.key);
             // A Lease that is deleted under its holder is waited out too, since the holder does not know yet.
-            if let Some(lease) = lease.as_ref().filter(|lease| seen.is_none_or(|(version, _)| version != lease.version))
-            {
+            if let Some(lease) = lease.as_ref().filter(|lease| seen.is_none_or(|seen| seen.version != lease.version)) {
                 let is_taken = holder(lease).is_some_and(|holder| holder != self.identity);
-                seen =
-                    Some((lease.version, Instant::now() + if is_taken { duration_of(lease) } else { Duration::ZERO }));
+                let wait = if is_taken { duration_of(lease) } else { Duration::ZERO };
+                seen = Some(Sighting { version: lease.version, expiry: Instant::now() + wait });
             }
-            if let Some((_, expiry)) = seen.filter(|(_, expiry)| *expiry > Instant::now()) {
+            if let Some(Sighting { expiry, .. }) = seen.filter(|seen| seen.expiry > Instant::now()) {
                 tokio::select! {
+                    biased;
                     () = self.changed.notified() => {}
                     () = sleep_until(expiry) => {}
                 }
                 continue;
             }
-            match timeout(self.duration / 2, self.claim(lease, fence)).await {
+            match timeout(self.duration / 2, self.claim(lease, permit)).await {
                 Ok(Ok(())) => break,
                 Ok(Err(error)) if error.is_outdated() => drop(self.read().await),
                 Ok(Err(error)) if error.to_string() != complaint => {
@@ -127,13 +131,13 @@ impl Election {
     }
 
     /// Renews the lease, and ends with the reason when it is no longer surely ours.
-    pub async fn keep(&self, fence: &Permit) -> String {
+    pub async fn keep(&self, permit: &Permit) -> String {
         let renew = async {
             loop {
                 sleep(self.retry_period()).await;
                 let lease = self.held.lock().clone();
                 let attempt = async {
-                    match self.claim(lease, fence).await {
+                    match self.claim(lease, permit).await {
                         // The answer to our last renewal may have been lost.
                         Err(error) if error.is_outdated() => self.reread().await,
                         result => result.map(|()| true),
@@ -149,7 +153,7 @@ impl Election {
         };
         let why = tokio::select! {
             biased;
-            _ = fence.ended() => "it could not be renewed in time",
+            _ = permit.ended() => "it could not be renewed in time",
             why = renew => why,
         };
         self.leading.set(0);
@@ -170,7 +174,7 @@ impl Election {
     }
 
     async fn read(&self) -> Result<Option<Arc<Object>>, ApiError> {
-        self.caches.home().refresh(&self.cache.spec.kind, &self.key).await
+        self.clusters.home().refresh(&self.cache.spec.kind, &self.key).await
     }
 
     /// Says whether the Lease still names us.
@@ -179,8 +183,8 @@ impl Election {
         Ok(lease.map(|lease| *self.held.lock() = Some(lease)).is_some())
     }
 
-    async fn claim(&self, lease: Option<Arc<Object>>, fence: &Permit) -> Result<(), ApiError> {
-        let (sent, now) = (Instant::now(), format!("{:.6}", self.caches.settings.environment.now()));
+    async fn claim(&self, lease: Option<Arc<Object>>, permit: &Permit) -> Result<(), ApiError> {
+        let (sent, now) = (Instant::now(), format!("{:.6}", self.clusters.settings.environment.now()));
         let seconds = self.duration.as_millis().div_ceil(1000);
         let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});
         if lease.as_deref().and_then(holder).as_ref() != Some(&self.identity) {
@@ -190,17 +194,17 @@ impl Election {
             spec["acquireTime"] = json!(now);
         }
         self.write(lease, spec).await?;
-        // Counted from the sending, since a standby may have seen the update at any time after that.
-        fence.set_term(Term::Until(sent + self.duration * 2 / 3));
+        // The term is counted from the sending, since a standby may have seen the update at any time after that.
+        permit.set_term(Term::Until(sent + self.duration * 2 / 3));
         Ok(())
     }
 
     async fn write(&self, lease: Option<Arc<Object>>, spec: Value) -> Result<(), ApiError> {
         let mut body = json!({"metadata": {"name": self.key.name()}, "spec": spec});
-        lease.iter().for_each(|lease| guard(&mut body, lease, &lease.meta()));
+        lease.iter().for_each(|lease| lease.guard(&mut body, &lease.meta()));
         let write = if lease.is_some() { Write::Merge(&body) } else { Write::Create(&body) };
         if let Answer::Stored(lease) = self
-            .caches
+            .clusters
             .home()
             .write(&Permit::new(Term::Unlimited), &self.cache.spec.kind, &self.key, "reconcilia", None, write)
             .await?
@@ -213,6 +217,6 @@ impl Election {
 
 impl Drop for Election {
     fn drop(&mut self) {
-        self.caches.close();
+        self.clusters.close();
     }
 }

@@ -2,12 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::{Operator, Options, rbac};
+use super::{
+    definition::{Definition, Variable},
+    options::Options,
+    rbac,
+};
 use crate::{json::drop_nulls, object::check_dns_label};
 
 /// What `manifests` was asked for.
 pub(super) struct Installation<'a> {
-    pub operator: &'a Operator,
+    pub operator: &'a Definition,
     pub options: &'a Options,
     pub image: &'a str,
     pub namespace: &'a str,
@@ -19,7 +23,7 @@ impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
         self.options.check().and(check_dns_label("namespace", self.namespace)).map_err(anyhow::Error::msg)?;
         let (name, home) = (self.name(), Some(self.namespace));
-        let mut objects: Vec<Value> = self.operator.crds().iter().map(|crd| json!(crd)).collect();
+        let mut objects: Vec<Value> = self.operator.installed_crds().iter().map(|crd| json!(crd)).collect();
         objects.push(self.object("v1", "ServiceAccount", home, json!({})));
         for (place, rules) in rbac::rules(self.operator, self.options, self.namespace) {
             let (group, role) = ("rbac.authorization.k8s.io", if place.is_some() { "Role" } else { "ClusterRole" });
@@ -72,8 +76,12 @@ impl Installation<'_> {
     }
 
     fn deployment(&self) -> Value {
-        let env: Vec<_> =
-            self.operator.env.iter().map(|(name, value)| json!({"name": name, "value": literal(value)})).collect();
+        let env: Vec<_> = self
+            .operator
+            .env
+            .iter()
+            .map(|Variable { name, value }| json!({"name": name, "value": literal(value)}))
+            .collect();
         let probe = |path: &str, period: u8| json!({"httpGet": {"path": path, "port": "http"}, "periodSeconds": period, "timeoutSeconds": 5});
         let container = json!({
             "name": "operator",

@@ -2,125 +2,137 @@
 
 use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::BoxStream};
+use anyhow::{Context, ensure};
+use futures::{StreamExt, stream::Fuse};
 use k8s_openapi::api::core::v1::Namespace;
 use tokio::sync::Notify;
 
-use super::{Error, Options, runtime::Runtime};
+use super::{controllers::Controllers, definition::NamespaceSets, error::Error, options::Options};
 use crate::{
-    cluster::{Cache, CacheSpec, Clusters, Content, Scope},
-    object::Selector,
-    object::{Kind, check_dns_label},
+    cluster::{Cache, CacheSpec, Cluster, Clusters, Content, Scope},
+    object::{Kind, Namespaces, Object, Selector, check_dns_label},
 };
+
+/// How long a command waits for the first set from the author's stream.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 type Names = BTreeSet<String>;
 
 enum Source {
-    Fixed(Option<Names>),
-    Labels { caches: Box<Clusters>, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
-    Stream(futures::stream::Fuse<BoxStream<'static, Names>>, Names),
+    Fixed(Namespaces),
+    Labels { clusters: Box<Clusters>, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
+    Stream { sets: Fuse<NamespaceSets>, latest: Names },
 }
 
-pub(super) struct Namespaces<'a> {
-    runtime: &'a Runtime,
+pub(super) struct NamespaceFollower<'a> {
+    controllers: &'a Controllers,
     source: Source,
     watched: Names,
+    /// Whether a namespace is watched although it is no longer active.
+    is_draining: bool,
 }
 
-impl<'a> Namespaces<'a> {
+impl<'a> NamespaceFollower<'a> {
     pub fn new(
-        runtime: &'a Runtime,
+        controllers: &'a Controllers,
         client: kube::Client,
         options: &Options,
-        sets: Option<BoxStream<'static, Names>>,
+        sets: Option<NamespaceSets>,
     ) -> Result<Self, Error> {
         let source = match (sets, &options.namespace_selector) {
-            (Some(sets), _) => Source::Stream(sets.fuse(), Names::new()),
-            (None, None) => Source::Fixed(options.watched()),
+            (Some(sets), _) => Source::Stream { sets: sets.fuse(), latest: Names::new() },
+            (None, None) => Source::Fixed(options.watched().map_or(Namespaces::All, Namespaces::Only)),
             (None, Some(selector)) => {
-                let caches = Box::new(Clusters::new(client, runtime.shared.caches.settings.clone()));
+                let selector = selector.parse().map_err(Error::Setup)?;
+                let clusters = Box::new(Clusters::new(client, controllers.shared.clusters.settings.clone()));
                 let spec = CacheSpec::new(&Kind::of::<Namespace>(), Selector::default(), Scope::WATCHED);
-                let (cache, changed) =
-                    (caches.home().cache(CacheSpec { content: Content::Metadata, ..spec }), Arc::new(Notify::new()));
+                let cache = clusters.home().cache(CacheSpec { content: Content::Metadata, ..spec });
+                let changed = Arc::new(Notify::new());
                 let notify = changed.clone();
                 cache.listen(move |_| notify.notify_one());
-                caches.follow(&crate::object::Namespaces::All);
-                Source::Labels { caches, cache, selector: selector.parse().map_err(Error::Setup)?, changed }
+                clusters.follow(&Namespaces::All);
+                Source::Labels { clusters, cache, selector, changed }
             }
         };
-        Ok(Self { runtime, source, watched: Names::new() })
+        Ok(Self { controllers, source, watched: Names::new(), is_draining: false })
     }
 
-    pub fn cluster(&self) -> Option<Arc<crate::cluster::Cluster>> {
-        if let Source::Labels { caches, .. } = &self.source { Some(caches.home()) } else { None }
+    /// The cluster through which the namespaces are watched, if they are.
+    pub fn cluster(&self) -> Option<Arc<Cluster>> {
+        if let Source::Labels { clusters, .. } = &self.source { Some(clusters.home()) } else { None }
     }
 
     /// Starts the watches, once it is known where.
     pub async fn start(&mut self) {
         match &self.source {
-            Source::Fixed(watched) => {
-                return self
-                    .runtime
-                    .shared
-                    .caches
-                    .follow(&watched.clone().map_or(crate::object::Namespaces::All, crate::object::Namespaces::Only));
-            }
-            Source::Labels { caches, cache, .. } => caches.until(|| cache.is_filled()).await,
-            Source::Stream(..) => self.source.changed().await,
+            Source::Fixed(_) => {}
+            Source::Labels { clusters, cache, .. } => clusters.until(|| cache.is_filled()).await,
+            Source::Stream { .. } => self.source.changed().await,
         }
         self.update();
     }
 
-    /// The same, for a command that must not wait for a permission.
+    /// The same for a command, which must neither wait for ever nor guess.
     pub async fn start_or_fail(&mut self) -> anyhow::Result<()> {
-        if let Source::Labels { caches, cache, .. } = &self.source {
-            caches.until(|| cache.is_filled() || !cache.problems().is_empty()).await;
-            anyhow::ensure!(cache.is_filled(), "{}", cache.problems().join("; "));
+        match &mut self.source {
+            Source::Fixed(_) => {}
+            Source::Labels { clusters, cache, .. } => {
+                clusters.until(|| cache.is_filled() || !cache.problems().is_empty()).await;
+                ensure!(cache.is_filled(), "{}", cache.problems().join("; "));
+            }
+            Source::Stream { sets, latest } => {
+                let stream = "the stream of `follow_namespaces`";
+                let first = tokio::time::timeout(PATIENCE, sets.next()).await.ok().with_context(|| {
+                    format!("{stream} gave no set of namespaces within {}", humantime::format_duration(PATIENCE))
+                })?;
+                *latest = valid(first.with_context(|| format!("{stream} ended before it gave a set of namespaces"))?);
+            }
         }
-        self.start().await;
+        self.update();
         Ok(())
     }
 
     pub async fn follow(&mut self) -> Infallible {
         loop {
-            let is_draining =
-                self.runtime.shared.active.read().as_ref().is_some_and(|active| !self.watched.is_subset(active));
             tokio::select! {
+                biased;
                 () = self.source.changed() => {}
-                () = tokio::time::sleep(Duration::from_secs(1)), if is_draining => {}
+                () = tokio::time::sleep(Duration::from_secs(1)), if self.is_draining => {}
             }
             self.update();
+            // A stream that is always ready must not keep the controllers from being polled.
+            tokio::task::yield_now().await;
         }
     }
 
     /// A namespace that is no longer active stays watched while a finalizer of ours is in it.
     fn update(&mut self) {
+        let Controllers { shared, all: controllers, .. } = self.controllers;
         let (active, mut watched): (Names, Names) = match &self.source {
-            Source::Fixed(_) => return,
-            Source::Stream(_, active) => (active.clone(), active.clone()),
+            Source::Fixed(namespaces) => {
+                *shared.active.write() = namespaces.clone();
+                return shared.clusters.follow(namespaces);
+            }
+            Source::Stream { latest, .. } => (latest.clone(), latest.clone()),
             Source::Labels { cache, selector, .. } => {
                 let all = cache.all();
-                let names = |test: &dyn Fn(&crate::object::Object) -> bool| {
-                    all.iter()
-                        .filter(|namespace| test(namespace))
-                        .map(|namespace| namespace.key.name().to_owned())
-                        .collect()
+                let names = |test: &dyn Fn(&Object) -> bool| {
+                    all.iter().filter(|namespace| test(namespace)).map(|it| it.key.name().to_owned()).collect()
                 };
-                // One that terminates may have lost its labels while we were down.
-                (
-                    names(&|namespace| selector.matches(namespace)),
-                    names(&|namespace| namespace.deleting || selector.matches(namespace)),
-                )
+                // A namespace that is terminating may have lost its labels while we were down.
+                (names(&|it| selector.matches(it)), names(&|it| it.deleting || selector.matches(it)))
             }
         };
-        let Runtime { shared, controllers } = self.runtime;
-        if shared.active.write().replace(active.clone()) != Some(active) {
+        let now_active = Namespaces::Only(active.clone());
+        let was_active = std::mem::replace(&mut *shared.active.write(), now_active.clone());
+        if was_active != now_active {
             controllers.iter().for_each(|controller| controller.readmit());
         }
         let needs_us = |namespace: &&String| controllers.iter().any(|controller| controller.has_business_in(namespace));
         let draining: Vec<_> = self.watched.difference(&watched).filter(needs_us).cloned().collect();
         watched.extend(draining);
-        shared.caches.follow(&crate::object::Namespaces::Only(watched.clone()));
+        shared.clusters.follow(&Namespaces::Only(watched.clone()));
+        self.is_draining = !watched.is_subset(&active);
         self.watched = watched;
     }
 }
@@ -129,12 +141,9 @@ impl Source {
     async fn changed(&mut self) {
         match self {
             Self::Labels { changed, .. } => return changed.notified().await,
-            Self::Stream(sets, active) => {
+            Self::Stream { sets, latest } => {
                 if let Some(set) = sets.next().await {
-                    let is_valid = |name: &String| {
-                        check_dns_label("namespace", name).inspect_err(|why| tracing::warn!("{why}")).is_ok()
-                    };
-                    return *active = set.into_iter().filter(is_valid).collect();
+                    return *latest = valid(set);
                 }
             }
             Self::Fixed(_) => {}
@@ -143,10 +152,15 @@ impl Source {
     }
 }
 
-impl Drop for Namespaces<'_> {
+fn valid(mut names: Names) -> Names {
+    names.retain(|name| check_dns_label("namespace", name).inspect_err(|why| tracing::warn!("{why}")).is_ok());
+    names
+}
+
+impl Drop for NamespaceFollower<'_> {
     fn drop(&mut self) {
-        if let Source::Labels { caches, .. } = &self.source {
-            caches.close();
+        if let Source::Labels { clusters, .. } = &self.source {
+            clusters.close();
         }
     }
 }

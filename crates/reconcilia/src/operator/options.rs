@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
-use crate::{object::Selector, object::check_dns_label};
+use crate::object::{Selector, check_dns_label};
 
 /// The options of [`Operator::run`](crate::Operator::run). Each is a flag of `run` too; docs/deploying.md lists them.
 #[derive(Debug, Clone)]

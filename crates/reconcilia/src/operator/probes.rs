@@ -8,47 +8,49 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 
-use super::{Error, runtime::Runtime};
-use crate::cluster::Cluster;
+use super::{controllers::Controllers, error::Error};
+use crate::{
+    cluster::{Cache, Cluster},
+    runtime::{Controller, Shared},
+};
 
-pub(super) struct Probes<'a> {
-    listener: Option<TcpListener>,
-    runtime: &'a Runtime,
-    /// The caches of the Lease and of the namespaces.
+pub(super) struct Probes {
+    shared: Arc<Shared>,
+    controllers: Vec<Arc<Controller>>,
+    /// The clusters through which the Lease and the namespaces are watched.
     extra: Vec<Arc<Cluster>>,
 }
 
-impl<'a> Probes<'a> {
-    pub async fn bind(
-        address: Option<SocketAddr>,
-        runtime: &'a Runtime,
-        extra: Vec<Arc<Cluster>>,
-    ) -> Result<Self, Error> {
-        let mut listener = None;
-        if let Some(address) = address {
-            let cannot = |error| Error::Listen(format!("cannot listen on {address}: {error}; choose another --listen"));
-            let bound = TcpListener::bind(address).await.map_err(cannot)?;
-            tracing::info!("listening on {}", bound.local_addr().map_err(cannot)?);
-            listener = Some(bound);
-        }
-        Ok(Self { listener, runtime, extra })
+/// The listener belongs to the tokio runtime that this is called in.
+pub(super) fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
+    let bind = || {
+        let listener = std::net::TcpListener::bind(address)?;
+        listener.set_nonblocking(true)?;
+        tracing::info!("listening on {}", listener.local_addr()?);
+        TcpListener::from_std(listener)
+    };
+    bind().map_err(|error| Error::Listen(format!("cannot listen on {address}: {error}; choose another --listen")))
+}
+
+impl Probes {
+    pub fn new(controllers: &Controllers, extra: Vec<Arc<Cluster>>) -> Self {
+        Self { shared: controllers.shared.clone(), controllers: controllers.all.clone(), extra }
     }
 
-    pub async fn serve(&self) -> Infallible {
-        let Some(listener) = &self.listener else { return std::future::pending().await };
+    pub async fn serve(self, listener: TcpListener) -> Infallible {
+        let answer = |request: http::Request<_>| std::future::ready(self.answer(request.uri().path()));
+        let mut server = http1::Builder::new();
+        server.timer(TokioTimer::new());
         let mut connections = FuturesUnordered::new();
         loop {
             tokio::select! {
+                biased;
+                Some(_) = connections.next() => {}
                 accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => {
-                        let answer = |request: http::Request<_>| std::future::ready(self.answer(request.uri().path()));
-                        let mut server = http1::Builder::new();
-                        connections.push(server.timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service_fn(answer)));
-                    }
-                    // Out of file descriptors, most likely.
+                    Ok((stream, _)) => connections.push(server.serve_connection(TokioIo::new(stream), service_fn(answer))),
+                    // The process is most likely out of file descriptors.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 },
-                Some(_) = connections.next() => {}
             }
         }
     }
@@ -70,30 +72,35 @@ impl<'a> Probes<'a> {
     }
 
     fn problems(&self) -> Vec<String> {
-        let caches = &self.runtime.shared.caches;
-        let mut problems = self.runtime.problems();
-        let extra: Vec<_> = self.extra.iter().flat_map(|cluster| cluster.caches()).collect();
-        problems.extend(extra.iter().flat_map(|cache| cache.problems()));
-        for cache in caches.caches().iter().chain(&extra) {
-            if !cache.is_filled() && cache.problems().is_empty() {
+        let clusters = &self.shared.clusters;
+        let is_dispensable =
+            |cache: &Cache| cache.is_unserved() && self.controllers.iter().all(|it| it.can_do_without(cache));
+        let mut caches = clusters.caches();
+        caches.retain(|cache| !is_dispensable(cache));
+        caches.extend(self.extra.iter().flat_map(|cluster| cluster.caches()));
+        let mut problems = Vec::new();
+        for cache in caches {
+            let failing = cache.problems();
+            if failing.is_empty() && !cache.is_filled() {
                 problems.push(format!("still listing {}", cache.spec.kind.resource()));
             }
+            problems.extend(failing);
         }
-        problems.extend(self.extra.iter().chain([&caches.home()]).flat_map(|cluster| cluster.denials()));
+        problems.extend(self.extra.iter().chain([&clusters.home()]).flat_map(|cluster| cluster.denials()));
         problems.sort();
         problems.dedup();
         problems
     }
 
     fn metrics(&self) -> String {
-        let caches = &self.runtime.shared.caches;
+        let metrics = self.shared.metrics();
         let mut sizes = BTreeMap::<String, i64>::new();
-        for cache in caches.caches() {
+        for cache in self.shared.clusters.caches() {
             *sizes.entry(cache.spec.kind.qualified()).or_default() += cache.len() as i64;
         }
         for (kind, size) in sizes {
-            caches.settings.metrics.cached.get_or_create(&[("kind", kind)]).set(size);
+            metrics.cached.get_or_create(&[("kind", kind)]).set(size);
         }
-        caches.settings.metrics.encode()
+        metrics.encode()
     }
 }

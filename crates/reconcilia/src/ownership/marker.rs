@@ -6,10 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{
-    Identity,
-    identity::{MANAGED_BY, MARKER, OWNER_UID},
-};
+use super::identity::{Identity, MANAGED_BY, MARKER, OWNER_UID};
 use crate::{
     json::map_at,
     object::{Key, Kind, Meta, group_of},
@@ -25,26 +22,26 @@ pub(crate) struct Marker {
     pub node: String,
     pub retain: bool,
     /// Other controllers copy annotations. A marker that describes another object is such a copy.
-    pub object: Place,
+    pub object: ObjectId,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Owner {
     #[serde(flatten)]
-    pub place: Place,
+    pub id: ObjectId,
     pub uid: String,
 }
 
 /// An object's identity, without an API version.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub(crate) struct ObjectId {
     pub group: String,
     pub kind: String,
     pub namespace: String,
     pub name: String,
 }
 
-impl Place {
+impl ObjectId {
     pub fn new(kind: &Kind, key: &Key) -> Self {
         let namespace = key.namespace().unwrap_or_default().into();
         Self { group: kind.group().into(), kind: kind.name().into(), namespace, name: key.name().into() }
@@ -59,7 +56,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.kind, self.key())
     }
@@ -69,13 +66,23 @@ impl fmt::Display for Place {
 pub(crate) enum Reading {
     /// There is no marker, or only a copy of another object's.
     Unmarked,
-    /// Says what is wrong with it.
+    /// The marker cannot be read, for this reason.
     Unreadable(String),
     Marked(Box<Marker>),
 }
 
+impl Reading {
+    /// The marker, if `operator` wrote it for a primary of this kind. Nothing else makes an object ours.
+    pub fn ours(self, operator: &str, primaries: &Kind) -> Option<Marker> {
+        match self {
+            Self::Marked(marker) if marker.operator == operator && marker.owner.id.is_a(primaries) => Some(*marker),
+            _ => None,
+        }
+    }
+}
+
 impl Marker {
-    pub fn new(identity: &Identity, owner: Owner, node: &str, retain: bool, object: Place) -> Self {
+    pub fn new(identity: &Identity, owner: Owner, node: &str, retain: bool, object: ObjectId) -> Self {
         Self { version: VERSION, operator: identity.operator.clone(), owner, node: node.into(), retain, object }
     }
 
@@ -85,7 +92,7 @@ impl Marker {
 
     pub fn read(kind: &Kind, key: &Key, meta: &Meta) -> Reading {
         match meta.annotation(MARKER).map_or(Reading::Unmarked, Self::parse) {
-            Reading::Marked(marker) if marker.object != Place::new(kind, key) => Reading::Unmarked,
+            Reading::Marked(marker) if marker.object != ObjectId::new(kind, key) => Reading::Unmarked,
             reading => reading,
         }
     }
@@ -103,7 +110,7 @@ impl Marker {
     }
 
     fn is_sound(&self) -> bool {
-        !self.owner.uid.is_empty() && self.owner.place.key().check().is_ok()
+        !self.owner.uid.is_empty() && self.owner.id.key().check().is_ok()
     }
 
     pub fn text(&self) -> String {
@@ -112,24 +119,24 @@ impl Marker {
 
     /// Whether Kubernetes allows an ownerReference, and the garbage collector may act on it.
     pub fn wants_reference(&self) -> bool {
-        let owner = &self.owner.place.namespace;
+        let owner = &self.owner.id.namespace;
         !self.retain && (owner.is_empty() || *owner == self.object.namespace)
     }
 
     /// Whether a reference is to our owner or to an earlier object of its name.
     pub fn is_owner(&self, reference: &OwnerReference) -> bool {
         let group = group_of(&reference.api_version);
-        let owner = &self.owner.place;
+        let owner = &self.owner.id;
         let reachable = owner.namespace.is_empty() || owner.namespace == self.object.namespace;
         reachable && group == owner.group && reference.kind == owner.kind && reference.name == owner.name
     }
 
-    /// `existing`, with our reference set or taken away.
+    /// The references in `existing`, with ours set or taken away.
     pub fn references(&self, owner: &Kind, existing: &[OwnerReference]) -> Vec<OwnerReference> {
         let mut ours = self.wants_reference().then(|| OwnerReference {
             api_version: owner.api_version().into(),
             kind: owner.name().into(),
-            name: self.owner.place.name.clone(),
+            name: self.owner.id.name.clone(),
             uid: self.owner.uid.clone(),
             controller: Some(true),
             block_owner_deletion: None,
@@ -189,7 +196,7 @@ mod tests {
     #[test]
     fn version_1_is_read_and_written_as_documented() {
         let Reading::Marked(marker) = read(Kind::of::<ConfigMap>(), "away", "c", VERSION_1) else { panic!() };
-        assert_eq!((marker.owner.place.key(), &*marker.owner.uid), (Key::new("home", "m"), "u-1"));
+        assert_eq!((marker.owner.id.key(), &*marker.owner.uid), (Key::new("home", "m"), "u-1"));
         assert_eq!(marker.text(), VERSION_1);
     }
 

@@ -1,8 +1,8 @@
 //! `graph`: the workflow as Mermaid or DOT.
 
 use crate::{
-    controller::Blueprint,
-    dependent::{NodeSpec, Sort},
+    apply::{NodeSpec, Sort},
+    runtime::Blueprint,
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -6,63 +6,66 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
 use similar::algorithms::{Capture, Replace, myers};
 
-use super::{Inspection, documents::Document, say};
+use super::{
+    documents::Document,
+    inspection::{Inspection, say},
+};
 use crate::{
+    apply::{NodeState, Planned, Subject, Verb},
     cluster::{Answer, Write},
-    controller::Controller,
-    dependent::{NodeState, Planned},
     json::{drop_nulls, map_at, merge_patch, remove_at},
     object::{Key, Object, group_of},
+    runtime::{
+        Controller,
+        inspect::{self, Forecast},
+    },
 };
 
-impl Inspection {
-    pub async fn plan(&self, documents: Vec<Document>, namespace: Option<String>) -> anyhow::Result<()> {
-        let controllers = &self.runtime.controllers;
-        let (mut primaries, mut failures) = (0, 0);
-        for document in &documents {
-            let (kind, api_version) =
-                (&document.value["kind"], document.value["apiVersion"].as_str().unwrap_or_default());
-            let group = group_of(api_version);
-            let Some(controller) =
-                controllers.iter().find(|of| *kind == of.kind().name() && group == of.kind().group())
-            else {
-                eprintln!("{}: passing over {kind}, which this operator does not reconcile", document.place(""));
-                continue;
-            };
-            let ours = controller.kind().api_version();
-            ensure!(
-                api_version == ours,
-                "{}: this operator reads {ours}, not {api_version}",
-                document.place("apiVersion")
-            );
-            let primary =
-                foresee(controller, document, namespace.as_deref().unwrap_or(&self.default_namespace)).await?;
-            let (report, mut steps) = controller.plan(&primary).await.with_context(|| document.place(""))?;
-            say(format_args!("{} {}", controller.kind(), primary.key))?;
-            if steps.is_empty() && report.is_ready() {
-                say("  no changes")?;
-            }
-            steps.sort_by_key(|step| step.verb == "create");
-            steps.sort_by_cached_key(|step| (step.kind.as_ref().map(ToString::to_string), step.name.clone()));
-            steps.into_iter().try_for_each(show)?;
-            for (node, state) in
-                report.nodes().filter(|(_, state)| !matches!(state, NodeState::Ready | NodeState::Skipped(_)))
-            {
-                say(format_args!("  ! {node} {state}"))?;
-            }
-            primaries += 1;
-            failures += report.errors().count();
+pub(in crate::operator) async fn plan(
+    inspection: &Inspection,
+    documents: Vec<Document>,
+    namespace: Option<String>,
+) -> anyhow::Result<()> {
+    let controllers = &inspection.controllers.all;
+    let (mut primaries, mut failures) = (0, 0);
+    for document in &documents {
+        let (kind, api_version) = (&document.value["kind"], document.value["apiVersion"].as_str().unwrap_or_default());
+        let group = group_of(api_version);
+        let Some(controller) = controllers.iter().find(|of| *kind == of.kind().name() && group == of.kind().group())
+        else {
+            eprintln!("{}: passing over {kind}, which this operator does not reconcile", document.place(""));
+            continue;
+        };
+        let ours = controller.kind().api_version();
+        ensure!(api_version == ours, "{}: this operator reads {ours}, not {api_version}", document.place("apiVersion"));
+        let primary =
+            as_stored(controller, document, namespace.as_deref().unwrap_or(&inspection.default_namespace)).await?;
+        let Forecast { report, mut steps } =
+            inspect::plan(controller, &primary).await.with_context(|| document.place(""))?;
+        say(format_args!("{} {}", controller.kind(), primary.key))?;
+        if steps.is_empty() && report.is_ready() {
+            say("  no changes")?;
         }
-        let kinds: Vec<_> = controllers.iter().map(|controller| controller.kind().name()).collect();
-        ensure!(primaries > 0, "the input holds no {}", kinds.join(" or "));
-        ensure!(failures == 0, "the plan is not complete, since a node failed");
-        Ok(())
+        steps.sort_by_key(|step| step.verb == Verb::Create);
+        steps.sort_by_cached_key(|step| (matches!(step.subject, Subject::Object(_)), step.subject.to_string()));
+        steps.into_iter().try_for_each(show)?;
+        for (node, state) in
+            report.nodes().filter(|(_, state)| !matches!(state, NodeState::Ready | NodeState::Skipped(_)))
+        {
+            say(format_args!("  ! {node} {state}"))?;
+        }
+        primaries += 1;
+        failures += report.errors().count();
     }
+    let kinds: Vec<_> = controllers.iter().map(|controller| controller.kind().name()).collect();
+    ensure!(primaries > 0, "the input holds no {}", kinds.join(" or "));
+    ensure!(failures == 0, "the plan is not complete, since a node failed");
+    Ok(())
 }
 
 /// The primary as the server would store it, with its defaults.
-async fn foresee(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
-    let (kind, api) = (controller.kind(), controller.estate().caches.home());
+async fn as_stored(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
+    let (kind, cluster) = (controller.kind(), controller.owned().clusters.home());
     let mut body = document.value.clone();
     drop_nulls(&mut body);
     remove_at(&mut body, "/status");
@@ -80,20 +83,23 @@ async fn foresee(controller: &Arc<Controller>, document: &Document, namespace: &
     body["metadata"] = json!({"name": name, "labels": metadata["labels"], "annotations": metadata["annotations"]});
     drop_nulls(&mut body);
 
-    let patch = api.get(kind, &key).await.with_context(|| document.place("metadata"))?.map(|live| {
+    let patch = cluster.get(kind, &key).await.with_context(|| document.place("metadata"))?.map(|live| {
         let mut live = live.value();
         remove_at(&mut live, "/status");
         // The file's content replaces the live one. Its labels and annotations are added.
         live["metadata"] = json!({});
         merge_patch(&live, &body).unwrap_or_default()
     });
-    match api.dry_run(kind, &key, "reconcilia-plan", patch.as_ref().map_or(Write::Create(&body), Write::Merge)).await {
+    match cluster
+        .dry_run(kind, &key, "reconcilia-plan", patch.as_ref().map_or(Write::Create(&body), Write::Merge))
+        .await
+    {
         Ok(Answer::Stored(primary)) if !primary.deleting => Ok(primary),
         Ok(_) => bail!("{}: {kind} {key} is being deleted", document.place("")),
         Err(error) => {
             let object = Object::parse(&body.to_string()).ok().map(Arc::new);
             let undecodable =
-                object.and_then(|object| controller.check_decodes(&object).err()).map(|error| error.field);
+                object.and_then(|object| inspect::check_decodes(controller, &object).err()).map(|error| error.field);
             let message = error.to_string();
             let unknown = message.split_once("unknown field \"").and_then(|(_, rest)| rest.split('"').next());
             // The server quotes the whole object before it says what is wrong with a patch.
@@ -103,17 +109,18 @@ async fn foresee(controller: &Arc<Controller>, document: &Document, namespace: &
     }
 }
 
-fn show(Planned { verb, kind, name, mut before, mut after }: Planned) -> anyhow::Result<()> {
-    if kind.as_ref().is_some_and(|kind| kind.is_secret()) {
+fn show(Planned { verb, subject, mut before, mut after }: Planned) -> anyhow::Result<()> {
+    if subject.is_secret() {
         mask(&mut before, &mut after);
     }
     let (before, after) = (render(before)?, render(after)?);
-    let sign = match verb {
-        "create" => '+',
-        "change" => '~',
-        _ => '-',
+    let verb = match verb {
+        Verb::Create => "+ create",
+        Verb::Change => "~ change",
+        Verb::Delete => "- delete",
+        Verb::Release => "- release",
     };
-    say(format_args!("  {sign} {verb} {}{name}", kind.map(|kind| format!("{kind} ")).unwrap_or_default()))?;
+    say(format_args!("  {verb} {subject}"))?;
     let (before, after) = (Vec::from_iter(before.lines()), Vec::from_iter(after.lines()));
     // `TextDiff` would link every algorithm into each operator, at 400 KiB.
     let mut diff = Replace::new(Capture::new());

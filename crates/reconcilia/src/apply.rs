@@ -1,0 +1,54 @@
+//! Carries out what `plan` decides, live or as a dry run: for Kubernetes objects, for external things, and in the sweep.
+//!
+//! This layer has no type parameters. The author's functions reach it as [`Hook`]s, which get their arguments from an
+//! [`Env`] that only the `reconciler` layer can open.
+
+mod applier;
+mod declaration;
+mod dependents;
+mod dry_run;
+mod executor;
+mod external;
+mod hook;
+mod inbox;
+mod listed;
+mod live;
+mod managed;
+mod observed;
+mod observer;
+mod owned_objects;
+mod pass;
+mod prepare;
+mod primary;
+mod prune;
+mod removal;
+mod report;
+mod secrets;
+mod sweep;
+mod teardown;
+mod things;
+mod workflow;
+
+pub(crate) use self::{
+    applier::Applier,
+    declaration::{Declaration, Gate, Managed, NodeSpec, Observed, Sort},
+    dependents::Dependents,
+    dry_run::{DryRun, Planned, Subject, Verb},
+    executor::Executor,
+    external::{ExternalNode, Lister},
+    hook::{Call, Env, Hook, Test, call},
+    inbox::{Inbox, Subscription},
+    live::Live,
+    owned_objects::OwnedObjects,
+    pass::{Output, Pass},
+    prepare::{find_handed_over, prepare},
+    secrets::Secrets,
+    sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},
+    teardown::{probe, tear_down},
+    workflow::run_workflow,
+};
+pub use self::{
+    external::{Claim, External, Found, ListExternal},
+    hook::Check,
+    report::{NodeState, Report},
+};

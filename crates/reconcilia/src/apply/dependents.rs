@@ -1,0 +1,79 @@
+//! A declaration, joined to the caches that it needs.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use reconcilia_workflow::Graph;
+
+use super::{
+    declaration::{Declaration, NodeSpec, Observed, Sort},
+    external::Lister,
+    listed::Listed,
+    observer::Observer,
+    owned_objects::OwnedObjects,
+};
+use crate::{
+    object::{ClusterId, Key},
+    plan::PlannedNode,
+};
+
+/// How many nodes of one primary, and how many items of one node, are at work at once.
+pub(super) const CONCURRENCY: usize = 8;
+
+pub(crate) struct Dependents {
+    pub declared: Declaration,
+    pub owned: OwnedObjects,
+    /// For each node, its observer if it is an observed one.
+    pub observers: Vec<Option<Arc<Observer>>>,
+    pub listed: Listed,
+    pub(super) graph: Graph,
+    pub(super) planned_nodes: Arc<[PlannedNode]>,
+}
+
+impl Dependents {
+    pub fn new(declared: Declaration, owned: OwnedObjects) -> anyhow::Result<Self> {
+        for managed in declared.managed() {
+            owned.watch(managed.cluster, &managed.kind);
+        }
+        for kind in &declared.former {
+            owned.watch(ClusterId::HOME, kind);
+        }
+        let (mut graph, mut observers) = (Graph::default(), Vec::new());
+        for node in &declared.nodes {
+            graph.add(&node.parents);
+            observers.push(match &node.sort {
+                Sort::Observed(Observed { kind, watch, .. }) => {
+                    let cache = watch.open(kind, &owned.clusters).map_err(|error| anyhow!("{}: {error}", node.line))?;
+                    Some(Arc::new(Observer::new(cache)))
+                }
+                _ => None,
+            });
+        }
+        let planned = |node: &NodeSpec| PlannedNode {
+            name: node.name.clone(),
+            parents: node.parents.clone(),
+            makes: node.managed().map(|managed| managed.kind.clone()),
+        };
+        let planned_nodes = declared.nodes.iter().map(planned).collect();
+        Ok(Self { declared, owned, observers, listed: Listed::default(), graph, planned_nodes })
+    }
+
+    /// Each node whose things can be listed, with its number.
+    pub fn listers(&self) -> impl Iterator<Item = (usize, &Lister)> {
+        self.declared.externals().filter_map(|(node, external)| Some((node, external.lister.as_ref()?)))
+    }
+
+    /// Whether the server says that it does not have a node's kind.
+    pub(super) fn is_unserved(&self, node: usize) -> bool {
+        let cache = match self.declared.nodes[node].managed() {
+            Some(managed) => self.owned.cache(managed.cluster, &managed.kind),
+            None => self.observers[node].as_ref().map(|observer| observer.cache.clone()),
+        };
+        cache.is_some_and(|cache| cache.is_unserved())
+    }
+
+    /// Ends a primary's interest in what it has observed.
+    pub fn stop_observing(&self, primary: &Key) {
+        self.observers.iter().flatten().for_each(|observer| observer.set_interests(primary, &[]));
+    }
+}

@@ -1,0 +1,193 @@
+//! The executor that changes nothing. It has the server check each action, and writes the actions down.
+//!
+//! The server forgets a dry run at once. Where an action rests on an earlier one, this makes up for that.
+
+use std::{fmt, sync::Arc};
+
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::{
+    executor::{Executor, Request, Thing, send},
+    external::Found,
+    hook::Call,
+};
+use crate::{
+    cluster::{Answer, ApiError, Clusters, Permit, Term, Write},
+    json::merge_patch,
+    object::{Address, Key, Object},
+    ownership::Identity,
+    plan::{Action, Fields, Operation, ThingAction},
+};
+
+/// What a pass would do to one object or thing. Several actions on it are taken together.
+pub(crate) struct Planned {
+    pub verb: Verb,
+    pub subject: Subject,
+    /// The object before and after. Either is null where there is nothing to show.
+    pub before: Value,
+    pub after: Value,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Create,
+    Change,
+    Delete,
+    Release,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Subject {
+    Object(Address),
+    Thing { node: String, name: String },
+}
+
+impl Subject {
+    pub fn is_secret(&self) -> bool {
+        matches!(self, Self::Object(address) if address.kind.is_secret())
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Object(address) => address.fmt(f),
+            Self::Thing { node, name } => write!(f, "{node} {name}"),
+        }
+    }
+}
+
+pub(crate) struct DryRun {
+    clusters: Arc<Clusters>,
+    client: kube::Client,
+    manager: String,
+    /// No other lock is taken under this one.
+    planned: Mutex<Vec<Planned>>,
+}
+
+impl DryRun {
+    pub fn new(clusters: &Arc<Clusters>, identity: &Identity) -> Self {
+        let client = clusters.home().authors_client(&Self::permit());
+        Self { clusters: clusters.clone(), client, manager: identity.manager(), planned: Mutex::default() }
+    }
+
+    /// The permit of a dry run, which allows no write.
+    pub fn permit() -> Permit {
+        Permit::new(Term::Refused("a plan sends no write"))
+    }
+
+    pub fn take_planned(&self) -> Vec<Planned> {
+        std::mem::take(&mut self.planned.lock())
+    }
+
+    /// Writes a step down. It takes the place of an earlier change to the same subject.
+    fn record(&self, mut step: Planned) {
+        let mut planned = self.planned.lock();
+        let earlier = planned.extract_if(.., |earlier| earlier.verb == Verb::Change && earlier.subject == step.subject);
+        if let Some(earlier) = earlier.last().filter(|_| step.verb == Verb::Change) {
+            step.before = earlier.before;
+        }
+        planned.push(step);
+    }
+
+    /// Whether the server refuses a create only because an earlier step has not really happened.
+    fn is_refused_for_dry_run(&self, address: &Address, error: &ApiError) -> bool {
+        self.planned.lock().iter().any(|step| match (&step.subject, step.verb, error.code()) {
+            (Subject::Object(made), Verb::Create, Some(404)) => {
+                made.kind.qualified() == "Namespace" && Some(made.key.name()) == address.key.namespace()
+            }
+            (Subject::Object(deleted), Verb::Delete, Some(409)) => deleted == address,
+            _ => false,
+        })
+    }
+
+    /// The change of `managedFields` before an update has had no effect, so the apply has removed too little. This
+    /// has the server show the object without the rest.
+    async fn without_dropped_fields(
+        &self,
+        address: &Address,
+        live: &Object,
+        applied: &Object,
+        body: &Value,
+    ) -> Result<Answer, ApiError> {
+        let (before, mut after) = (live.value(), applied.value());
+        after["metadata"]["managedFields"] = before["metadata"]["managedFields"].clone();
+        let after = Fields::of(&after, &self.manager, address.kind.api_version()).pruned(body);
+        let mut patch = merge_patch(&before, &after).unwrap_or_default();
+        live.guard(&mut patch, &live.meta());
+        self.write(&address.key, address, &self.manager, Write::Merge(&patch)).await
+    }
+
+    async fn try_out(&self, lane: &Key, action: &Action) -> Result<Answer, ApiError> {
+        let address = &action.address;
+        match (&action.operation, send(self, lane, &self.manager, action).await) {
+            (Operation::Create { body, .. }, Err(error)) if self.is_refused_for_dry_run(address, &error) => {
+                Ok(Answer::Stored(Arc::new(Object::parse(&body.to_string()).map_err(|_| error)?)))
+            }
+            (Operation::Update { live, body, .. }, Ok(Answer::Stored(applied))) => {
+                self.without_dropped_fields(address, live, &applied, body).await
+            }
+            // What would be terminating counts as gone, so that the plan shows what comes after it.
+            (Operation::Delete { live, .. }, Ok(_)) => Ok(Answer::Removed(live.uid.clone())),
+            (_, answer) => answer,
+        }
+    }
+}
+
+impl Executor for DryRun {
+    fn client(&self) -> &kube::Client {
+        &self.client
+    }
+
+    fn carry_out<'a>(&'a self, lane: &'a Key, action: &'a Action) -> Request<'a, Answer> {
+        Box::pin(async move {
+            let answer = self.try_out(lane, action).await?;
+            let stored = || if let Answer::Stored(object) = &answer { object.value() } else { Value::Null };
+            let subject = Subject::Object(action.address.clone());
+            let step = |verb, before, after| Planned { verb, subject, before, after };
+            self.record(match &action.operation {
+                Operation::Create { .. } => step(Verb::Create, Value::Null, stored()),
+                Operation::Mark { live, .. } | Operation::Update { live, .. } => {
+                    step(Verb::Change, live.value(), stored())
+                }
+                Operation::Delete { .. } => step(Verb::Delete, Value::Null, Value::Null),
+                Operation::Release { .. } => step(Verb::Release, Value::Null, Value::Null),
+            });
+            Ok(answer)
+        })
+    }
+
+    fn carry_out_external<'a>(&'a self, action: ThingAction, thing: Thing<'a>) -> Call<'a, Option<Found<Value>>> {
+        let verb = match action {
+            ThingAction::Create => Verb::Create,
+            ThingAction::Retag | ThingAction::Update => Verb::Change,
+            ThingAction::Delete => Verb::Delete,
+            ThingAction::Release => Verb::Release,
+        };
+        let subject = Subject::Thing { node: thing.claim.marker.node.clone(), name: thing.claim.name().into() };
+        self.record(Planned { verb, subject, before: Value::Null, after: Value::Null });
+        Box::pin(std::future::ready(Ok(thing.found.filter(|_| verb != Verb::Delete))))
+    }
+
+    fn write<'a>(
+        &'a self,
+        _: &'a Key,
+        address: &'a Address,
+        manager: &'a str,
+        write: Write<'a>,
+    ) -> Request<'a, Answer> {
+        Box::pin(async move {
+            self.clusters.get(address.cluster).dry_run(&address.kind, &address.key, manager, write).await
+        })
+    }
+
+    /// The primary is the one that is being planned for, whatever the cluster has.
+    fn read_primary<'a>(&'a self, _: &'a Address, known: &'a Arc<Object>) -> Request<'a, Option<Arc<Object>>> {
+        Box::pin(std::future::ready(Ok(Some(known.clone()))))
+    }
+
+    fn write_primary<'a>(&'a self, _: &'a Address, known: &'a Arc<Object>, _: Write<'a>) -> Request<'a, Answer> {
+        Box::pin(std::future::ready(Ok(Answer::Stored(known.clone()))))
+    }
+}

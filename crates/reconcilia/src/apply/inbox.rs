@@ -1,0 +1,229 @@
+//! What has been heard about one primary, by uid: from the watches, and from the answers to our own requests.
+//!
+//! Watches post here at any time, also while a job has the primary's state. The job, its concurrent nodes and the
+//! primary's daemons read it. News can come in any order, so an older state never replaces a newer one.
+
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    object::{Address, Key, Object},
+    ownership::{Finalizer, ON_DELETE},
+};
+
+pub(crate) struct Inbox {
+    pub key: Key,
+    pub uid: Box<str>,
+    pub(super) finalizer: Arc<Finalizer>,
+    /// No other lock is taken under this one.
+    news: Mutex<News>,
+    /// This is held for the length of a write to the primary, since concurrent ones would only conflict.
+    pub(super) writing: tokio::sync::Mutex<()>,
+}
+
+struct News {
+    latest: Arc<Object>,
+    /// The versions from before our latest run of writes, which nobody else came between, to its end.
+    own_writes: Option<RangeInclusive<u64>>,
+    existence: Existence,
+    is_admitted: bool,
+    was_held: bool,
+    is_orphaning: bool,
+    /// Objects that may be ours although no cache shows them, each with its latest ticket. One GET settles each.
+    unconfirmed: BTreeMap<Address, u64>,
+    tickets_issued: u64,
+    subscription: Option<Box<Subscription>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Existence {
+    Exists,
+    /// A handler has deleted it. Nothing more is written to it but the finalizer's removal.
+    DeletedByHandler,
+    Gone,
+}
+
+/// How a primary's daemons hear of it.
+#[derive(Clone)]
+pub(crate) struct Subscription {
+    pub changed: watch::Sender<()>,
+    pub stop: CancellationToken,
+}
+
+/// Stands for one time that an object became unconfirmed.
+pub(crate) struct Ticket {
+    pub address: Address,
+    number: u64,
+}
+
+impl Inbox {
+    pub fn new(finalizer: Arc<Finalizer>, object: &Arc<Object>) -> Self {
+        let news = Mutex::new(News {
+            latest: object.clone(),
+            own_writes: None,
+            existence: Existence::Exists,
+            is_admitted: true,
+            was_held: false,
+            is_orphaning: false,
+            unconfirmed: BTreeMap::new(),
+            tickets_issued: 0,
+            subscription: None,
+        });
+        let inbox =
+            Self { key: object.key.clone(), uid: object.uid.clone(), finalizer, news, writing: Default::default() };
+        inbox.note_finalizers(object);
+        inbox
+    }
+
+    /// Takes in a state of this uid.
+    pub fn post(&self, object: &Arc<Object>) {
+        self.note_finalizers(object);
+        let latest = &mut self.news.lock().latest;
+        if object.version >= latest.version {
+            *latest = object.clone();
+        }
+    }
+
+    /// Takes in the answer to a write of ours that was based on the version `base`.
+    pub(super) fn post_written(&self, base: u64, stored: &Arc<Object>) {
+        {
+            let run = &mut self.news.lock().own_writes;
+            let first = run.as_ref().filter(|run| *run.end() == base).map_or(base, |run| *run.start());
+            *run = (stored.version != 0).then_some(first..=stored.version);
+        }
+        self.post(stored);
+    }
+
+    /// Remembers what the finalizers of any one state of this uid show.
+    pub fn note_finalizers(&self, object: &Object) {
+        if object.deleting || !self.was_held() {
+            let meta = object.meta();
+            let mut news = self.news.lock();
+            news.was_held |= self.finalizer.is_on(&meta);
+            news.is_orphaning |= object.deleting && meta.finalizers.iter().any(|name| name == "orphan");
+        }
+    }
+
+    pub fn latest(&self) -> Arc<Object> {
+        self.news.lock().latest.clone()
+    }
+
+    /// The latest state if only our own writes lie between `seen` and it, and otherwise `seen`.
+    pub fn after_own_writes(&self, seen: &Arc<Object>) -> Arc<Object> {
+        let News { latest, own_writes, .. } = &*self.news.lock();
+        let is_ours =
+            own_writes.as_ref().is_some_and(|run| run.contains(&seen.version) && latest.version == *run.end());
+        if is_ours { latest.clone() } else { seen.clone() }
+    }
+
+    /// Whether its last state that a watch has shown is one that we reconcile.
+    pub fn is_admitted(&self) -> bool {
+        self.news.lock().is_admitted
+    }
+
+    /// Sets that, and returns what it was.
+    pub fn set_admitted(&self, is_admitted: bool) -> bool {
+        std::mem::replace(&mut self.news.lock().is_admitted, is_admitted)
+    }
+
+    /// Whether this process has seen our finalizer on it.
+    pub fn was_held(&self) -> bool {
+        self.news.lock().was_held
+    }
+
+    /// Whether its dependents are to outlive it.
+    pub fn retains(&self) -> bool {
+        let is_orphaning = self.news.lock().is_orphaning;
+        is_orphaning || self.latest().meta().annotation(ON_DELETE) == Some("retain")
+    }
+
+    pub fn retain_all(&self) {
+        self.news.lock().is_orphaning = true;
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.news.lock().existence == Existence::Gone
+    }
+
+    pub fn set_gone(&self) {
+        self.news.lock().existence = Existence::Gone;
+    }
+
+    pub fn set_deleted_by_handler(&self) {
+        let existence = &mut self.news.lock().existence;
+        *existence = Existence::DeletedByHandler.max(*existence);
+    }
+
+    pub fn takes_writes(&self) -> bool {
+        self.news.lock().existence == Existence::Exists
+    }
+
+    /// Whether it is gone or on its way.
+    pub fn is_ending(&self) -> bool {
+        let news = self.news.lock();
+        news.existence != Existence::Exists || news.latest.deleting
+    }
+
+    /// Takes note that an object may be ours although no cache shows it.
+    pub fn post_unconfirmed(&self, address: &Address) -> Ticket {
+        let mut news = self.news.lock();
+        news.tickets_issued += 1;
+        let number = news.tickets_issued;
+        news.unconfirmed.insert(address.clone(), number);
+        Ticket { address: address.clone(), number }
+    }
+
+    pub(super) fn unconfirmed(&self) -> Vec<Ticket> {
+        let news = self.news.lock();
+        news.unconfirmed.iter().map(|(address, &number)| Ticket { address: address.clone(), number }).collect()
+    }
+
+    /// Takes note that a request has settled the matter. It has not if the object became unconfirmed again meanwhile.
+    pub(super) fn confirm(&self, ticket: Ticket) {
+        let unconfirmed = &mut self.news.lock().unconfirmed;
+        if unconfirmed.get(&ticket.address) == Some(&ticket.number) {
+            unconfirmed.remove(&ticket.address);
+        }
+        // An emptied map would keep its first node, for as long as the primary lives.
+        if unconfirmed.is_empty() {
+            *unconfirmed = BTreeMap::new();
+        }
+    }
+
+    pub fn subscription(&self) -> Option<Subscription> {
+        self.news.lock().subscription.as_deref().cloned()
+    }
+
+    pub fn set_subscription(&self, subscription: Option<Subscription>) {
+        self.news.lock().subscription = subscription.map(Box::new);
+    }
+
+    /// The inbox of a primary with this uid, which nobody holds.
+    #[cfg(test)]
+    pub fn for_test(key: &Key, uid: &str) -> Self {
+        let identity = crate::ownership::Identity { operator: "op".into(), instance: "default".into() };
+        let json = serde_json::json!({"metadata": {"name": key.name(), "namespace": key.namespace(), "uid": uid}});
+        Self::new(Arc::new(Finalizer::new(&identity, Vec::new())), &Arc::new(Object::parse(&json.to_string()).unwrap()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::object::{ClusterId, Kind};
+
+    #[test]
+    fn an_object_that_becomes_unconfirmed_during_a_read_outlasts_it() {
+        let inbox = Inbox::for_test(&Key::named("primary"), "uid");
+        let address = Address::new(ClusterId::HOME, &Kind::cluster("v1", "Node", "nodes"), &Key::named("a"));
+        inbox.post_unconfirmed(&address);
+        let asked = inbox.unconfirmed().remove(0);
+        inbox.post_unconfirmed(&address);
+        inbox.confirm(asked);
+        inbox.confirm(inbox.unconfirmed().pop().expect("the second ticket is lost"));
+        assert!(inbox.unconfirmed().is_empty());
+    }
+}

@@ -1,0 +1,40 @@
+//! Runs a node of objects that are read and watched, and never written.
+
+use anyhow::Context;
+
+use super::{
+    declaration::Observed,
+    hook::{Env, call},
+    pass::{Output, Pass},
+};
+use crate::{failure::Failure, object::Key, plan::Progress};
+
+pub(super) async fn observe(pass: &Pass, node: usize, observed: &Observed, env: &Env) -> Result<Progress, Failure> {
+    let observer = pass.dependents().observers[node].as_ref().context("the node has no watch")?;
+    let (kind, primary) = (&observed.kind, &pass.inbox().key);
+    let in_namespace =
+        |key: Key| Key::at(key.namespace().or(primary.namespace()).filter(|_| kind.is_namespaced()), key.name());
+    let keys: Vec<Key> = call(&observed.keys, env).await?.into_iter().map(in_namespace).collect();
+    observer.set_interests(primary, &keys);
+
+    let (mut live, mut results) = (Vec::new(), Vec::new());
+    for (position, key) in keys.iter().enumerate() {
+        let read = observer.read(&pass.owned().clusters, primary, position, key).await;
+        results.push(read.and_then(|found| match found {
+            None if observed.may_be_absent => Ok(Progress::Done),
+            None => {
+                let spec = &observer.cache.spec;
+                let or = if spec.labels.selects_all() && spec.fields.is_empty() { "" } else { ", or is not watched" };
+                Ok(Progress::Waiting(format!("{kind} {key} does not exist{or}")))
+            }
+            Some(object) => {
+                pass.secrets.note(kind, || object.value());
+                let progress = pass.nodes()[node].readiness(|| object.value(), || Ok(Progress::Done));
+                live.push(object);
+                Ok(progress?.of(format_args!("{kind} {key}")))
+            }
+        }));
+    }
+    pass.set_output(node, Output::Objects(kind.clone(), live));
+    Progress::of_all(results)
+}

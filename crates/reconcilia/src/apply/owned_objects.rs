@@ -1,0 +1,144 @@
+//! All that the primaries of one kind own, as the caches show it. A kind, in any cluster, can be added at any time.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::{
+    cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Scope},
+    object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
+    ownership::{Identity, Marker, OWNER_UID, Owned, Reading},
+};
+
+type Subscriber = Box<dyn Fn(&Arc<Cache>) + Send + Sync>;
+
+pub(crate) struct OwnedObjects {
+    pub clusters: Arc<Clusters>,
+    pub identity: Identity,
+    pub primary_kind: Kind,
+    /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.
+    pub targets: Option<BTreeSet<String>>,
+    /// This lock is held while a kind is added, so that each subscriber hears of each cache once. It comes first.
+    subscribers: Mutex<Vec<Subscriber>>,
+    /// Only a store's lock is taken under this one.
+    watched: RwLock<Vec<WatchedKind>>,
+}
+
+struct WatchedKind {
+    cache: Arc<Cache>,
+    /// The number of the cache's index by owner.
+    by_owner: usize,
+}
+
+impl OwnedObjects {
+    pub fn new(
+        clusters: Arc<Clusters>,
+        identity: Identity,
+        primary_kind: Kind,
+        targets: Option<BTreeSet<String>>,
+    ) -> Self {
+        Self { clusters, identity, primary_kind, targets, subscribers: Mutex::default(), watched: RwLock::default() }
+    }
+
+    /// Starts to watch our objects of `kind`, unless they are watched already.
+    pub fn watch(&self, cluster: ClusterId, kind: &Kind) {
+        let subscribers = self.subscribers.lock();
+        if self.cache(cluster, kind).is_some() {
+            return;
+        }
+        let scope = self.targets.clone().map_or(Scope::Fixed(Namespaces::All), Scope::WatchedAnd);
+        let spec = CacheSpec::new(kind, self.identity.dependents(), scope);
+        let cache = self.clusters.get(cluster).cache(CacheSpec { content: Content::ObjectAndManagedFields, ..spec });
+        let (operator, primary_kind, kind) = (self.identity.operator.clone(), self.primary_kind.clone(), kind.clone());
+        let by_owner = cache.add_index(Arc::new(move |object| {
+            let marker = Marker::read(&kind, &object.key, &object.meta()).ours(&operator, &primary_kind);
+            Vec::from_iter(marker.map(|marker| marker.owner.id.key().to_string()))
+        }));
+        self.watched.write().push(WatchedKind { cache: cache.clone(), by_owner });
+        subscribers.iter().for_each(|subscriber| subscriber(&cache));
+    }
+
+    /// Calls `subscriber` with each cache that there is, and with each that is added later.
+    pub fn subscribe(&self, subscriber: impl Fn(&Arc<Cache>) + Send + Sync + 'static) {
+        let mut subscribers = self.subscribers.lock();
+        self.caches().iter().for_each(&subscriber);
+        subscribers.push(Box::new(subscriber));
+    }
+
+    pub fn caches(&self) -> Vec<Arc<Cache>> {
+        self.watched.read().iter().map(|watched| watched.cache.clone()).collect()
+    }
+
+    pub fn cache(&self, cluster: ClusterId, kind: &Kind) -> Option<Arc<Cache>> {
+        let is_it = |watched: &&WatchedKind| watched.cache.cluster == cluster && watched.cache.spec.kind == *kind;
+        self.watched.read().iter().find(is_it).map(|watched| watched.cache.clone())
+    }
+
+    /// The object at `address`, if it is cached. That it has our label does not yet make it ours.
+    pub fn cached(&self, address: &Address) -> Option<Arc<Object>> {
+        self.cache(address.cluster, &address.kind)?.get(&address.key)
+    }
+
+    /// Reads an object from the server, and brings the caches up to the answer.
+    pub async fn refresh(&self, address: &Address) -> Result<Option<Arc<Object>>, ApiError> {
+        self.clusters.get(address.cluster).refresh(&address.kind, &address.key).await
+    }
+
+    /// The marker, if this operator wrote it for a primary of this kind.
+    pub fn marker(&self, reading: Reading) -> Option<Marker> {
+        reading.ours(&self.identity.operator, &self.primary_kind)
+    }
+
+    pub fn owned(&self, address: Address, object: Arc<Object>) -> Option<Owned> {
+        let marker = self.marker(Marker::read(&address.kind, &object.key, &object.meta()))?;
+        Some(Owned { address, object, marker })
+    }
+
+    /// What is marked for a primary of this name, whatever its uid.
+    pub fn owned_by(&self, owner: &Key) -> Vec<Owned> {
+        self.owned_by_except(owner, |_| false)
+    }
+
+    /// The same, without the cost of reading the markers of objects that are left out.
+    pub fn owned_by_except(&self, owner: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
+        let (owner, mut found) = (owner.to_string(), Vec::new());
+        for WatchedKind { cache, by_owner } in self.watched.read().iter() {
+            found.extend(
+                cache.indexed(*by_owner, &owner).into_iter().map(|object| (cache.address(&object.key), object)),
+            );
+        }
+        found.retain(|(address, _)| !is_left_out(address));
+        found.into_iter().filter_map(|(address, object)| self.owned(address, object)).collect()
+    }
+
+    /// Every primary that something is marked for.
+    pub fn owners(&self) -> BTreeSet<Key> {
+        let watched = self.watched.read();
+        watched.iter().flat_map(|it| it.cache.index_values(it.by_owner)).map(|owner| Key::parse(&owner)).collect()
+    }
+
+    /// Asks the server what is marked for a primary, for where no cache of ours would show it.
+    pub async fn search(
+        &self,
+        cluster: ClusterId,
+        kind: &Kind,
+        owner: &Key,
+        uid: &str,
+    ) -> Result<Vec<Owned>, ApiError> {
+        let namespaces: BTreeSet<Option<&str>> = match &self.targets {
+            Some(targets) if kind.is_namespaced() => {
+                targets.iter().map(String::as_str).chain(owner.namespace()).map(Some).collect()
+            }
+            _ => BTreeSet::from([None]),
+        };
+        let mut found = Vec::new();
+        for namespace in namespaces {
+            let query = Query { labels: Selector::equal(OWNER_UID, uid).to_string(), ..Query::new(kind, namespace) };
+            for object in self.clusters.get(cluster).list(&query).await? {
+                found.extend(self.owned(Address::new(cluster, kind, &object.key), object));
+            }
+        }
+        found.retain(|owned| owned.marker.owner.uid == uid && owned.marker.owner.id.key() == *owner);
+        Ok(found)
+    }
+}

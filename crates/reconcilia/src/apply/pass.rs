@@ -1,0 +1,176 @@
+//! What the nodes of one pass, or of one attempt at teardown, have in common.
+
+use std::{any::TypeId, collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use serde_json::Value;
+use tokio::sync::{Notify, OnceCell};
+
+use super::{
+    applier::Applier,
+    declaration::{NodeSpec, Sort},
+    dependents::Dependents,
+    inbox::Inbox,
+    owned_objects::OwnedObjects,
+    primary::Primary,
+    secrets::Secrets,
+};
+use crate::{
+    failure::{Failure, Retry},
+    object::{Kind, Object},
+    ownership::{Inventory, Marker, ObjectId, Owned},
+    plan::Plan,
+};
+
+/// How often something is looked at whose end no watch reports.
+pub(super) const POLL: Duration = Duration::from_secs(2);
+
+/// A node's live objects, or an external node's states.
+#[derive(Clone)]
+pub(crate) enum Output {
+    Objects(Kind, Vec<Arc<Object>>),
+    States(Vec<Value>),
+}
+
+pub(crate) struct Pass {
+    pub applier: Applier,
+    pub primary: Primary,
+    pub secrets: Secrets,
+    /// Only this pass's nodes take this lock, and no other is taken under it.
+    results: Mutex<Results>,
+    plan_changed: Notify,
+    bears_name: OnceCell<bool>,
+}
+
+struct Results {
+    plan: Plan,
+    outputs: BTreeMap<usize, Output>,
+    /// How soon to look again at what no watch reports.
+    poll: Option<Duration>,
+}
+
+impl Pass {
+    pub fn new(applier: &Applier, inbox: &Arc<Inbox>) -> Self {
+        let plan = Plan::new(applier.dependents.planned_nodes.clone());
+        Self {
+            applier: applier.clone(),
+            primary: Primary::new(applier, inbox),
+            secrets: Secrets::default(),
+            results: Mutex::new(Results { plan, outputs: BTreeMap::new(), poll: None }),
+            plan_changed: Notify::new(),
+            bears_name: OnceCell::new(),
+        }
+    }
+
+    pub fn inbox(&self) -> &Arc<Inbox> {
+        &self.primary.inbox
+    }
+
+    pub(super) fn dependents(&self) -> &Dependents {
+        &self.applier.dependents
+    }
+
+    pub(super) fn owned(&self) -> &OwnedObjects {
+        self.applier.owned()
+    }
+
+    pub(super) fn nodes(&self) -> &[NodeSpec] {
+        &self.dependents().declared.nodes
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        Inventory::read(&self.owned().identity, &self.inbox().latest().meta())
+    }
+
+    /// An error as it may be shown.
+    pub fn failure(&self, error: &anyhow::Error) -> Failure {
+        self.secrets.scrub_failure(Failure::of(error))
+    }
+
+    pub(super) fn plan(&self) -> MappedMutexGuard<'_, Plan> {
+        MutexGuard::map(self.results.lock(), |results| &mut results.plan)
+    }
+
+    /// Changes the plan, and wakes the nodes that wait for their turn to claim.
+    pub(super) fn update_plan<T>(&self, update: impl FnOnce(&mut Plan) -> T) -> T {
+        let result = update(&mut self.plan());
+        self.plan_changed.notify_waiters();
+        result
+    }
+
+    /// Waits for the earlier nodes of the same kind. The graph starts earlier nodes first, so they cannot be starved.
+    pub(super) async fn turn_to_claim(&self, node: usize) {
+        loop {
+            let changed = pin!(self.plan_changed.notified());
+            if self.plan().may_claim(node) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// The marker that a node puts on what it makes.
+    pub(super) fn marker(&self, node: usize, object: ObjectId, retain: bool) -> Marker {
+        Marker::new(&self.owned().identity, self.primary.owner(), &self.nodes()[node].name, retain, object)
+    }
+
+    /// The cached objects that are marked for this very primary.
+    pub(super) fn own(&self) -> Vec<Owned> {
+        let mut owned = self.owned().owned_by(&self.inbox().key);
+        owned.retain(|owned| owned.marker.owner.uid == *self.inbox().uid);
+        owned
+    }
+
+    /// Whether the server confirms that this primary is the one that bears its name now.
+    ///
+    /// Only then may it take over, or remove, what is marked for another uid of that name.
+    pub(super) async fn bears_name(&self) -> anyhow::Result<bool> {
+        let ask = async || anyhow::Ok(!self.inbox().is_gone() && self.primary.refresh().await?.is_some());
+        self.bears_name.get_or_try_init(ask).await.copied()
+    }
+
+    pub(super) async fn check_bears_name(&self) -> anyhow::Result<()> {
+        if self.bears_name().await? { Ok(()) } else { Err(Retry::stale("the primary is gone")) }
+    }
+
+    pub(super) fn set_output(&self, node: usize, output: Output) {
+        self.results.lock().outputs.insert(node, output);
+    }
+
+    /// What a node holds: as this pass left it, or else as the caches show it.
+    pub fn output(&self, name: &str, live_type: TypeId) -> anyhow::Result<Output> {
+        let node = self.dependents().declared.position(name).with_context(|| format!("no node is named {name:?}"))?;
+        let spec = &self.nodes()[node];
+        ensure!(spec.live_type == live_type, "node {name:?} is declared with another type, at {}", spec.line);
+        if let Some(output) = self.results.lock().outputs.get(&node) {
+            return Ok(output.clone());
+        }
+        Ok(match &spec.sort {
+            Sort::Managed(managed) => {
+                let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind == managed.kind;
+                Output::Objects(
+                    managed.kind.clone(),
+                    self.own().into_iter().filter(is_its).map(|it| it.object).collect(),
+                )
+            }
+            Sort::Observed(observed) => {
+                let observer = self.dependents().observers[node].iter();
+                Output::Objects(
+                    observed.kind.clone(),
+                    observer.flat_map(|it| it.last_read(&self.inbox().key)).collect(),
+                )
+            }
+            Sort::External(_) => Output::States(Vec::new()),
+        })
+    }
+
+    pub(super) fn poll_within(&self, period: Duration) {
+        let poll = &mut self.results.lock().poll;
+        *poll = Some(poll.map_or(period, |poll| poll.min(period)));
+    }
+
+    pub(super) fn poll(&self) -> Option<Duration> {
+        self.results.lock().poll
+    }
+}

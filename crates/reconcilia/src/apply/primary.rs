@@ -1,0 +1,134 @@
+//! One job's reads of its primary, and its writes to it.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{
+    applier::{Applier, CONFLICT_TRIES},
+    executor::Executor,
+    inbox::Inbox,
+};
+use crate::{
+    cluster::{Answer, ApiError, Write},
+    failure::Retry,
+    object::{Address, ClusterId, Meta, Object},
+    ownership::{Identity, Inventory, ObjectId, Owner},
+};
+
+pub(crate) struct Primary {
+    pub inbox: Arc<Inbox>,
+    pub address: Address,
+    /// Its state when the job began.
+    pub at_start: Arc<Object>,
+    executor: Arc<dyn Executor>,
+}
+
+#[derive(Clone, Copy)]
+enum Subresource {
+    None,
+    Status,
+}
+
+/// Each method that edits sends the merge patch that its function computes from the latest state, if there is one.
+/// It returns the state after, or `None` if the primary is gone or takes no more writes.
+impl Primary {
+    pub fn new(applier: &Applier, inbox: &Arc<Inbox>) -> Self {
+        let address = Address::new(ClusterId::HOME, &applier.owned().primary_kind, &inbox.key);
+        Self { inbox: inbox.clone(), address, at_start: inbox.latest(), executor: applier.executor.clone() }
+    }
+
+    pub fn owner(&self) -> Owner {
+        Owner { id: ObjectId::new(&self.address.kind, &self.address.key), uid: self.inbox.uid.to_string() }
+    }
+
+    /// Reads it from the server. `None` means that this uid is gone.
+    pub async fn refresh(&self) -> Result<Option<Arc<Object>>, ApiError> {
+        let found = self.executor.read_primary(&self.address, &self.at_start).await?;
+        let found = found.filter(|found| found.uid == self.inbox.uid);
+        match &found {
+            Some(object) => self.inbox.post(object),
+            None => self.inbox.set_gone(),
+        }
+        Ok(found)
+    }
+
+    pub async fn edit(&self, patch: impl Fn(&Object, &Meta) -> Option<Value>) -> anyhow::Result<Option<Arc<Object>>> {
+        if self.inbox.takes_writes() { self.write(Subresource::None, patch).await } else { Ok(None) }
+    }
+
+    pub async fn edit_status(&self, patch: impl Fn(&Object) -> Option<Value>) -> anyhow::Result<Option<Arc<Object>>> {
+        if self.inbox.takes_writes() {
+            self.write(Subresource::Status, |object, _| patch(object)).await
+        } else {
+            Ok(None)
+        }
+    }
+
+    pub async fn edit_inventory(
+        &self,
+        identity: &Identity,
+        change: impl Fn(&mut Inventory),
+    ) -> anyhow::Result<Option<Arc<Object>>> {
+        let patch = |_: &Object, meta: &Meta| {
+            let annotations = Inventory::patch(identity, meta, &change);
+            (!annotations.is_empty()).then(|| json!({"metadata": {"annotations": annotations}}))
+        };
+        self.edit(patch).await
+    }
+
+    /// Removes our finalizer.
+    pub async fn release(&self) -> anyhow::Result<()> {
+        self.write(Subresource::None, |_, meta| self.inbox.finalizer.release(meta)).await.map(drop)
+    }
+
+    /// Fails if another instance has taken the primary over since the job began.
+    fn check_holder(&self, meta: &Meta) -> anyhow::Result<()> {
+        let finalizer = &self.inbox.finalizer;
+        match finalizer.other_holder(meta) {
+            Some(holder) if finalizer.other_holder(&self.at_start.meta()) != Some(holder) => {
+                Err(Retry::stale(format!("the instance {holder} has taken {} over", self.address)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The resourceVersion guards every write. A uid alone would not do, because the status subresource ignores it.
+    async fn write(
+        &self,
+        subresource: Subresource,
+        patch: impl Fn(&Object, &Meta) -> Option<Value>,
+    ) -> anyhow::Result<Option<Arc<Object>>> {
+        let _alone = self.inbox.writing.lock().await;
+        let mut tries = 0;
+        while !self.inbox.is_gone() {
+            let object = self.inbox.latest();
+            let meta = object.meta();
+            let Some(mut body) = patch(&object, &meta) else { return Ok(Some(object)) };
+            self.check_holder(&meta)?;
+            object.guard(&mut body, &meta);
+            let write = match subresource {
+                Subresource::None => Write::Merge(&body),
+                Subresource::Status => Write::MergeStatus(&body),
+            };
+            tries += 1;
+            match self.executor.write_primary(&self.address, &object, write).await {
+                Ok(Answer::Stored(stored)) => {
+                    let stored = stored.without_managed_fields().map_or(stored, Arc::new);
+                    self.inbox.post_written(object.version, &stored);
+                    return Ok(Some(stored));
+                }
+                Ok(Answer::Removed(_)) => self.inbox.set_gone(),
+                // A namesake's uid makes the patch invalid (422) before it can conflict.
+                Err(error) if error.is_outdated() || error.code() == Some(422) => {
+                    let is_futile = |now: Arc<Object>| now.version == object.version || tries == CONFLICT_TRIES;
+                    if self.refresh().await?.is_some_and(is_futile) {
+                        return Err(error.into());
+                    }
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(None)
+    }
+}

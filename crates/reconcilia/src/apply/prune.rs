@@ -1,0 +1,107 @@
+//! Removes what a primary owns and no longer desires: whole nodes, single objects, and kinds that no node has.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+
+use super::{
+    hook::{Env, call},
+    pass::{POLL, Pass},
+    removal::{is_collected, removable, remove_objects},
+    report::{NodeState, Report},
+    things::{check_recorded_things, remove_things},
+};
+use crate::{
+    failure::Failure,
+    object::ClusterId,
+    ownership::{Inventory, Owned},
+    plan::Progress,
+};
+
+/// Removes all of a node. `leaving` says, by node, which are being removed in this pass.
+pub(super) async fn remove_node(
+    pass: &Pass,
+    node: usize,
+    leaving: &[bool],
+    env: Option<&Env>,
+) -> Result<Progress, Failure> {
+    let spec = &pass.nodes()[node];
+    let owned = removable(pass, |owned| owned.marker.node == spec.name && !is_collected(pass, owned)).await?;
+    let undecided = |owned: &Owned| pass.plan().undecided(&owned.address.kind, leaving).map(str::to_owned);
+    if let Some(other) = owned.iter().find_map(undecided) {
+        return Ok(Progress::Waiting(format!("node {other} is held up, and may want the same objects")));
+    }
+    let mut progress = remove_objects(pass, &owned).await?;
+    if let Some(external) = spec.external() {
+        progress = progress.and(remove_things(pass, node, external, &BTreeSet::new()).await?);
+    }
+    if let (Progress::Done, Some(hook), Some(env)) = (&progress, &spec.deleted, env) {
+        let deleted = call(hook, env).await?.progress("it is not deleted yet");
+        if !deleted.is_done() && !pass.inbox().retains() {
+            pass.poll_within(POLL);
+            progress = deleted;
+        }
+    }
+    // The hooks of teardown may still read what the node has observed.
+    if let Some(observer) = pass.dependents().observers[node].as_ref().filter(|_| !pass.inbox().is_ending()) {
+        observer.set_interests(&pass.inbox().key, &[]);
+    }
+    Ok(progress)
+}
+
+/// Removes the cached objects that are `surplus`, and whatever is left of dropped kinds and dropped external nodes.
+pub(super) async fn prune(pass: &Pass, surplus: impl Fn(&Owned) -> bool, report: &mut Report) {
+    let mut note = |name: &str, result: Result<Progress, Failure>| match result {
+        Ok(Progress::Done) => {}
+        Ok(Progress::Waiting(why)) => report.set(name, NodeState::Removing(why)),
+        Err(failure) => report.fail(name, pass.secrets.scrub_failure(failure)),
+    };
+    match removable(pass, surplus).await {
+        Ok(mut owned) => {
+            owned.sort_by(|a, b| a.marker.node.cmp(&b.marker.node));
+            for of_node in owned.chunk_by(|a, b| a.marker.node == b.marker.node) {
+                note(&of_node[0].marker.node, remove_objects(pass, of_node).await);
+            }
+        }
+        Err(error) => note("markers", Err(error.into())),
+    }
+    note("former kinds", remove_dropped_kinds(pass).await);
+    note("former nodes", check_recorded_things(pass).map(|()| Progress::Done).map_err(Failure::from));
+}
+
+/// Empties the kinds that are in the inventory and that no node has any more, and then strikes them from it.
+async fn remove_dropped_kinds(pass: &Pass) -> Result<Progress, Failure> {
+    let mut dropped = pass.inventory().kinds;
+    dropped.retain(|kind| !pass.dependents().declared.managed().any(|node| node.kind.qualified() == *kind));
+    let (mut emptied, mut progress) = (BTreeSet::new(), Progress::Done);
+    for kind in dropped {
+        let is_empty = if pass.owned().caches().iter().any(|cache| cache.spec.kind.qualified() == kind) {
+            pass.applier.permit.has_fresh_caches() && !pass.own().iter().any(|it| it.address.kind.qualified() == kind)
+        } else {
+            let removed = remove_unwatched_kind(pass, &kind).await?;
+            let is_empty = removed.is_done();
+            progress = progress.and(removed);
+            is_empty
+        };
+        emptied.extend(is_empty.then_some(kind));
+    }
+    if !progress.is_done() {
+        pass.poll_within(POLL);
+    }
+    if !emptied.is_empty() && !pass.inbox().is_ending() {
+        let forget = |inventory: &mut Inventory| inventory.kinds.retain(|kind| !emptied.contains(kind));
+        pass.primary.edit_inventory(&pass.owned().identity, forget).await?;
+    }
+    Ok(progress)
+}
+
+async fn remove_unwatched_kind(pass: &Pass, name: &str) -> Result<Progress, Failure> {
+    let advice = || format!("an earlier release made dependents of kind {name}; declare it with `former_kind`");
+    let (owned, inbox) = (pass.owned(), pass.inbox());
+    let search = async {
+        let Some(kind) = owned.clusters.home().discover(name).await? else { return Ok(Vec::new()) };
+        owned.search(ClusterId::HOME, &kind, &inbox.key, &inbox.uid).await
+    };
+    let removed = remove_objects(pass, &search.await.with_context(advice)?).await;
+    removed.map_err(|failure| Failure { message: format!("{}: {}", advice(), failure.message), ..failure })
+}

@@ -1,0 +1,62 @@
+//! Which of a primary's objects may be removed and how, and their removal.
+
+use futures::{StreamExt, stream};
+
+use super::{dependents::CONCURRENCY, pass::Pass};
+use crate::{
+    failure::Failure,
+    ownership::Owned,
+    plan::{DeleteOptions, Progress},
+};
+
+/// The cached objects that are marked for this primary or an earlier namesake, are `wanted`, and that no node claims.
+pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> anyhow::Result<Vec<Owned>> {
+    let mut owned = pass.owned().owned_by_except(&pass.inbox().key, |address| pass.plan().is_claimed(address));
+    owned.retain(wanted);
+    let is_own = |owned: &Owned| owned.marker.owner.uid == *pass.inbox().uid;
+    if !owned.iter().all(is_own) && !pass.bears_name().await? {
+        owned.retain(is_own);
+    }
+    Ok(owned)
+}
+
+pub(super) fn delete_options(pass: &Pass, owned: &Owned) -> DeleteOptions {
+    let (node, inbox) = (pass.dependents().declared.node(&owned.marker.node), pass.inbox());
+    // The garbage collector takes our reference off an object that someone has given a second owner.
+    let is_shared = || inbox.is_ending() && owned.marker.owner == pass.primary.owner() && owned.lost_reference();
+    DeleteOptions {
+        retain: node.is_some_and(|node| node.retain) || inbox.retains() || is_shared(),
+        foreground: node.and_then(|node| node.managed()).is_some_and(|managed| managed.rules.foreground),
+    }
+}
+
+/// Whether the garbage collector is about to delete an object, as its node wishes.
+pub(super) fn is_collected(pass: &Pass, owned: &Owned) -> bool {
+    let node = pass.dependents().declared.node(&owned.marker.node).and_then(|node| node.managed());
+    node.is_some_and(|node| node.rules.collected)
+        && pass.inbox().is_ending()
+        && owned.marker.wants_reference()
+        && !owned.lost_reference()
+}
+
+pub(super) async fn remove_object(pass: &Pass, owned: &Owned, options: DeleteOptions) -> anyhow::Result<Progress> {
+    let ticket = pass.inbox().post_unconfirmed(&owned.address);
+    let removed = pass.applier.remove(owned, options).await;
+    // An object whose labels are stripped meanwhile leaves the cache without being gone.
+    let cache = pass.owned().cache(owned.address.cluster, &owned.address.kind);
+    if matches!(removed, Ok(Progress::Done)) || cache.is_none_or(|cache| cache.get(&owned.address.key).is_some()) {
+        pass.inbox().confirm(ticket);
+    }
+    removed
+}
+
+/// Removes objects side by side, each as its node declares.
+pub(super) async fn remove_objects(pass: &Pass, owned: &[Owned]) -> Result<Progress, Failure> {
+    let work: Vec<_> = owned.iter().map(|owned| remove_as_declared(pass, owned)).collect();
+    Progress::of_all(stream::iter(work).buffered(CONCURRENCY).collect().await)
+}
+
+/// The options are worked out when the object's turn has come, so that retention which was asked for meanwhile counts.
+async fn remove_as_declared(pass: &Pass, owned: &Owned) -> anyhow::Result<Progress> {
+    remove_object(pass, owned, delete_options(pass, owned)).await
+}

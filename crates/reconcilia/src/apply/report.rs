@@ -1,0 +1,108 @@
+//! What a pass or a teardown came to.
+
+use std::{fmt, time::Duration};
+
+use crate::{failure::Failure, plan::Progress};
+
+/// Where one node stands.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NodeState {
+    /// It is as desired, and ready.
+    Ready,
+    /// It waits, for this.
+    Waiting(String),
+    /// It failed, for this reason.
+    Failed(String),
+    /// It is not wanted, for this reason, and nothing of it is left.
+    Skipped(String),
+    /// It, or something that it no longer desires, is being removed and waits for this.
+    Removing(String),
+}
+
+impl NodeState {
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Waiting(_) => "waiting",
+            Self::Failed(_) => "failed",
+            Self::Skipped(_) => "skipped",
+            Self::Removing(_) => "removing",
+        }
+    }
+}
+
+impl fmt::Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ready => f.write_str(self.label()),
+            Self::Waiting(why) | Self::Failed(why) | Self::Skipped(why) | Self::Removing(why) => {
+                write!(f, "{}: {why}", self.label())
+            }
+        }
+    }
+}
+
+/// The state of every node after the workflow has run.
+#[derive(Debug, Clone, Default)]
+pub struct Report {
+    nodes: Vec<(String, NodeState)>,
+    failures: Vec<Failure>,
+    /// When to look again at what no watch reports.
+    pub(crate) poll: Option<Duration>,
+}
+
+impl Report {
+    /// Whether nothing is failed, waiting or being removed.
+    pub fn is_ready(&self) -> bool {
+        self.nodes().all(|(_, state)| matches!(state, NodeState::Ready | NodeState::Skipped(_)))
+    }
+
+    /// Each node's name and state, in the order of declaration, and then what is left of nodes that were dropped.
+    pub fn nodes(&self) -> impl Iterator<Item = (&str, &NodeState)> {
+        self.nodes.iter().map(|(name, state)| (&**name, state))
+    }
+
+    /// The state of one node. It takes a name or a [`NodeName`](crate::NodeName).
+    pub fn node(&self, name: impl AsRef<str>) -> Option<&NodeState> {
+        self.nodes().find_map(|(node, state)| (node == name.as_ref()).then_some(state))
+    }
+
+    /// Every error, each starting with its node's name.
+    pub fn errors(&self) -> impl Iterator<Item = &str> {
+        self.failures.iter().map(|failure| &*failure.message)
+    }
+
+    /// Records a state, unless the node already has one that matters more.
+    pub(crate) fn set(&mut self, node: &str, state: NodeState) {
+        match self.nodes.iter_mut().find(|(name, _)| name == node) {
+            None => self.nodes.push((node.into(), state)),
+            Some((_, old)) => match (old, state) {
+                (NodeState::Failed(all), NodeState::Failed(more)) => all.extend(["; ", &more]),
+                (old, state @ NodeState::Failed(_)) | (old @ (NodeState::Ready | NodeState::Skipped(_)), state) => {
+                    *old = state;
+                }
+                _ => {}
+            },
+        }
+    }
+
+    pub(crate) fn fail(&mut self, node: &str, failure: Failure) {
+        self.set(node, NodeState::Failed(failure.message.clone()));
+        self.failures.push(Failure { message: format!("{node}: {}", failure.message), ..failure });
+    }
+
+    pub(crate) fn failure(&self) -> Option<Failure> {
+        Failure::join(self.failures.iter().cloned())
+    }
+
+    /// What is being waited for, if anything is.
+    pub(crate) fn progress(&self) -> Progress {
+        let reasons = self.nodes().filter_map(|(name, state)| match state {
+            NodeState::Waiting(why) | NodeState::Removing(why) => Some(format!("{name}: {why}")),
+            _ => None,
+        });
+        let reasons: Vec<_> = reasons.collect();
+        if reasons.is_empty() { Progress::Done } else { Progress::Waiting(reasons.join("; ")) }
+    }
+}

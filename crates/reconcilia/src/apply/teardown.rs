@@ -1,0 +1,86 @@
+//! Removes all of a primary's dependents, children first. It works from markers, so it needs no desired state.
+
+use std::time::Duration;
+
+use super::{
+    declaration::Sort,
+    dependents::CONCURRENCY,
+    hook::Env,
+    managed::desired_objects,
+    observed::observe,
+    pass::Pass,
+    prepare::prepare,
+    prune::prune,
+    removal::is_collected,
+    report::{NodeState, Report},
+    workflow::{Nodes, record},
+};
+use crate::{object::Address, ownership::Owned};
+
+/// Goes as far as it can. The report is ready once nothing is left.
+pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
+    let mut report = Report::default();
+    if let Err(error) = begin(pass).await {
+        report.fail("markers", pass.failure(&error));
+        return report;
+    }
+    prune(pass, |owned| pass.dependents().declared.node(&owned.marker.node).is_none(), &mut report).await;
+    let states = pass.dependents().graph.remove(&Nodes { pass, env }, CONCURRENCY).await;
+    record(pass, states, &mut report);
+    if report.is_ready() && is_anything_left(pass) {
+        report.set("markers", NodeState::Removing("a dependent changed meanwhile".into()));
+        pass.poll_within(Duration::from_millis(50));
+    }
+    report.poll = pass.poll();
+    report
+}
+
+async fn begin(pass: &Pass) -> anyhow::Result<()> {
+    pass.applier.permit.check_fresh()?;
+    prepare(pass).await?;
+    if !pass.inbox().retains() && pass.own().iter().any(Owned::shows_orphaning) {
+        pass.inbox().retain_all();
+        prepare(pass).await?;
+    }
+    Ok(())
+}
+
+fn is_anything_left(pass: &Pass) -> bool {
+    let is_cached = pass.own().iter().any(|owned| !is_collected(pass, owned));
+    // An object leaves its cache a moment before the listener reports it as unconfirmed.
+    pass.owned().caches().iter().for_each(|cache| cache.wait_for_listeners());
+    is_cached || !pass.inbox().unconfirmed().is_empty()
+}
+
+/// Reads the observed objects for the hooks of teardown. With `seek_unlabelled`, it also reports each desired object
+/// that the caches lack as unconfirmed, since it may only have lost its labels.
+///
+/// As in a pass, no function of a node is called unless the conditions of the node and of its ancestors hold. The
+/// desired state may well be past computing, so errors are passed over.
+pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
+    if !seek_unlabelled && pass.dependents().observers.iter().all(Option::is_none) {
+        return;
+    }
+    let nodes = Nodes { pass, env: Some(env) };
+    let mut is_wanted = Vec::new();
+    for (node, spec) in pass.nodes().iter().enumerate() {
+        is_wanted.push(
+            spec.parents.iter().all(|&parent| is_wanted[parent])
+                && matches!(nodes.early_exclusion(node), Ok(None))
+                && matches!(nodes.late_exclusion(node).await, Ok(None)),
+        );
+        match &spec.sort {
+            _ if !is_wanted[node] => {}
+            Sort::Observed(observed) => drop(observe(pass, node, observed, env).await),
+            Sort::Managed(managed) if seek_unlabelled => {
+                for desired in desired_objects(pass, managed, env).await.unwrap_or_default() {
+                    let address = Address::new(managed.cluster, &managed.kind, &desired.key);
+                    if pass.owned().cached(&address).is_none() {
+                        pass.inbox().post_unconfirmed(&address);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The caches that one reconciler reads, and its indexes. A cache can join at any time.
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+use parking_lot::RwLock;
+
+use super::{
+    cache::{Cache, Content},
+    index::Index,
+    store::Indexer,
+};
+use crate::object::Kind;
+
+/// An index that an author has declared.
+pub(crate) struct IndexSpec {
+    pub kind: Kind,
+    pub name: String,
+    pub indexer: Indexer,
+}
+
+#[derive(Default)]
+pub(crate) struct CacheSet {
+    declared: Vec<IndexSpec>,
+    /// No other lock is taken under this one.
+    members: RwLock<Members>,
+}
+
+#[derive(Default)]
+struct Members {
+    /// Caches of whole objects come before caches of metadata.
+    caches: Vec<Arc<Cache>>,
+    indexes: Vec<Arc<Index>>,
+}
+
+impl CacheSet {
+    pub fn new(declared: Vec<IndexSpec>) -> Self {
+        Self { declared, members: RwLock::default() }
+    }
+
+    pub fn add(&self, cache: &Arc<Cache>) {
+        if self.caches().iter().any(|known| Arc::ptr_eq(known, cache)) {
+            return;
+        }
+        let declared = self.declared.iter().filter(|index| index.kind == cache.spec.kind);
+        let indexes: Vec<_> = declared.map(|it| Arc::new(Index::new(&it.name, cache, it.indexer.clone()))).collect();
+        let mut members = self.members.write();
+        members.indexes.extend(indexes);
+        members.caches.push(cache.clone());
+        members.caches.sort_by_key(|cache| cache.spec.content == Content::Metadata);
+    }
+
+    /// Fails if an index is declared on a kind that is not cached.
+    pub fn check_indexes(&self) -> anyhow::Result<()> {
+        self.declared.iter().try_for_each(|index| self.of(&index.kind).map(drop))
+    }
+
+    pub fn caches(&self) -> Vec<Arc<Cache>> {
+        self.members.read().caches.clone()
+    }
+
+    pub(super) fn of(&self, kind: &Kind) -> anyhow::Result<Vec<Arc<Cache>>> {
+        let mut caches = self.caches();
+        caches.retain(|cache| cache.spec.kind == *kind);
+        ensure!(!caches.is_empty(), "{kind} is not cached; observe it in the workflow or declare `Setup::watch`");
+        Ok(caches)
+    }
+
+    pub(super) fn indexes(&self, kind: &Kind, name: &str) -> anyhow::Result<Vec<Arc<Index>>> {
+        let mut indexes = self.members.read().indexes.clone();
+        indexes.retain(|index| index.name == name && index.cache.spec.kind == *kind);
+        ensure!(!indexes.is_empty(), "{kind} has no index {name:?}; declare it with `Setup::index`");
+        Ok(indexes)
+    }
+}

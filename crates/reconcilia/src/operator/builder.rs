@@ -1,0 +1,178 @@
+//! The builder with which an author puts an operator together, and the ways to run it.
+
+use std::{collections::BTreeSet, process::ExitCode};
+
+use futures::{Stream, StreamExt};
+use k8s_openapi::{
+    api::{apps::v1::Deployment, rbac::v1::PolicyRule},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use kube::CustomResourceExt;
+use serde_json::Value;
+
+use super::{
+    cli,
+    definition::{Definition, Permission, Variable},
+    error::Error,
+    manifests,
+    options::Options,
+    run::{LeaseClient, run},
+};
+use crate::{
+    object::{Kind, KubeObject},
+    reconciler::{Reconciler, blueprint},
+};
+
+/// One or more reconcilers, on shared watches, as one program.
+///
+/// [`main`](Self::main) gives it a command line. [`run`](Self::run) embeds it in another program:
+///
+/// ```no_run
+/// # use reconcilia::prelude::*;
+/// # async fn embed(reconciler: impl Reconciler) -> anyhow::Result<()> {
+/// let mut config = kube::Config::infer().await?;
+/// config.default_retry = false;
+/// let mut options = reconcilia::Options::default();
+/// options.selector = "team=a".into();
+/// let shutdown = async { drop(tokio::signal::ctrl_c().await) };
+/// Operator::new("greeter").reconcile(reconciler).run(config.try_into()?, options, shutdown).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[must_use]
+pub struct Operator(Definition);
+
+impl Operator {
+    /// The name must be a DNS label. It is stored in finalizers and markers, so it must never change.
+    pub fn new(name: &str) -> Self {
+        Self(Definition { name: name.into(), ..Definition::default() })
+    }
+
+    /// Adds a reconciler. There can be one per kind of primary.
+    pub fn reconcile(mut self, reconciler: impl Reconciler) -> Self {
+        self.0.blueprints.push(blueprint(reconciler));
+        self
+    }
+
+    /// Declares a custom resource as this operator's own: `crds` prints it, and the runtime keeps its conditions.
+    pub fn crd<K: CustomResourceExt>(mut self) -> Self {
+        self.0.crds.push(K::crd());
+        self
+    }
+
+    /// Declares that the operator sends no write at all: no finalizer, no status and no Event.
+    pub fn observer(mut self) -> Self {
+        self.0.observer = true;
+        self
+    }
+
+    /// Declares that dependents stay in their primary's namespace, so that `--watch-namespace` needs only Roles.
+    pub fn local_dependents(mut self) -> Self {
+        self.0.local_dependents = true;
+        self
+    }
+
+    /// Watches the namespaces that `sets` last yielded, in place of `--watch-namespace`. Work starts with the first set.
+    ///
+    /// `plan`, `tree`, `orphans` and `uninstall` act on the first set.
+    pub fn follow_namespaces(mut self, sets: impl Stream<Item = BTreeSet<String>> + Send + 'static) -> Self {
+        self.0.namespaces = Some(sets.boxed());
+        self
+    }
+
+    /// Adds verbs on `K` to the RBAC of `manifests`, wherever primaries are watched: for handlers' own requests.
+    pub fn permit<K: KubeObject>(mut self, verbs: &[&str]) -> Self {
+        self.0
+            .permissions
+            .push(Permission { kind: Kind::of::<K>(), verbs: verbs.iter().map(|&verb| verb.into()).collect() });
+        self
+    }
+
+    /// Lets the operator make RoleBindings to these ClusterRoles, without holding their rights itself.
+    pub fn permit_binding(self, cluster_roles: &[&str]) -> Self {
+        // Without names, the rule would cover every role.
+        cluster_roles.iter().fold(self, |operator, &role| {
+            operator.cluster_rule(PolicyRule {
+                api_groups: Some(vec!["rbac.authorization.k8s.io".into()]),
+                resources: Some(vec!["clusterroles".into()]),
+                resource_names: Some(vec![role.into()]),
+                verbs: vec!["bind".into()],
+                ..PolicyRule::default()
+            })
+        })
+    }
+
+    /// Adds a rule to the ClusterRole of `manifests`.
+    pub fn cluster_rule(mut self, rule: PolicyRule) -> Self {
+        self.0.rules.push(rule);
+        self
+    }
+
+    /// Adds an argument to the container of `manifests`.
+    pub fn arg(mut self, argument: &str) -> Self {
+        self.0.args.push(argument.into());
+        self
+    }
+
+    /// Adds an environment variable to the container of `manifests`.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.0.env.push(Variable { name: name.into(), value: value.into() });
+        self
+    }
+
+    /// Changes anything else about the Deployment of `manifests`, such as its volumes.
+    pub fn deployment(mut self, adjust: impl Fn(&mut Deployment) + Send + Sync + 'static) -> Self {
+        self.0.adjustments.push(Box::new(move |deployment| {
+            let mut deployment = serde_json::from_value(deployment)?;
+            adjust(&mut deployment);
+            serde_json::to_value(deployment)
+        }));
+        self
+    }
+
+    /// Runs the command line, and prints any error. It handles SIGTERM and SIGINT, and logs to standard error unless
+    /// a `tracing` subscriber is installed already.
+    pub async fn main(self) -> ExitCode {
+        self.main_with(|operator, cli::NoFlags {}| Ok(operator)).await
+    }
+
+    /// The same, with flags of the author's own. `finish` gets them, and adds the reconcilers that need them.
+    ///
+    /// `run` enforces required flags. The other commands do without, and then `finish` gets `A::default()`.
+    pub async fn main_with<A: clap::Args + Default>(
+        self,
+        finish: impl FnOnce(Self, A) -> anyhow::Result<Self>,
+    ) -> ExitCode {
+        cli::main(&self.0.name.clone(), |flags| Ok(finish(self, flags)?.0)).await
+    }
+
+    /// Runs inside another program until `shutdown`: no command line, no global subscriber and no signal handler.
+    ///
+    /// Build `client` with `default_retry` off, since kube would otherwise repeat creates. With
+    /// `leader_elect`, handlers run on tokio's blocking threads, so that they cannot delay the Lease's renewal.
+    pub async fn run(
+        self,
+        client: kube::Client,
+        options: Options,
+        shutdown: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<(), Error> {
+        run(self.0, client, LeaseClient::Shared, options, Box::pin(shutdown)).await
+    }
+
+    /// The CRDs, as `crds` prints them.
+    pub fn crds(&self) -> Vec<CustomResourceDefinition> {
+        self.0.installed_crds()
+    }
+
+    /// The objects that `manifests` prints, for an installation in `namespace`.
+    pub fn manifests(&self, image: &str, namespace: &str, options: &Options) -> Result<Vec<Value>, Error> {
+        self.0.check()?;
+        let installation = manifests::Installation { operator: &self.0, options, image, namespace, flags: Vec::new() };
+        installation.objects().map_err(|error| Error::Setup(error.to_string()))
+    }
+
+    /// The kinds that it reconciles.
+    pub fn primaries(&self) -> impl Iterator<Item = &Kind> {
+        self.0.blueprints.iter().map(|blueprint| &blueprint.kind)
+    }
+}

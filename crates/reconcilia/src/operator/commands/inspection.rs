@@ -1,0 +1,41 @@
+//! What the commands that look at a cluster start from.
+
+use std::io::Write;
+
+use anyhow::bail;
+
+use crate::{
+    cluster::{Protocol, Term, connect, find_cluster},
+    operator::{controllers::Controllers, definition::Definition, namespaces::NamespaceFollower, options::Options},
+    runtime::Isolation,
+};
+
+/// An operator whose caches are filled for the scope that `run` would have, and whose queues do not run.
+pub(in crate::operator) struct Inspection {
+    pub(super) controllers: Controllers,
+    pub(super) options: Options,
+    pub(super) default_namespace: String,
+}
+
+impl Inspection {
+    pub async fn open(mut operator: Definition, options: Options) -> anyhow::Result<Self> {
+        let config = find_cluster(&operator.name).await?;
+        let (client, sets) = (connect(&config, Protocol::Http2)?, operator.namespaces.take());
+        let controllers = Controllers::connect(operator, client.clone(), &options, Term::Unlimited, Isolation::None);
+        let controllers = controllers.await.map_err(|error| error.at(&config))?;
+        NamespaceFollower::new(&controllers, client, &options, sets)?.start_or_fail().await?;
+        let clusters = &controllers.shared.clusters;
+        clusters
+            .until(|| clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty()))
+            .await;
+        if let Some(cache) = clusters.caches().iter().find(|cache| !cache.is_filled()) {
+            bail!("{}", cache.problems().join("; "));
+        }
+        Ok(Self { controllers, options, default_namespace: config.default_namespace })
+    }
+}
+
+/// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
+pub(super) fn say(line: impl std::fmt::Display) -> std::io::Result<()> {
+    writeln!(std::io::stdout(), "{line}")
+}

@@ -1,0 +1,79 @@
+//! An operator's controllers, on their shared caches.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use parking_lot::RwLock;
+
+use super::{crd, definition::Definition, error::Error, options::Options};
+use crate::{
+    cluster::{ClusterSettings, Clusters, Permit, Term},
+    environment::Environment,
+    metrics::Metrics,
+    object::Namespaces,
+    ownership::Identity,
+    runtime::{Controller, Isolation, Shared},
+};
+
+/// Dropping it revokes the permit, and stops the daemons and the watches.
+pub(super) struct Controllers {
+    pub shared: Arc<Shared>,
+    pub all: Vec<Arc<Controller>>,
+    /// The right to work on every primary in scope.
+    pub permit: Permit,
+}
+
+impl Controllers {
+    /// Checks the declaration and that there is a server. No watch runs until the namespaces are followed.
+    pub async fn connect(
+        operator: Definition,
+        client: kube::Client,
+        options: &Options,
+        term: Term,
+        isolation: Isolation,
+    ) -> Result<Self, Error> {
+        operator.check()?;
+        options.check().map_err(Error::Setup)?;
+        let settings = ClusterSettings {
+            workers: operator.blueprints.iter().map(|it| it.settings.workers).fold(0, usize::saturating_add),
+            watch_timeout: options.watch_timeout,
+            metrics: Arc::new(Metrics::new()),
+            environment: Environment::system(),
+        };
+        let shared = Arc::new(Shared {
+            clusters: Arc::new(Clusters::new(client, settings)),
+            identity: Identity { operator: operator.name, instance: options.instance.clone() },
+            observer: operator.observer,
+            selector: options.selector.parse().map_err(Error::Setup)?,
+            targets: options.targets(operator.local_dependents),
+            orphan_grace: options.orphan_grace,
+            own_kinds: operator.crds.iter().map(crd::qualified).collect(),
+            isolation,
+            active: RwLock::new(Namespaces::NONE),
+        });
+        let all = operator.blueprints.into_iter().enumerate().map(|(number, it)| Controller::new(number, it, &shared));
+        let all = all.collect::<Result<_, _>>().map_err(|error| Error::Setup(format!("{error:#}")))?;
+        shared.clusters.home().ping().await.map_err(|error| Error::Connect(error.to_string()))?;
+        Ok(Self { shared, all, permit: Permit::new(term) })
+    }
+
+    pub fn stop(&self) {
+        self.all.iter().for_each(|controller| controller.stop());
+    }
+
+    pub fn abort(&self) {
+        self.all.iter().for_each(|controller| controller.abort());
+    }
+
+    pub async fn wait_for_daemons(&self) {
+        join_all(self.all.iter().map(|controller| controller.wait_for_daemons())).await;
+    }
+}
+
+impl Drop for Controllers {
+    fn drop(&mut self) {
+        self.permit.set_term(Term::Revoked("the operator has stopped"));
+        self.abort();
+        self.shared.clusters.close();
+    }
+}

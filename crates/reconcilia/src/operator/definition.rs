@@ -1,0 +1,76 @@
+//! All that an author has declared about an operator. It needs no cluster.
+
+use std::collections::BTreeSet;
+
+use futures::stream::BoxStream;
+use k8s_openapi::{
+    api::rbac::v1::PolicyRule, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use serde_json::Value;
+
+use super::{crd, error::Error};
+use crate::{
+    object::{Kind, check_dns_label},
+    runtime::Blueprint,
+};
+
+/// It is untyped, so that only an operator that has one carries the code to decode a Deployment.
+type Adjustment = Box<dyn Fn(Value) -> serde_json::Result<Value> + Send + Sync>;
+
+/// Each set of namespaces in which to watch primaries, in turn.
+pub(super) type NamespaceSets = BoxStream<'static, BTreeSet<String>>;
+
+/// Verbs that handlers need on a kind, wherever primaries are watched.
+pub(super) struct Permission {
+    pub kind: Kind,
+    pub verbs: Vec<String>,
+}
+
+pub(super) struct Variable {
+    pub name: String,
+    pub value: String,
+}
+
+#[derive(Default)]
+pub(super) struct Definition {
+    pub name: String,
+    pub blueprints: Vec<Blueprint>,
+    pub crds: Vec<CustomResourceDefinition>,
+    pub observer: bool,
+    pub local_dependents: bool,
+    pub namespaces: Option<NamespaceSets>,
+    pub permissions: Vec<Permission>,
+    pub rules: Vec<PolicyRule>,
+    pub args: Vec<String>,
+    pub env: Vec<Variable>,
+    pub adjustments: Vec<Adjustment>,
+}
+
+impl Definition {
+    /// The CRDs, with what the runtime's status needs added to those that are reconciled.
+    pub fn installed_crds(&self) -> Vec<CustomResourceDefinition> {
+        let is_reconciled =
+            |crd| !self.observer && self.blueprints.iter().any(|of| of.kind.qualified() == crd::qualified(crd));
+        self.crds.iter().map(|crd| if is_reconciled(crd) { crd::with_conditions(crd) } else { crd.clone() }).collect()
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        let mut mistakes = Vec::from_iter(check_dns_label("operator name", &self.name).err());
+        for (position, blueprint) in self.blueprints.iter().enumerate() {
+            let kind = &blueprint.kind;
+            mistakes.extend(blueprint.mistakes().cloned());
+            if self.blueprints[..position].iter().any(|earlier| earlier.kind.qualified() == kind.qualified()) {
+                mistakes.push(format!("{kind} has two reconcilers, which would share one finalizer; merge them"));
+            }
+            let made = || blueprint.declared.managed().map(|node| &node.kind).chain(&blueprint.declared.former);
+            // Each version's watch would show the other's objects as undesired.
+            if let Some(twice) = made().find(|a| made().any(|b| a.qualified() == b.qualified() && *a != b)) {
+                mistakes.push(format!("the dependents of {kind} have {twice} at two API versions; use one"));
+            }
+            if self.observer && (blueprint.releases_finalizers() || blueprint.declared.managed().next().is_some()) {
+                mistakes.push(format!("an observer cannot have dependents or a cleanup, as {kind} does; use `gone`"));
+            }
+        }
+        if mistakes.is_empty() { Ok(()) } else { Err(Error::Setup(mistakes.join("\n"))) }
+    }
+}

@@ -1,0 +1,187 @@
+//! An operator from start to stop.
+
+use std::{pin::pin, sync::Arc};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::instrument::WithSubscriber;
+
+use super::{
+    controllers::Controllers,
+    definition::Definition,
+    election::Election,
+    error::Error,
+    namespaces::NamespaceFollower,
+    options::Options,
+    probes::{Probes, bind},
+    reserved_thread::ReservedThread,
+};
+use crate::{
+    cluster::{NOT_LEADER, Permit, Protocol, Term, connect},
+    runtime::{self, Isolation},
+};
+
+type Shutdown = BoxFuture<'static, ()>;
+
+/// Which client renews the Lease.
+pub(super) enum LeaseClient {
+    /// It has one of its own, on the reserved thread.
+    Own(Box<kube::Config>),
+    /// It shares the author's, whose connections are served by the author's tokio runtime.
+    Shared,
+}
+
+/// It is boxed so that it is compiled here once, and not again in each operator's crate.
+pub(super) fn run(
+    operator: Definition,
+    client: kube::Client,
+    lease_client: LeaseClient,
+    options: Options,
+    shutdown: Shutdown,
+) -> BoxFuture<'static, Result<(), Error>> {
+    Box::pin(run_until(operator, client, lease_client, options, shutdown))
+}
+
+async fn run_until(
+    mut operator: Definition,
+    client: kube::Client,
+    lease_client: LeaseClient,
+    options: Options,
+    mut shutdown: Shutdown,
+) -> Result<(), Error> {
+    let term = match (operator.observer, options.leader_elect) {
+        (true, true) => return Err(Error::Setup("an observer sends no write, so it cannot hold a lease".into())),
+        (true, false) => Term::Refused("this operator is an observer"),
+        (false, true) => Term::Refused(NOT_LEADER),
+        (false, false) => Term::Unlimited,
+    };
+    let shares_client = options.leader_elect && matches!(lease_client, LeaseClient::Shared);
+    let isolation = if shares_client { Isolation::BlockingThreads } else { Isolation::None };
+    let sets = operator.namespaces.take();
+    let reserved = ReservedThread::start().await?;
+    let controllers = tokio::select! {
+        biased;
+        () = &mut shutdown => return Ok(()),
+        controllers = Controllers::connect(operator, client.clone(), &options, term, isolation) => controllers?,
+    };
+    let candidate =
+        options.leader_elect.then(|| Candidate::new(&controllers, &client, lease_client, &reserved, &options));
+    let candidate = candidate.transpose()?;
+    let mut namespaces = NamespaceFollower::new(&controllers, client, &options, sets)?;
+    if let Some(address) = options.listen {
+        let extra = candidate.iter().map(|it| it.election.cluster()).chain(namespaces.cluster()).collect();
+        let _on_reserved_thread = reserved.runtime.enter();
+        tokio::spawn(Probes::new(&controllers, extra).serve(bind(address)?));
+    }
+    tokio::select! {
+        biased;
+        () = &mut shutdown => return Ok(()),
+        () = namespaces.start() => {}
+    }
+    let work = async {
+        match &candidate {
+            Some(candidate) => candidate.lead(&controllers, &options, &mut shutdown).await,
+            None => {
+                work(&controllers, &controllers.permit, &options, &mut shutdown).await;
+                Ok(())
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        never = namespaces.follow() => match never {},
+        result = work => result,
+    }
+}
+
+/// Runs the controllers until `shutdown`, and then lets them finish.
+async fn work(controllers: &Controllers, permit: &Permit, options: &Options, shutdown: &mut Shutdown) {
+    let run = |controller: &Arc<_>| runtime::run(Arc::clone(controller), permit.clone()).boxed();
+    let mut running = pin!(join_all(controllers.all.iter().map(run)));
+    tokio::select! {
+        biased;
+        () = shutdown => {}
+        _ = &mut running, if !controllers.all.is_empty() => return,
+    }
+    tracing::info!("shutting down");
+    controllers.stop();
+    if tokio::time::timeout(options.shutdown_deadline, running).await.is_err() {
+        tracing::warn!("handlers that were still running at the deadline are aborted");
+    }
+}
+
+/// An election, and the tokio runtime that it runs on, where no handler can hold it up.
+struct Candidate {
+    election: Arc<Election>,
+    runtime: Handle,
+}
+
+impl Candidate {
+    fn new(
+        controllers: &Controllers,
+        shared: &kube::Client,
+        lease_client: LeaseClient,
+        reserved: &ReservedThread,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let runtime = match lease_client {
+            LeaseClient::Own(_) => reserved.runtime.clone(),
+            LeaseClient::Shared => Handle::current(),
+        };
+        let _entered = runtime.enter();
+        let client = match lease_client {
+            // A Lease cannot wait for HTTP/2's pings to find a dead connection.
+            LeaseClient::Own(config) => {
+                connect(&config, Protocol::Http1).map_err(|error| Error::Connect(format!("{error:#}")))?
+            }
+            LeaseClient::Shared => shared.clone(),
+        };
+        Ok(Self { election: Arc::new(Election::new(client, &controllers.shared, options)), runtime: runtime.clone() })
+    }
+
+    fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> AbortOnDropHandle<T> {
+        AbortOnDropHandle::new(self.runtime.spawn(task.with_current_subscriber()))
+    }
+
+    /// Waits for the Lease, works while it is ours, and hands it on at `shutdown`.
+    async fn lead(&self, controllers: &Controllers, options: &Options, shutdown: &mut Shutdown) -> Result<(), Error> {
+        let (acquired, on_acquired) = tokio::sync::oneshot::channel();
+        let (election, permit) = (self.election.clone(), controllers.permit.clone());
+        let mut holding = self.spawn(async move {
+            election.acquire(&permit).await;
+            let _ = acquired.send(());
+            election.keep(&permit).await
+        });
+        tokio::select! {
+            biased;
+            // If the task has ended instead, that is reported below.
+            _ = on_acquired => {}
+            () = &mut *shutdown => return Ok(()),
+        }
+        let work = async {
+            let permit = controllers.permit.granted_in(controllers.shared.clusters.relist().await);
+            work(controllers, &permit, options, shutdown).await;
+        };
+        let lost = tokio::select! {
+            biased;
+            why = &mut holding => Some(why.unwrap_or_else(|error| error.to_string())),
+            () = work => None,
+        };
+        controllers.permit.set_term(Term::Revoked(NOT_LEADER));
+        controllers.stop();
+        let _ = tokio::time::timeout(self.election.margin(), controllers.wait_for_daemons()).await;
+        controllers.abort();
+        if let Some(why) = lost {
+            return Err(Error::LostLease(why));
+        }
+        // The renewals end with the permit. None may overtake the release.
+        let _ = holding.await;
+        let election = self.election.clone();
+        let _ = self.spawn(async move { election.release().await }).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! Our finalizer on a primary, and the label that names the instance which holds it.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{identity::Identity, inventory::Inventory};
+use crate::object::Meta;
+
+pub(crate) struct Finalizer {
+    identity: Identity,
+    name: String,
+    /// Finalizers of earlier releases, which count as ours.
+    former: Vec<String>,
+    holder_label: String,
+}
+
+impl Finalizer {
+    pub fn new(identity: &Identity, former: Vec<String>) -> Self {
+        Self { identity: identity.clone(), name: identity.finalizer(), former, holder_label: identity.key("holder") }
+    }
+
+    fn is_ours(&self, finalizer: &String) -> bool {
+        *finalizer == self.name || self.former.contains(finalizer)
+    }
+
+    pub fn is_on(&self, meta: &Meta) -> bool {
+        meta.finalizers.iter().any(|finalizer| self.is_ours(finalizer))
+    }
+
+    /// The instance that the holder label names, unless that is this one.
+    pub fn other_holder<'a>(&self, meta: &'a Meta) -> Option<&'a str> {
+        meta.labels.get(&self.holder_label).map(String::as_str).filter(|holder| *holder != self.identity.instance)
+    }
+
+    /// The patch that adds the finalizer, names this instance and records `kinds`, or `None` if all that is done.
+    ///
+    /// It replaces the list of finalizers, so it must be sent with the resourceVersion that `meta` has.
+    pub fn add(&self, meta: &Meta, kinds: &BTreeSet<String>) -> Option<Value> {
+        let mut finalizers = meta.finalizers.clone();
+        finalizers.retain(|finalizer| !self.former.contains(finalizer));
+        if !finalizers.contains(&self.name) {
+            finalizers.push(self.name.clone());
+        }
+        let instance = &self.identity.instance;
+        let is_labelled = meta.labels.get(&self.holder_label) == Some(instance);
+        let annotations = Inventory::patch(&self.identity, meta, |it| it.kinds.extend(kinds.iter().cloned()));
+        (finalizers != meta.finalizers || !is_labelled || !annotations.is_empty()).then(|| {
+            json!({"metadata": {
+                "finalizers": finalizers, "labels": {&self.holder_label: instance}, "annotations": annotations,
+            }})
+        })
+    }
+
+    /// The patch that makes this instance the holder. Unlike [`add`](Self::add), it suits a terminating primary.
+    pub fn take_over(&self, meta: &Meta) -> Option<Value> {
+        self.other_holder(meta).map(|_| json!({"metadata": {"labels": {&self.holder_label: self.identity.instance}}}))
+    }
+
+    /// The patch that removes the finalizer, the label and the inventory, or `None` if the finalizer is not there.
+    pub fn release(&self, meta: &Meta) -> Option<Value> {
+        let others: Vec<_> = meta.finalizers.iter().filter(|finalizer| !self.is_ours(finalizer)).collect();
+        self.is_on(meta).then(|| {
+            json!({"metadata": {
+                "finalizers": others,
+                "labels": {&self.holder_label: null},
+                "annotations": Inventory::eraser(&self.identity),
+            }})
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finalizer() -> Finalizer {
+        Finalizer::new(&Identity { operator: "op".into(), instance: "default".into() }, vec!["old.io/name".into()])
+    }
+
+    #[test]
+    fn taking_hold_writes_the_documented_names_and_keeps_other_finalizers() {
+        let meta = Meta {
+            finalizers: vec!["a.io/x".into(), "old.io/name".into(), "b.io/y".into()],
+            annotations: [("kinds.reconcilia.dev/op".into(), "Secret".into())].into(),
+            ..Meta::default()
+        };
+        let patch = finalizer().add(&meta, &["Deployment.apps".into()].into()).unwrap();
+        let expected = json!({"metadata": {
+            "finalizers": ["a.io/x", "b.io/y", "reconcilia.dev/op"],
+            "labels": {"holder.reconcilia.dev/op": "default"},
+            "annotations": {"kinds.reconcilia.dev/op": "Deployment.apps,Secret"},
+        }});
+        assert_eq!(patch, expected);
+        let held: Meta = serde_json::from_value(patch["metadata"].clone()).unwrap();
+        assert_eq!(finalizer().add(&held, &["Secret".into()].into()), None);
+        assert_eq!(finalizer().release(&meta).unwrap()["metadata"]["finalizers"], json!(["a.io/x", "b.io/y"]));
+    }
+}

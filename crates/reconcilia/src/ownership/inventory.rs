@@ -1,0 +1,143 @@
+//! What a primary records in its annotations before the fact, so that a later process knows what to clean up.
+//!
+//! The inventory only says where to look. Anyone who can edit the primary can edit it, so a delete is authorised by
+//! the marker or the tag of what is found there.
+
+use std::collections::BTreeSet;
+
+use anyhow::anyhow;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::identity::Identity;
+use crate::object::Meta;
+
+const KINDS: &str = "kinds";
+const THINGS: &str = "external";
+const PREPARED: &str = "prepared";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Inventory {
+    /// The kinds that its dependents may have, such as `Deployment.apps`.
+    pub kinds: BTreeSet<String>,
+    /// Whether `before_teardown` has finished. A restart must not run it again on half of the dependents.
+    pub prepared: bool,
+    /// The external things that it may have, or why their annotation cannot be read. A damaged one is never rewritten.
+    things: Result<Vec<RecordedThing>, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RecordedThing {
+    pub node: String,
+    pub name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+}
+
+impl Inventory {
+    pub fn read(identity: &Identity, meta: &Meta) -> Self {
+        let kinds = meta.annotation(&identity.key(KINDS)).unwrap_or_default();
+        let annotation = identity.key(THINGS);
+        let things = serde_json::from_str(meta.annotation(&annotation).unwrap_or("[]"))
+            .map_err(|error| format!("the annotation {annotation} is damaged; mend it or remove it: {error}"));
+        Self {
+            kinds: kinds.split(',').filter(|kind| !kind.is_empty()).map(str::to_owned).collect(),
+            prepared: meta.annotation(&identity.key(PREPARED)).is_some(),
+            things,
+        }
+    }
+
+    pub fn things(&self) -> anyhow::Result<&[RecordedThing]> {
+        self.things.as_deref().map_err(|why| anyhow!("{why}"))
+    }
+
+    pub fn record_thing(&mut self, thing: &RecordedThing) {
+        if self.things.as_ref().is_ok_and(|things| !things.contains(thing)) {
+            self.forget_thing(&thing.node, &thing.name);
+            self.things.iter_mut().for_each(|things| things.push(thing.clone()));
+        }
+    }
+
+    pub fn forget_thing(&mut self, node: &str, name: &str) {
+        if let Ok(things) = &mut self.things {
+            things.retain(|thing| thing.node != node || thing.name != name);
+        }
+    }
+
+    /// The annotations of a merge patch that makes `change` to the inventory in `meta`. Only what differs is named.
+    pub fn patch(identity: &Identity, meta: &Meta, change: impl FnOnce(&mut Self)) -> Map<String, Value> {
+        let old = Self::read(identity, meta);
+        let mut new = old.clone();
+        change(&mut new);
+        let mut annotations = Map::new();
+        let mut set = |purpose: &str, text: Option<String>| annotations.insert(identity.key(purpose), text.into());
+        if new.kinds != old.kinds {
+            set(KINDS, (!new.kinds.is_empty()).then(|| Vec::from_iter(new.kinds).join(",")));
+        }
+        if new.things != old.things
+            && let Ok(things) = &new.things
+        {
+            set(THINGS, (!things.is_empty()).then(|| serde_json::to_string(things).unwrap_or_default()));
+        }
+        if new.prepared != old.prepared {
+            set(PREPARED, new.prepared.then(|| "true".into()));
+        }
+        annotations
+    }
+
+    /// The annotations of a merge patch that removes the whole inventory.
+    pub(super) fn eraser(identity: &Identity) -> Map<String, Value> {
+        [KINDS, THINGS, PREPARED].into_iter().map(|purpose| (identity.key(purpose), Value::Null)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Clusters hold these annotations. They must read the same in every release.
+    fn version_1() -> Value {
+        json!({
+            "kinds.reconcilia.dev/op": "ConfigMap,Deployment.apps",
+            "external.reconcilia.dev/op": r#"[{"node":"db","name":"a"},{"node":"db","name":"b","id":"7"}]"#,
+            "prepared.reconcilia.dev/op": "true",
+        })
+    }
+
+    fn patch(annotations: Value, change: impl FnOnce(&mut Inventory)) -> Value {
+        let meta = serde_json::from_value(json!({"annotations": annotations})).unwrap();
+        Inventory::patch(&Identity { operator: "op".into(), instance: "default".into() }, &meta, change).into()
+    }
+
+    fn fill(inventory: &mut Inventory) {
+        inventory.kinds.extend(["Deployment.apps".into(), "ConfigMap".into()]);
+        inventory.record_thing(&RecordedThing { node: "db".into(), name: "a".into(), id: None });
+        inventory.record_thing(&RecordedThing { node: "db".into(), name: "b".into(), id: Some("7".into()) });
+        inventory.prepared = true;
+    }
+
+    #[test]
+    fn version_1_is_written_as_documented_and_not_written_again() {
+        assert_eq!(patch(json!({}), fill), version_1());
+        assert_eq!(patch(version_1(), fill), json!({}));
+    }
+
+    #[test]
+    fn an_entry_that_becomes_empty_loses_its_annotation() {
+        let emptied = patch(version_1(), |inventory| ["a", "b"].iter().for_each(|it| inventory.forget_thing("db", it)));
+        assert_eq!(emptied, json!({"external.reconcilia.dev/op": null}));
+    }
+
+    #[test]
+    fn a_damaged_record_of_things_is_an_error_and_is_left_as_it_is() {
+        let written = patch(json!({"external.reconcilia.dev/op": "[{"}), |inventory| {
+            assert!(inventory.things().unwrap_err().to_string().contains("external.reconcilia.dev/op is damaged"));
+            fill(inventory);
+        });
+        assert!(
+            written.get("external.reconcilia.dev/op").is_none() && written.get("kinds.reconcilia.dev/op").is_some()
+        );
+    }
+}

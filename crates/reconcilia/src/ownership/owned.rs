@@ -1,0 +1,31 @@
+//! An object whose marker names one of this operator's primaries.
+
+use std::sync::Arc;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
+use super::marker::Marker;
+use crate::object::{Address, Object};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Owned {
+    pub address: Address,
+    pub object: Arc<Object>,
+    pub marker: Marker,
+}
+
+impl Owned {
+    /// Whether our ownerReference is missing. The garbage collector takes it away on `--cascade=orphan`, and from an
+    /// object that has another owner.
+    pub fn lost_reference(&self) -> bool {
+        let is_ours = |reference: &OwnerReference| reference.uid == self.marker.owner.uid;
+        self.marker.wants_reference()
+            && !self.object.deleting
+            && !self.object.meta().owner_references.iter().any(is_ours)
+    }
+
+    /// Whether it is evidence that its owner was deleted with `--cascade=orphan`.
+    pub fn shows_orphaning(&self) -> bool {
+        self.lost_reference() && self.object.meta().owner_references.is_empty()
+    }
+}

@@ -1,0 +1,72 @@
+//! One change to one Kubernetes object, as data. A pass sends it, and `plan` prints it.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::{
+    object::{Address, Kind, Object},
+    ownership::{Identity, MANAGED_BY, Owned},
+};
+
+pub(crate) struct Action {
+    pub address: Address,
+    pub operation: Operation,
+}
+
+/// An operation on an existing object holds the `live` state that it was decided from. It is sent with that state's
+/// uid and resourceVersion as preconditions, so it cannot touch what has changed hands since.
+pub(crate) enum Operation {
+    /// Creates the object, and fails if it exists.
+    Create {
+        body: Value,
+        by_apply: bool,
+    },
+    /// Sets our labels, our marker or our ownerReference by a merge patch.
+    Mark {
+        live: Arc<Object>,
+        patch: Value,
+    },
+    /// Applies `body`, after replacing the `managedFields` if that is needed to remove fields that we no longer desire.
+    Update {
+        live: Arc<Object>,
+        managed_fields: Option<Vec<Value>>,
+        body: Value,
+    },
+    Delete {
+        live: Arc<Object>,
+        foreground: bool,
+    },
+    /// Takes our marker off by a merge patch, and leaves the object.
+    Release {
+        live: Arc<Object>,
+        patch: Value,
+    },
+}
+
+impl Action {
+    /// Puts the marker of `owned` and our labels on its object, unless they are there.
+    ///
+    /// If the primary's kind is given, the ownerReference is also set or taken away, as the marker asks.
+    pub fn mark(identity: &Identity, owned: &Owned, primary_kind: Option<&Kind>) -> Option<Self> {
+        let Owned { address, object, marker } = owned;
+        let meta = object.meta();
+        let references = primary_kind.map(|kind| marker.references(kind, &meta.owner_references));
+        let references = references.filter(|wanted| *wanted != meta.owner_references);
+        if references.is_none() && marker.is_on(identity, &meta) {
+            return None;
+        }
+        let mut patch = json!({"metadata": {}});
+        if let Some(references) = references {
+            patch["metadata"]["ownerReferences"] = json!(references);
+        }
+        marker.stamp(identity, &mut patch);
+        Some(Self { address: address.clone(), operation: Operation::Mark { live: object.clone(), patch } })
+    }
+
+    /// Moves an object into the watch of another instance, which then keeps or removes it as its own.
+    pub fn hand_over(owned: &Owned, to: &Identity) -> Self {
+        let patch = json!({"metadata": {"labels": {MANAGED_BY: to.label()}}});
+        Self { address: owned.address.clone(), operation: Operation::Mark { live: owned.object.clone(), patch } }
+    }
+}

@@ -1,0 +1,180 @@
+//! What one pass desires: which node claims which object, and so what is surplus.
+//!
+//! A plan is filled in node by node, because a node's desired function may read what its parents made.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    sync::Arc,
+};
+
+use anyhow::anyhow;
+
+use super::desired::Desired;
+use crate::{
+    failure::Retry,
+    object::{Address, ClusterId, Kind},
+    ownership::Owned,
+};
+
+/// What a plan needs to know of a declared node.
+pub(crate) struct PlannedNode {
+    pub name: String,
+    pub parents: Vec<usize>,
+    /// The kind of the objects that it makes, if it makes any.
+    pub makes: Option<Kind>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// It may yet say what it desires.
+    Pending,
+    Computed,
+    /// It will not say in this pass, because it or an ancestor is excluded, has failed or is not ready.
+    HeldBack,
+}
+
+pub(crate) struct Plan {
+    nodes: Arc<[PlannedNode]>,
+    stages: Vec<Stage>,
+    /// The node that desires each object.
+    claims: BTreeMap<Address, usize>,
+}
+
+impl Plan {
+    /// Parents come before their children in `nodes`.
+    pub fn new(nodes: Arc<[PlannedNode]>) -> Self {
+        Self { stages: vec![Stage::Pending; nodes.len()], nodes, claims: BTreeMap::new() }
+    }
+
+    /// Whether every earlier node of the same kind has had its say. Of two nodes that desire one object the earlier
+    /// gets it, whichever is quicker, so a node must not [`claim`](Self::claim) before this holds.
+    pub fn may_claim(&self, node: usize) -> bool {
+        let mut earlier = self.nodes[..node].iter().zip(&self.stages);
+        earlier.all(|(other, stage)| *stage != Stage::Pending || other.makes != self.nodes[node].makes)
+    }
+
+    /// Takes in all that a node desires. It returns each object that the node gets, and an error for each other.
+    pub fn claim<'a>(
+        &mut self,
+        node: usize,
+        cluster: ClusterId,
+        kind: &Kind,
+        desired: &'a [Desired],
+    ) -> Vec<anyhow::Result<(Address, &'a Desired)>> {
+        self.stages[node] = Stage::Computed;
+        let mut claimed = Vec::new();
+        for (position, object) in desired.iter().enumerate() {
+            let address = Address::new(cluster, kind, &object.key);
+            let twice = |how: &str| Err(Retry::never(anyhow!("{address} is desired twice, {how}")));
+            match self.claims.entry(address.clone()) {
+                Entry::Vacant(free) => {
+                    free.insert(node);
+                    claimed.push(Ok((address, object)));
+                }
+                Entry::Occupied(taken) if *taken.get() != node => {
+                    claimed.push(twice(&format!("also by node {}", self.nodes[*taken.get()].name)));
+                }
+                Entry::Occupied(_) if desired[..position].contains(object) => {}
+                Entry::Occupied(_) => claimed.push(twice("with different content")),
+            }
+        }
+        claimed
+    }
+
+    /// Takes note that a node has ended without being ready, so that none of its descendants will run.
+    pub fn hold_back(&mut self, node: usize) {
+        let mut is_held = vec![false; self.nodes.len()];
+        for later in node..self.nodes.len() {
+            is_held[later] = later == node || self.nodes[later].parents.iter().any(|&parent| is_held[parent]);
+            if is_held[later] && self.stages[later] == Stage::Pending {
+                self.stages[later] = Stage::HeldBack;
+            }
+        }
+    }
+
+    pub fn is_claimed(&self, address: &Address) -> bool {
+        self.claims.contains_key(address)
+    }
+
+    /// A node of this kind that is not `leaving` and has not said what it desires. An object may be moving to it.
+    pub fn undecided(&self, kind: &Kind, leaving: &[bool]) -> Option<&str> {
+        let is_undecided = |node: &usize| {
+            !leaving[*node] && self.stages[*node] != Stage::Computed && self.nodes[*node].makes.as_ref() == Some(kind)
+        };
+        (0..self.nodes.len()).find(is_undecided).map(|node| &*self.nodes[node].name)
+    }
+
+    /// Whether pruning removes an object. The objects of an `excluded` node go in the graph's order instead.
+    pub fn is_surplus(&self, owned: &Owned, excluded: &[bool]) -> bool {
+        let node = self.nodes.iter().position(|node| node.name == owned.marker.node);
+        !self.is_claimed(&owned.address)
+            && node.is_none_or(|node| !excluded[node])
+            && self.undecided(&owned.address.kind, excluded).is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::plan::fixtures::{address, desired, marker, owned};
+
+    const PARENT: usize = 0;
+    const MAPS: usize = 1;
+    const LATER: usize = 2;
+
+    /// Two nodes of ConfigMaps, of which the first comes after an observed node.
+    fn plan() -> Plan {
+        let node = |name: &str, parents, makes| PlannedNode { name: name.into(), parents, makes };
+        let maps = || Some(address("").kind);
+        Plan::new(
+            [node("parent", vec![], None), node("maps", vec![PARENT], maps()), node("later", vec![], maps())].into(),
+        )
+    }
+
+    fn claim(plan: &mut Plan, node: usize, desired: &[Desired]) -> Vec<String> {
+        let claimed = plan.claim(node, ClusterId::HOME, &address("").kind, desired).into_iter();
+        claimed.map(|it| it.map_or_else(|error| error.to_string(), |(address, _)| address.to_string())).collect()
+    }
+
+    #[test]
+    fn a_node_claims_only_after_the_earlier_nodes_of_its_kind_and_loses_to_them() {
+        let mut plan = plan();
+        assert!(plan.may_claim(MAPS) && !plan.may_claim(LATER));
+        assert_eq!(claim(&mut plan, MAPS, &[desired("a", "1")]), ["ConfigMap home/a"]);
+        assert!(plan.may_claim(LATER));
+        assert_eq!(
+            claim(&mut plan, LATER, &[desired("a", "1"), desired("b", "1")]),
+            ["ConfigMap home/a is desired twice, also by node maps", "ConfigMap home/b"]
+        );
+    }
+
+    #[test]
+    fn a_node_does_not_wait_for_one_that_its_parent_holds_back() {
+        let mut plan = plan();
+        plan.hold_back(PARENT);
+        assert!(plan.may_claim(LATER));
+    }
+
+    #[test]
+    fn one_node_may_list_an_object_twice_only_alike() {
+        assert_eq!(
+            claim(&mut plan(), MAPS, &[desired("a", "1"), desired("a", "1"), desired("a", "2")]),
+            ["ConfigMap home/a", "ConfigMap home/a is desired twice, with different content"]
+        );
+    }
+
+    #[test]
+    fn nothing_is_surplus_while_a_node_of_its_kind_may_want_it() {
+        let (mut plan, none) = (plan(), [false; 3]);
+        let (kept, dropped) = (owned(marker("a"), json!({})), owned(marker("b"), json!({})));
+        claim(&mut plan, MAPS, &[desired("a", "1")]);
+        plan.hold_back(LATER);
+        assert!(!plan.is_surplus(&dropped, &none));
+        assert!(plan.is_surplus(&dropped, &[false, false, true]));
+        assert!(!plan.is_surplus(&dropped, &[false, true, true]));
+        claim(&mut plan, LATER, &[]);
+        assert!(plan.is_surplus(&dropped, &none) && !plan.is_surplus(&kept, &none));
+    }
+}

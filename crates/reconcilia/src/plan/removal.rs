@@ -1,0 +1,73 @@
+//! How an object of ours goes: it is deleted, or it is released and stays.
+
+use super::action::{Action, Operation};
+use crate::ownership::Owned;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct DeleteOptions {
+    /// Whether to take the marker off and leave the object. The marker can ask for that too.
+    pub retain: bool,
+    pub foreground: bool,
+}
+
+impl DeleteOptions {
+    /// How the sweep removes an orphan. One that has lost our ownerReference was orphaned on purpose, or is shared.
+    pub fn for_orphan(orphan: &Owned, retain_all: bool) -> Self {
+        Self { retain: retain_all || orphan.lost_reference(), foreground: false }
+    }
+
+    pub fn retains(self, owned: &Owned) -> bool {
+        self.retain || owned.marker.retain
+    }
+}
+
+/// The action that removes an object. There is none for one that is terminating already and is not to be retained.
+pub(crate) fn removal(owned: &Owned, options: DeleteOptions) -> Option<Action> {
+    let live = owned.object.clone();
+    let operation = if options.retains(owned) {
+        Operation::Release { patch: owned.marker.eraser(&live.meta()), live }
+    } else if live.deleting {
+        return None;
+    } else {
+        Operation::Delete { live, foreground: options.foreground }
+    };
+    Some(Action { address: owned.address.clone(), operation })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::plan::fixtures::{marker, owned};
+
+    fn verb(owned: &Owned, options: DeleteOptions) -> &'static str {
+        match removal(owned, options).map(|action| action.operation) {
+            Some(Operation::Delete { .. }) => "delete",
+            Some(Operation::Release { .. }) => "release",
+            Some(_) => "other",
+            None => "wait",
+        }
+    }
+
+    #[test]
+    fn whatever_asks_for_retention_turns_a_delete_into_a_release() {
+        let (plain, retain) = (DeleteOptions::default(), DeleteOptions { retain: true, foreground: false });
+        let terminating = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
+        assert_eq!(verb(&owned(marker("a"), json!({})), plain), "delete");
+        assert_eq!(verb(&owned(marker("a"), json!({})), retain), "release");
+        assert_eq!(verb(&owned(marker("a").retaining(), json!({})), plain), "release");
+        assert_eq!(verb(&owned(marker("a"), terminating.clone()), plain), "wait");
+        assert_eq!(verb(&owned(marker("a"), terminating), retain), "release");
+    }
+
+    #[test]
+    fn the_sweep_releases_an_orphan_that_has_lost_our_reference() {
+        let reference = json!({"apiVersion": "x.io/v1", "kind": "Site", "name": "site", "uid": "uid"});
+        let kept = owned(marker("a"), json!({"ownerReferences": [reference]}));
+        let lost = owned(marker("a"), json!({}));
+        assert_eq!(verb(&kept, DeleteOptions::for_orphan(&kept, false)), "delete");
+        assert_eq!(verb(&kept, DeleteOptions::for_orphan(&kept, true)), "release");
+        assert_eq!(verb(&lost, DeleteOptions::for_orphan(&lost, false)), "release");
+    }
+}

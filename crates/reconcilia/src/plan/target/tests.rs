@@ -1,0 +1,95 @@
+use super::*;
+use crate::plan::fixtures::{address, desired, identity, marker, object, owned, site_kind};
+
+/// Asks about the ConfigMap `home/a`, which is desired with `value`.
+fn with<T>(rules: ObjectRules, value: &str, ask: impl FnOnce(Target) -> T) -> T {
+    let (identity, primary_kind, desired) = (&identity(), &site_kind(), &desired("a", value));
+    ask(Target { identity, primary_kind, rules: &rules, address: address("a"), desired, marker: marker("a") })
+}
+
+/// The object as the server stores it after our create, with `manager` holding its value.
+fn created(value: &str, manager: &str) -> Arc<Object> {
+    let action = with(ObjectRules::default(), value, |target| target.create().unwrap());
+    let Operation::Create { mut body, .. } = action.operation else { panic!("it is no create") };
+    let held = json!({"f:data": {"f:k": {}}});
+    body["metadata"]["managedFields"] =
+        json!([{"manager": manager, "operation": "Update", "apiVersion": "v1", "fieldsV1": held}]);
+    object(&body)
+}
+
+/// The data that an update sends, if there is one.
+fn update(rules: ObjectRules, value: &str, live: &Arc<Object>) -> Option<Value> {
+    match with(rules, value, |target| target.update(live).unwrap())?.operation {
+        Operation::Update { body, .. } => Some(body["data"].clone()),
+        _ => panic!("it is no update"),
+    }
+}
+
+#[test]
+fn an_object_that_is_as_we_made_it_needs_no_action() {
+    let live = created("1", "reconcilia/op");
+    assert!(with(ObjectRules::default(), "1", |target| target.mark(&live).is_none()));
+    assert_eq!(update(ObjectRules::default(), "1", &live), None);
+}
+
+#[test]
+fn a_new_desire_or_a_field_that_another_writer_took_is_an_update() {
+    assert_eq!(update(ObjectRules::default(), "2", &created("1", "reconcilia/op")), Some(json!({"k": "2"})));
+    assert_eq!(update(ObjectRules::default(), "1", &created("1", "kubectl")), Some(json!({"k": "1"})));
+    let create_only = ObjectRules { create_only: true, ..ObjectRules::default() };
+    assert_eq!(update(create_only, "2", &created("1", "kubectl")), None);
+}
+
+#[test]
+fn an_update_keeps_the_live_value_of_an_ignored_field() {
+    let ignoring = ObjectRules { ignored: vec!["/data/k".into()], ..ObjectRules::default() };
+    assert_eq!(update(ignoring, "2", &created("1", "reconcilia/op")), Some(json!({"k": "1"})));
+}
+
+#[test]
+fn an_object_with_an_empty_value_is_created_by_an_apply_that_cannot_update() {
+    let precondition = |value| match with(ObjectRules::default(), value, |it| it.create().unwrap()).operation {
+        Operation::Create { body, by_apply } => (by_apply, body["metadata"]["resourceVersion"].clone()),
+        _ => panic!("it is no create"),
+    };
+    assert_eq!((precondition("1"), precondition("")), ((false, Value::Null), (true, json!("1"))));
+}
+
+#[test]
+fn only_our_own_a_namesakes_or_an_adoptable_object_may_be_written() {
+    let judge = |adopt, live: &Arc<Object>| {
+        with(ObjectRules { adopt, ..ObjectRules::default() }, "1", |target| target.ownership(&live.meta()).ok())
+    };
+    let marked = |change: fn(&mut Marker)| {
+        let mut marker = marker("a");
+        change(&mut marker);
+        owned(marker, json!({})).object
+    };
+    let controller =
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "d", "uid": "d", "controller": true});
+    let unmarked = object(&json!({"metadata": {}}));
+    assert_eq!(judge(false, &marked(|_| {})), Some(Ownership::Ours));
+    assert_eq!(judge(false, &marked(|it| it.owner.uid = "earlier".into())), Some(Ownership::ToTakeOver));
+    assert_eq!((judge(false, &unmarked), judge(true, &unmarked)), (None, Some(Ownership::ToTakeOver)));
+    for strangers in [
+        marked(|it| it.owner.id.name = "other".into()),
+        marked(|it| it.operator = "other".into()),
+        object(&json!({"metadata": {"annotations": {"reconcilia.dev/marker": "{"}}})),
+        object(&json!({"metadata": {"ownerReferences": [controller]}})),
+    ] {
+        assert_eq!(judge(true, &strangers), None, "{}", strangers.value());
+    }
+}
+
+#[test]
+fn a_retained_object_is_never_recreated() {
+    let decide = |recreate, retain| {
+        with(ObjectRules { recreate, ..ObjectRules::default() }, "1", |mut target| {
+            target.marker.retain = retain;
+            target.on_immutable()
+        })
+    };
+    assert_eq!(decide(true, false), OnImmutable::Recreate);
+    assert_eq!(decide(true, true), OnImmutable::Report);
+    assert_eq!(decide(false, false), OnImmutable::ReportWithAdvice);
+}

@@ -1,0 +1,30 @@
+//! The public, generic API: the `Reconciler` trait, what an author declares with, and what handlers get and return.
+//!
+//! This layer turns the author's functions into untyped hooks, so that the layers below are compiled only once.
+
+mod builders;
+mod context;
+mod daemon;
+mod declared;
+mod erased;
+mod handler;
+mod names;
+mod outcome;
+mod reconciler;
+mod setup;
+mod sources;
+mod timers;
+mod workflow;
+
+pub(crate) use self::erased::blueprint;
+pub use self::{
+    builders::{Setup, Workflow},
+    context::Context,
+    daemon::{Daemon, Section},
+    declared::{Declared, sort},
+    handler::Handler,
+    names::{Keys, NodeName},
+    outcome::Outcome,
+    reconciler::Reconciler,
+    timers::Timer,
+};

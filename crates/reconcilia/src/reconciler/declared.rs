@@ -1,0 +1,211 @@
+//! What can be said about a node once it is declared.
+
+use std::{cell::RefCell, marker::PhantomData, panic::Location, time::Duration};
+
+use serde::de::DeserializeOwned;
+
+use super::{
+    handler::{Handler, hook, test},
+    reconciler::Reconciler,
+};
+use crate::{
+    apply::{
+        Check, Declaration, External, ExternalNode, Gate, ListExternal, Lister, Managed, NodeSpec, Observed, Sort,
+    },
+    cluster::Watch,
+};
+
+/// The sorts of node, which decide what options a [`Declared`] has.
+pub mod sort {
+    /// Kubernetes objects that the operator makes.
+    pub enum Managed {}
+    /// Kubernetes objects that the operator only reads.
+    pub enum Observed {}
+    /// Things outside the cluster.
+    pub struct External<E>(std::marker::PhantomData<E>);
+}
+
+/// A node that has just been declared. Its methods set its options, and later nodes can come after it.
+pub struct Declared<'a, R, T, S = sort::Managed> {
+    declaration: &'a RefCell<Declaration>,
+    node: usize,
+    types: PhantomData<fn(R, T, S)>,
+}
+
+impl<R, T, S> Clone for Declared<'_, R, T, S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<R, T, S> Copy for Declared<'_, R, T, S> {}
+
+impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
+    pub(super) fn new(declaration: &'a RefCell<Declaration>, node: usize) -> Self {
+        Self { declaration, node, types: PhantomData }
+    }
+
+    fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
+        change(&mut self.declaration.borrow_mut().nodes[self.node]);
+        self
+    }
+
+    #[track_caller]
+    fn mistake(self, text: &str) -> Self {
+        self.declaration.borrow_mut().mistakes.push(format!("{}: {text}", Location::caller()));
+        self
+    }
+
+    /// Runs this node once `parent`, which was declared earlier, is ready, and removes it before `parent`.
+    #[track_caller]
+    pub fn after<U, Q>(self, parent: Declared<'a, R, U, Q>) -> Self {
+        if parent.node >= self.node {
+            return self.mistake("a node can come only after one that is declared before it");
+        }
+        self.set(|node| node.parents.push(parent.node))
+    }
+
+    /// Removes this node and its descendants while `condition` is false, even if a parent is not ready.
+    pub fn when<C: Into<Check>>(self, condition: impl Fn(&R::Primary) -> C + Send + Sync + 'static) -> Self {
+        let gate = Gate::Early(test::<R, _>(move |_, primary| Ok(condition(primary).into())));
+        self.set(|node| node.gates.push(gate))
+    }
+
+    /// The same, for a condition that may read the node's parents. It is asked once they are ready.
+    pub fn when_with<C: Into<Check> + 'static>(self, condition: impl Handler<R, C>) -> Self {
+        self.set(|node| node.gates.push(Gate::Late(hook(condition, |answer| Ok(answer.into())))))
+    }
+
+    /// Replaces the built-in test of readiness. It is asked of each live object.
+    pub fn ready_when<C: Into<Check>>(self, condition: impl Fn(&T) -> C + Send + Sync + 'static) -> Self
+    where
+        T: DeserializeOwned,
+    {
+        self.set(|node| node.ready = Some(Box::new(move |live| Ok(condition(&T::deserialize(live)?).into()))))
+    }
+
+    /// Adds a test that must hold, after the node's objects are gone, before its parents may be removed. It is polled.
+    pub fn deleted_when<C: Into<Check> + 'static>(self, condition: impl Handler<R, C>) -> Self {
+        self.set(|node| node.deleted = Some(hook(condition, |answer| Ok(answer.into()))))
+    }
+}
+
+impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
+    fn managed(self, change: impl FnOnce(&mut Managed)) -> Self {
+        self.set(|node| {
+            if let Sort::Managed(managed) = &mut node.sort {
+                change(managed);
+            }
+        })
+    }
+
+    /// Never deletes the object. Wherever it would be, it loses its marker and stays.
+    pub fn retain(self) -> Self {
+        self.set(|node| node.retain = true)
+    }
+
+    /// Takes over an existing object of the desired name, unless it has another owner.
+    pub fn adopt(self) -> Self {
+        self.managed(|node| node.rules.adopt = true)
+    }
+
+    /// Creates the object and never updates it, as suits a generated password.
+    pub fn create_only(self) -> Self {
+        self.managed(|node| node.rules.create_only = true)
+    }
+
+    /// Sets the field at this JSON pointer, such as `/spec/replicas`, only on creation, and then leaves it to others.
+    #[track_caller]
+    pub fn ignore(self, pointer: &str) -> Self {
+        if !pointer.starts_with('/') {
+            return self.mistake(&format!("{pointer:?} is not a JSON pointer such as /spec/replicas"));
+        }
+        self.managed(|node| node.rules.ignored.push(pointer.into()))
+    }
+
+    /// Deletes the object and makes it again when an update is refused only for changing an immutable field.
+    pub fn recreate_if_immutable(self) -> Self {
+        self.managed(|node| node.rules.recreate = true)
+    }
+
+    /// Replaces the built-in test of drift. It gets the desired object and the live one.
+    pub fn drifted_when(self, drifted: impl Fn(&T, &T) -> bool + Send + Sync + 'static) -> Self
+    where
+        T: DeserializeOwned,
+    {
+        self.managed(|node| {
+            let kind = node.kind.clone();
+            node.rules.drift =
+                Some(Box::new(move |desired, live| Ok(drifted(&T::deserialize(desired)?, &live.decode(&kind)?))));
+        })
+    }
+
+    /// Deletes in the foreground, so that the object counts as gone only when its own dependents are.
+    pub fn delete_in_foreground(self) -> Self {
+        self.managed(|node| node.rules.foreground = true)
+    }
+
+    /// Leaves the object to the garbage collector when the primary goes. That needs no finalizer, and works only in
+    /// the primary's namespace.
+    pub fn garbage_collected(self) -> Self {
+        self.managed(|node| node.rules.collected = true)
+    }
+
+    /// Skips this node and its descendants while the server does not serve its kind.
+    pub fn optional_kind(self) -> Self {
+        self.set(|node| node.optional_kind = true)
+    }
+}
+
+impl<R: Reconciler, T> Declared<'_, R, T, sort::Observed> {
+    fn observed(self, change: impl FnOnce(&mut Observed)) -> Self {
+        self.set(|node| {
+            if let Sort::Observed(observed) = &mut node.sort {
+                change(observed);
+            }
+        })
+    }
+
+    /// Narrows the watch. An object outside it counts as absent.
+    pub fn watch(self, watch: Watch) -> Self {
+        self.observed(|node| node.watch = watch)
+    }
+
+    /// Does not wait for an object that is absent.
+    pub fn may_be_absent(self) -> Self {
+        self.observed(|node| node.may_be_absent = true)
+    }
+
+    /// Skips this node and its descendants while the server does not serve its kind.
+    pub fn optional_kind(self) -> Self {
+        self.set(|node| node.optional_kind = true)
+    }
+}
+
+impl<R: Reconciler, T, E: External> Declared<'_, R, T, sort::External<E>> {
+    fn external(self, change: impl FnOnce(&mut ExternalNode)) -> Self {
+        self.set(|node| {
+            if let Sort::External(external) = &mut node.sort {
+                change(external);
+            }
+        })
+    }
+
+    /// Never deletes the things.
+    pub fn retain(self) -> Self {
+        self.set(|node| node.retain = true)
+    }
+
+    /// Runs a pass at least this often, since no watch reports a thing's drift.
+    pub fn poll(self, period: Duration) -> Self {
+        self.external(|node| node.poll = Some(period))
+    }
+
+    /// Lists the things at start and then this often, so that the sweep finds those whose primary is gone.
+    pub fn sweep_every(self, period: Duration) -> Self
+    where
+        E: ListExternal,
+    {
+        self.external(|node| node.lister = node.external::<E>().map(|external| Lister::new(external, period)))
+    }
+}

@@ -1,0 +1,132 @@
+//! Where an author changes the defaults, and declares daemons.
+
+use std::{panic::Location, sync::Arc, time::Duration};
+
+use super::{
+    builders::Setup,
+    daemon::Daemon,
+    handler::{Arguments, Handler, sealed::Sends},
+    reconciler::Reconciler,
+};
+use crate::{
+    failure::Backoff,
+    object::{Kind, Object},
+    runtime::{DaemonSpec, RateLimit, Settings, Trigger},
+};
+
+impl<R: Reconciler> Setup<R> {
+    pub(super) fn declared_by(reconciler: &Arc<R>) -> Settings {
+        let mut setup = Self { settings: Settings::default(), reconciler: reconciler.clone() };
+        reconciler.setup(&mut setup);
+        setup.settings
+    }
+
+    pub(super) fn set(&mut self, change: impl FnOnce(&mut Settings)) -> &mut Self {
+        change(&mut self.settings);
+        self
+    }
+
+    #[track_caller]
+    pub(super) fn mistake(&mut self, text: &str) -> &mut Self {
+        let line = Location::caller();
+        self.set(|settings| settings.mistakes.push(format!("{line}: {text}")))
+    }
+
+    /// How many primaries are handled at once. The default is 16. Daemons and their sections do not count.
+    pub fn concurrency(&mut self, workers: usize) -> &mut Self {
+        self.set(|settings| settings.workers = workers.max(1))
+    }
+
+    /// How long after a pass another runs although nothing changed, plus up to a tenth. The default is 10 hours.
+    pub fn resync(&mut self, period: impl Into<Option<Duration>>) -> &mut Self {
+        self.set(|settings| settings.resync = period.into())
+    }
+
+    /// At most so many passes per primary in `span`. Further changes are delayed, never dropped.
+    pub fn rate_limit(&mut self, passes: usize, span: Duration) -> &mut Self {
+        self.set(|settings| settings.rate = Some(RateLimit { passes: passes.max(1), span }))
+    }
+
+    /// How long a pass, a tick or a step of teardown may take before it is dropped and fails. The default is 5 minutes.
+    pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
+        self.set(|settings| settings.timeout = timeout)
+    }
+
+    /// The wait after a failure, which doubles from `first` to `most`. The default is 50 ms to 5 minutes.
+    pub fn backoff(&mut self, first: Duration, most: Duration) -> &mut Self {
+        self.set(|settings| settings.backoff = Backoff { first, most })
+    }
+
+    /// Replaces the default of [`Trigger::Generation`] and [`Trigger::Finalizers`].
+    ///
+    /// Deletion, the loss of our finalizer, and the annotations `paused`, `reconcile-at` and `on-delete` always trigger.
+    pub fn trigger_only_on(&mut self, triggers: impl IntoIterator<Item = Trigger>) -> &mut Self {
+        self.set(|settings| settings.triggers = triggers.into_iter().collect())
+    }
+
+    /// Adds a kind of change that starts a pass.
+    pub fn also_trigger_on(&mut self, trigger: Trigger) -> &mut Self {
+        self.set(|settings| settings.triggers.push(trigger))
+    }
+
+    /// Also starts a pass when `changed` says so of the old state and the new. It must be quick.
+    pub fn also_trigger_if(
+        &mut self,
+        changed: impl Fn(&R::Primary, &R::Primary) -> bool + Send + Sync + 'static,
+    ) -> &mut Self {
+        let kind = Kind::of::<R::Primary>();
+        let test = move |old: &Object, new: &Object| Ok(changed(&old.decode(&kind)?, &new.decode(&kind)?));
+        self.set(|settings| settings.trigger_tests.push(Box::new(test)))
+    }
+
+    /// Watches only the primaries that match this label selector, and `--selector` too.
+    #[track_caller]
+    pub fn selector(&mut self, selector: &str) -> &mut Self {
+        match selector.parse() {
+            Ok(selector) => self.set(|settings| settings.selector = selector),
+            Err(error) => self.mistake(&error),
+        }
+    }
+
+    /// Says whether a primary is ours at all. It is asked on each change, so it must be quick and must not read the clock.
+    ///
+    /// If it panics, that is reported and the primary is left as it is, but for being finalised when it is deleted.
+    pub fn filter(&mut self, is_ours: impl Fn(&R, &R::Primary) -> bool + Send + Sync + 'static) -> &mut Self {
+        let (kind, reconciler) = (Kind::of::<R::Primary>(), self.reconciler.clone());
+        self.set(|settings| {
+            settings.filter = Some(Box::new(move |object| Ok(is_ours(&reconciler, &object.decode(&kind)?))))
+        })
+    }
+
+    /// Leaves it to `reconcile` to call `Context::run_workflow`. A pass that does not call it changes no dependent.
+    pub fn run_workflow_by_hand(&mut self) -> &mut Self {
+        self.set(|settings| settings.workflow_by_hand = true)
+    }
+
+    /// Honours a finalizer that an earlier release used, and replaces it with the current one.
+    pub fn former_finalizer(&mut self, name: &str) -> &mut Self {
+        self.set(|settings| settings.former_finalizers.push(name.into()))
+    }
+
+    /// Runs a long task per primary, from its first successful pass. See [`Daemon`].
+    pub fn daemon(&mut self, name: &str, task: impl Handler<R, (), Daemon<R::Primary>>) -> &mut Self {
+        let task = Arc::new(task);
+        let spec = DaemonSpec {
+            name: name.into(),
+            run: Box::new(move |env, group| {
+                let task = task.clone();
+                Box::pin(async move {
+                    let Arguments { reconciler, primary, cx } = Arguments::<R>::of(env)?;
+                    let daemon = Daemon::new(cx, group);
+                    Sends::start(&*task, &**reconciler, primary, &daemon).await
+                })
+            }),
+        };
+        self.set(|settings| settings.daemons.push(spec))
+    }
+
+    /// How long a daemon has between being told to stop and being aborted. The default is 3 seconds.
+    pub fn daemon_deadline(&mut self, deadline: Duration) -> &mut Self {
+        self.set(|settings| settings.daemon_deadline = deadline)
+    }
+}

@@ -1,0 +1,108 @@
+//! Declaring event sources and indexes.
+
+use std::{collections::BTreeMap, hash::Hash, sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt};
+
+use super::{builders::Setup, reconciler::Reconciler, timers::hash_of};
+use crate::{
+    cluster::{IndexSpec, Reader, Watch},
+    failure::{guarded, guarded_async},
+    object::{Key, Kind, KubeObject, Object},
+    runtime::{Mapper, Source},
+};
+
+impl<R: Reconciler> Setup<R> {
+    /// Watches and caches another kind. `map` gets the old state and the new, and names the primaries to reconcile.
+    ///
+    /// There is no old state for an arrival and no new one for a departure. `map` must be quick. With
+    /// `PartialObjectMeta<K>` for the type, only metadata is watched.
+    #[track_caller]
+    pub fn watch<K: KubeObject>(
+        &mut self,
+        watch: Watch,
+        map: impl Fn(Option<&K>, Option<&K>, &Reader) -> anyhow::Result<Vec<Key>> + Send + Sync + 'static,
+    ) -> &mut Self {
+        let (kind, watch) = (Kind::of::<K>(), if K::metadata_api() { watch.metadata_only() } else { watch });
+        if let Err(error) = watch.spec(&kind) {
+            return self.mistake(&error);
+        }
+        let of = kind.clone();
+        let map: Mapper = Box::new(move |change, reader| {
+            // A new state that does not decode must not look like a departure.
+            let new: Option<K> = change.new.as_ref().map(|new| new.decode(&of)).transpose()?;
+            let old: Option<K> = change.old.as_ref().and_then(|old| old.decode(&of).ok());
+            if old.is_none() && new.is_none() { Ok(Vec::new()) } else { map(old.as_ref(), new.as_ref(), reader) }
+        });
+        self.set(|settings| settings.sources.push(Source { kind, watch, map }))
+    }
+
+    /// Hands every watch event of a kind to `observe`, as its old state and its new, in order and not coalesced.
+    ///
+    /// It runs in a task of its own, outside any lane. Events wait in memory for it, so it must be quick.
+    #[track_caller]
+    pub fn on_event<K: KubeObject>(
+        &mut self,
+        watch: Watch,
+        observe: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.watch(watch, move |old, new, _| {
+            observe(old, new);
+            Ok(Vec::new())
+        })
+    }
+
+    /// Indexes a cached kind by the values that `values` gives, for [`Reader::indexed`].
+    pub fn index<K: KubeObject>(
+        &mut self,
+        name: &str,
+        values: impl Fn(&K) -> Vec<String> + Send + Sync + 'static,
+    ) -> &mut Self {
+        let kind = Kind::of::<K>();
+        let index = name.to_owned();
+        let indexer = Arc::new(move |object: &Object| {
+            let Ok(decoded) = object.decode(&kind) else { return Vec::new() };
+            guarded(|| Ok(values(&decoded))).unwrap_or_else(|_| {
+                // The panic's own text may quote a Secret.
+                tracing::warn!("{kind} {} is left out of the index {index:?}, whose function panicked", object.key);
+                Vec::new()
+            })
+        });
+        self.set(|settings| settings.indexes.push(IndexSpec { kind: Kind::of::<K>(), name: name.into(), indexer }))
+    }
+
+    /// Reconciles each primary that `keys` yields, say from an inbound webhook or a queue. Only the leader reads it.
+    pub fn stream(&mut self, keys: impl Stream<Item = Key> + Send + 'static) -> &mut Self {
+        self.set(|settings| settings.streams.get_mut().push(keys.boxed()))
+    }
+
+    /// Calls `poll` at this interval, and reconciles each primary whose value has appeared, changed or gone.
+    pub fn poll<V: Hash, F: Future<Output = anyhow::Result<Vec<(Key, V)>>> + Send>(
+        &mut self,
+        interval: Duration,
+        poll: impl Fn(Arc<R>) -> F + Send + Sync + 'static,
+    ) -> &mut Self {
+        let shared = Arc::new((poll, self.reconciler.clone()));
+        let rounds = futures::stream::unfold(None, move |last: Option<BTreeMap<Key, u64>>| {
+            let shared = shared.clone();
+            async move {
+                if last.is_some() {
+                    tokio::time::sleep(interval).await;
+                }
+                let (last, (poll, reconciler)) = (last.unwrap_or_default(), &*shared);
+                let ask = async {
+                    let values = poll(reconciler.clone()).await?;
+                    Ok(values.into_iter().map(|(key, value)| (key, hash_of(&value))).collect::<BTreeMap<_, _>>())
+                };
+                let now = guarded_async(ask).await.unwrap_or_else(|error| {
+                    tracing::warn!("a poll failed: {error:#}");
+                    last.clone()
+                });
+                let keys = now.keys().chain(last.keys().filter(|key| !now.contains_key(key)));
+                let changed: Vec<Key> = keys.filter(|key| last.get(key) != now.get(key)).cloned().collect();
+                Some((futures::stream::iter(changed), Some(now)))
+            }
+        });
+        self.stream(rounds.flatten())
+    }
+}

@@ -1,0 +1,134 @@
+//! Where an author declares dependents.
+
+use std::{any::TypeId, cell::RefCell, marker::PhantomData, panic::Location, sync::Arc};
+
+use kube::core::DynamicObject;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    builders::Workflow,
+    declared::{Declared, sort},
+    handler::{Handler, hook, plain},
+    names::{Keys, NodeName},
+    reconciler::Reconciler,
+};
+use crate::{
+    apply::{Declaration, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
+    cluster::Watch,
+    object::{ClusterId, Kind, KubeObject},
+    plan::ObjectRules,
+};
+
+fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<Vec<Value>> {
+    objects.into_iter().map(|object| Ok(serde_json::to_value(object)?)).collect()
+}
+
+impl<R: Reconciler> Workflow<R> {
+    pub(super) fn declared_by(reconciler: &R) -> Declaration {
+        let flow = Self(RefCell::default(), PhantomData);
+        reconciler.dependents(&flow);
+        flow.0.into_inner()
+    }
+
+    /// One object.
+    #[track_caller]
+    pub fn one<K: KubeObject>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        desired: impl Fn(&R::Primary) -> K + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), plain::<R, _>(move |primary| bodies([desired(primary)])))
+    }
+
+    /// Any number of objects of one kind. Each fails alone, and one that is listed twice alike counts once.
+    #[track_caller]
+    pub fn many<K: KubeObject>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        desired: impl Fn(&R::Primary) -> Vec<K> + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), plain::<R, _>(move |primary| bodies(desired(primary))))
+    }
+
+    /// One object, from a handler.
+    #[track_caller]
+    pub fn one_with<K: KubeObject>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        desired: impl Handler<R, K>,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), hook(desired, |object| bodies([object])))
+    }
+
+    /// Any number of objects of one kind, from a handler.
+    #[track_caller]
+    pub fn many_with<K: KubeObject>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        desired: impl Handler<R, Vec<K>>,
+    ) -> Declared<'_, R, K> {
+        self.managed(node.into(), Kind::of::<K>(), hook(desired, bodies))
+    }
+
+    /// Any number of objects of a kind that has no Rust type.
+    #[track_caller]
+    pub fn dynamic(
+        &self,
+        node: impl Into<NodeName<DynamicObject>>,
+        kind: Kind,
+        desired: impl Handler<R, Vec<DynamicObject>>,
+    ) -> Declared<'_, R, DynamicObject> {
+        self.managed(node.into(), kind, hook(desired, bodies))
+    }
+
+    /// Objects that are read and watched, and never written. The node waits until they exist.
+    ///
+    /// `names` gives a `Key`, an `Option<Key>` or a `Vec<Key>`. A key without a namespace means the primary's.
+    #[track_caller]
+    pub fn observe<K: KubeObject, I: Keys>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        names: impl Fn(&R::Primary) -> I + Send + Sync + 'static,
+    ) -> Declared<'_, R, K, sort::Observed> {
+        let keys = plain::<R, _>(move |primary| Ok(names(primary).into_keys()));
+        let observed = Observed { kind: Kind::of::<K>(), keys, watch: Watch::new(), may_be_absent: false };
+        self.add(node.into(), Sort::Observed(observed))
+    }
+
+    /// Things outside the cluster. `desired` gives each one's name and spec.
+    #[track_caller]
+    pub fn external<E: External>(
+        &self,
+        node: impl Into<NodeName<E::State>>,
+        external: E,
+        desired: impl Handler<R, Vec<(String, E::Spec)>>,
+    ) -> Declared<'_, R, E::State, sort::External<E>> {
+        let desired =
+            hook(desired, |things| Ok(things.into_iter().map(|(name, spec)| (name, Box::new(spec) as _)).collect()));
+        self.add(node.into(), Sort::External(ExternalNode::new(Arc::new(external), desired)))
+    }
+
+    /// Says that an earlier release made dependents of this kind. It stays in the RBAC rules and in the sweep.
+    pub fn former_kind(&self, kind: Kind) {
+        self.0.borrow_mut().former.push(kind);
+    }
+
+    #[track_caller]
+    fn managed<T: 'static>(&self, node: NodeName<T>, kind: Kind, desired: Hook<Vec<Value>>) -> Declared<'_, R, T> {
+        self.add(
+            node,
+            Sort::Managed(Managed { cluster: ClusterId::HOME, kind, desired, rules: ObjectRules::default() }),
+        )
+    }
+
+    #[track_caller]
+    fn add<T: 'static, S>(&self, node: NodeName<T>, sort: Sort) -> Declared<'_, R, T, S> {
+        let (name, declaration, line) = (node.0, &mut *self.0.borrow_mut(), Location::caller());
+        if let Some(first) = declaration.position(name).map(|first| declaration.nodes[first].line) {
+            declaration.mistakes.push(format!("{line}: the node {name:?} is already declared at {first}"));
+        }
+        declaration.nodes.push(NodeSpec::new(name, line, TypeId::of::<T>(), sort));
+        Declared::new(&self.0, declaration.nodes.len() - 1)
+    }
+}

@@ -1,0 +1,52 @@
+//! Runs reconcilers: the queue and its lanes, each primary's state, triggers, passes, timers, daemons and status.
+//!
+//! Watches turn into work in `triggers`. A `lane` decides what comes next for one name, the `queue` gives it a worker,
+//! and `run` hands the job to `pass`, `tick`, `teardown`, `out_of_scope` or `sweep`.
+
+mod backend;
+mod blueprint;
+mod conditions;
+mod context;
+mod controller;
+mod daemon_group;
+mod daemons;
+mod effects;
+mod events;
+pub(crate) mod inspect;
+mod isolation;
+mod lane;
+mod out_of_scope;
+mod pass;
+mod period;
+mod primaries;
+mod queue;
+mod relay;
+mod run;
+mod schedule;
+mod settings;
+mod shared;
+mod state;
+mod status;
+mod sweep;
+mod teardown;
+mod tick;
+mod triggers;
+
+pub(crate) use self::{
+    backend::Backend,
+    blueprint::{Blueprint, Handlers, Written},
+    conditions::status_of,
+    controller::Controller,
+    daemon_group::{DaemonGroup, SectionGuard},
+    effects::{AuthorStatus, Condition, Effects},
+    isolation::Isolation,
+    run::run,
+    schedule::{RateLimit, Timing},
+    settings::{DaemonSpec, Mapper, Settings, Source, TimerSpec},
+    shared::Shared,
+};
+pub use self::{
+    effects::{Cleanup, Gone},
+    period::Period,
+    settings::Trigger,
+};

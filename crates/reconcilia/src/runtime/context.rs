@@ -1,0 +1,219 @@
+//! What one job, and one call of the author's handlers in it, has at hand.
+
+use std::{
+    any::TypeId,
+    sync::{Arc, OnceLock, Weak},
+};
+
+use anyhow::{Context as _, anyhow};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use super::{
+    backend::{Backend, PrimaryPatch},
+    controller::Controller,
+    period::Period,
+    settings::TimerSpec,
+    state::PrimaryState,
+};
+use crate::{
+    apply::{Applier, Call, Env, Inbox, Output, Pass, Report, run_workflow},
+    cluster::{ApiError, Reader, Write},
+    failure::{Retry, guarded},
+    json::map_at,
+    object::{Address, ClusterId, Key, Kind, Object},
+};
+
+#[derive(Clone)]
+pub(super) struct JobContext {
+    pub controller: Arc<Controller>,
+    pub applier: Applier,
+    pub attempt: u32,
+}
+
+impl JobContext {
+    /// A context on the primary's latest state.
+    pub fn pass_context(&self, state: &PrimaryState) -> Arc<PassContext> {
+        self.pass_context_of(&state.inbox, state.previous.clone())
+    }
+
+    pub fn pass_context_of(&self, inbox: &Arc<Inbox>, previous: Option<Arc<Object>>) -> Arc<PassContext> {
+        Arc::new(PassContext {
+            controller: self.controller.clone(),
+            pass: Pass::new(&self.applier, inbox),
+            attempt: self.attempt,
+            previous,
+            report: OnceCell::new(),
+            workflow_env: OnceLock::new(),
+        })
+    }
+}
+
+/// What stands behind the `Context` of a pass, a tick, a hook of teardown or a daemon.
+pub(super) struct PassContext {
+    pub controller: Arc<Controller>,
+    pub pass: Pass,
+    attempt: u32,
+    previous: Option<Arc<Object>>,
+    report: OnceCell<Report>,
+    /// This is set only in a pass, since nothing else may run the workflow.
+    workflow_env: OnceLock<Weak<Env>>,
+}
+
+impl PassContext {
+    pub fn inbox(&self) -> &Arc<Inbox> {
+        self.pass.inbox()
+    }
+
+    /// The state of the primary that the handlers get.
+    pub fn object(&self) -> &Arc<Object> {
+        &self.pass.primary.at_start
+    }
+
+    /// Decodes the primary for the author's functions.
+    pub fn bind(self: &Arc<Self>) -> anyhow::Result<Arc<Env>> {
+        self.pass.secrets.note(self.controller.kind(), || self.object().value());
+        self.controller.handlers.bind(self.clone(), self.object()).map_err(Retry::never)
+    }
+
+    /// The same, falling back on the last state that did decode.
+    pub fn bind_last(self: &Arc<Self>) -> anyhow::Result<Arc<Env>> {
+        let earlier = || self.controller.handlers.bind(self.clone(), self.previous.as_ref()?).ok();
+        self.bind().or_else(|error| earlier().ok_or(error))
+    }
+
+    pub fn allow_workflow(&self, env: &Arc<Env>) {
+        let _ = self.workflow_env.set(Arc::downgrade(env));
+    }
+
+    /// Drops `work` and fails if it takes longer than the reconciler's timeout.
+    pub async fn in_time<T, E: From<anyhow::Error>>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        let timeout = self.controller.settings.timeout;
+        let late = |_| anyhow!("timed out after {}", humantime::format_duration(timeout));
+        tokio::time::timeout(timeout, work).await.map_err(late)?
+    }
+
+    /// The period of each timer for this primary.
+    pub fn periods(&self, env: &Env) -> anyhow::Result<Vec<Period>> {
+        let period = |timer: &TimerSpec| {
+            let Some(period_from) = &timer.period_from else { return Ok(timer.period.clone()) };
+            let own = guarded(|| period_from(env)).with_context(|| format!("timer {}", timer.name))?;
+            Ok(own.unwrap_or_else(|| timer.period.clone()))
+        };
+        self.controller.settings.timers.iter().map(period).collect()
+    }
+
+    /// Logs a failure, and publishes it as an Event unless the primary is gone.
+    pub fn warn(&self, reason: &str, message: &str) {
+        tracing::warn!("{message}");
+        if self.inbox().takes_writes() {
+            self.controller.events.warn(self.object(), reason, message);
+        }
+    }
+
+    async fn write(&self, address: &Address, write: Write<'_>) -> Result<Option<Arc<Object>>, ApiError> {
+        let manager = self.controller.shared.identity.manager_for("handler");
+        Ok(self.pass.applier.executor.write(&self.inbox().key, address, &manager, write).await?.stored())
+    }
+}
+
+impl Backend for PassContext {
+    fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    fn previous(&self) -> Option<&Object> {
+        self.previous.as_deref()
+    }
+
+    fn latest(&self) -> Arc<Object> {
+        self.inbox().latest()
+    }
+
+    fn has_changed(&self) -> bool {
+        self.latest().version != self.object().version
+    }
+
+    fn report(&self) -> Option<&Report> {
+        self.report.get()
+    }
+
+    fn run_workflow(&self) -> Call<'_, &Report> {
+        Box::pin(async {
+            let env =
+                self.workflow_env.get().and_then(Weak::upgrade).context("only `reconcile` can run the workflow")?;
+            Ok(self.report.get_or_init(|| run_workflow(&self.pass, &*env)).await)
+        })
+    }
+
+    fn output(&self, node: &str, live_type: TypeId) -> anyhow::Result<Output> {
+        let output = self.pass.output(node, live_type)?;
+        if let Output::Objects(kind, objects) = &output {
+            objects.iter().for_each(|object| self.pass.secrets.note(kind, || object.value()));
+        }
+        Ok(output)
+    }
+
+    fn reader(&self) -> &Reader {
+        &self.controller.reader
+    }
+
+    fn client(&self) -> &kube::Client {
+        self.pass.applier.executor.client()
+    }
+
+    fn edit_primary<'a>(&'a self, patch: PrimaryPatch<'a>) -> Call<'a, Option<Arc<Object>>> {
+        Box::pin(self.pass.primary.edit(|_, meta| patch(meta)))
+    }
+
+    fn apply(&self, kind: Kind, key: Key, mut body: Value) -> Call<'_, Option<Arc<Object>>> {
+        Box::pin(async move {
+            let address = Address { cluster: ClusterId::HOME, kind, key };
+            if address == self.pass.primary.address {
+                if !self.inbox().takes_writes() {
+                    return Ok(None);
+                }
+                map_at(&mut body, "metadata")["uid"] = json!(self.inbox().uid);
+            }
+            Ok(self.write(&address, Write::Apply(&body)).await?)
+        })
+    }
+
+    fn patch<'a>(&'a self, kind: Kind, key: Key, uid: &'a str, mut patch: Value) -> Call<'a, Option<Arc<Object>>> {
+        Box::pin(async move {
+            if *uid == *self.inbox().uid {
+                return self.pass.primary.edit(|_, _| Some(patch.clone())).await;
+            }
+            map_at(&mut patch, "metadata")["uid"] = json!(uid);
+            let address = Address { cluster: ClusterId::HOME, kind, key };
+            match self.write(&address, Write::Merge(&patch)).await {
+                // A namesake's uid makes the patch invalid (422) before it can conflict.
+                Err(error) if error.is_outdated() || error.code() == Some(422) => {
+                    let now = self.controller.owned().refresh(&address).await?;
+                    if now.is_some_and(|now| *now.uid == *uid) { Err(error.into()) } else { Ok(None) }
+                }
+                answer => Ok(answer?),
+            }
+        })
+    }
+
+    fn delete<'a>(&'a self, kind: Kind, key: Key, uid: &'a str) -> Call<'a, ()> {
+        Box::pin(async move {
+            let address = Address { cluster: ClusterId::HOME, kind, key };
+            match self.write(&address, Write::Delete { uid, version: None, foreground: false }).await {
+                Err(error) if !error.is_outdated() => return Err(error.into()),
+                _ if *uid == *self.inbox().uid => self.inbox().set_deleted_by_handler(),
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+
+    fn request_pass(&self) {
+        self.controller.queue.trigger(&self.inbox().key, true);
+    }
+
+    fn request_section(&self) {
+        self.controller.queue.update(&self.inbox().key, |lane, now| lane.request_section(self.inbox(), now));
+    }
+}

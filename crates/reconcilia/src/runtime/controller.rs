@@ -1,0 +1,178 @@
+//! One reconciler, joined to its caches and its queue. The jobs that it runs are in the files beside this one.
+
+use std::sync::{Arc, OnceLock, atomic::AtomicBool};
+
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    blueprint::{Blueprint, Handlers},
+    events::EventRecorder,
+    primaries::Primaries,
+    queue::Queue,
+    relay::Relays,
+    schedule::Rules,
+    settings::Settings,
+    shared::Shared,
+};
+use crate::{
+    apply::{Applier, Dependents, Executor, Live, OwnedObjects},
+    cluster::{Cache, CacheSet, Change, Permit, Reader},
+    object::Kind,
+};
+
+pub(super) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
+
+pub(crate) struct Controller {
+    /// Its position among the operator's controllers.
+    pub(super) number: usize,
+    /// The kind in lower case, as in metrics.
+    pub(super) name: String,
+    pub(super) shared: Arc<Shared>,
+    pub(super) settings: Settings,
+    pub(super) handlers: Box<dyn Handlers>,
+    pub primaries: Primaries,
+    pub dependents: Arc<Dependents>,
+    /// The cache of each of the settings' sources.
+    pub(super) sources: Vec<Arc<Cache>>,
+    /// Every cache that the author can read.
+    pub(super) readable: Arc<CacheSet>,
+    pub(super) reader: Reader,
+    pub(super) queue: Queue,
+    pub(super) events: EventRecorder,
+    pub(super) tasks: Tasks,
+    /// Whether the log has said that the CRD prunes the status.
+    pub(super) told_of_pruning: AtomicBool,
+}
+
+/// What runs beside the queue, and the signals that end it.
+#[derive(Default)]
+pub(super) struct Tasks {
+    /// The listener to the primaries. A standby has none, so it keeps its caches warm and its lanes empty.
+    pub on_primary: OnceLock<Listener>,
+    pub relays: Arc<Relays>,
+    /// This counts the primaries of the first list that have not had their first job.
+    pub first_list: TaskTracker,
+    pub daemons: TaskTracker,
+    pub stop: CancellationToken,
+    pub abort: CancellationToken,
+}
+
+impl Controller {
+    pub fn new(number: usize, mut blueprint: Blueprint, shared: &Arc<Shared>) -> anyhow::Result<Arc<Self>> {
+        let primaries = Primaries::new(&mut blueprint, shared);
+        let Blueprint { kind, declared, mut settings, handlers } = blueprint;
+        let owned =
+            OwnedObjects::new(shared.clusters.clone(), shared.identity.clone(), kind.clone(), shared.targets.clone());
+        let dependents = Arc::new(Dependents::new(declared, owned)?);
+        let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, &shared.clusters));
+        let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
+
+        let readable = Arc::new(CacheSet::new(std::mem::take(&mut settings.indexes)));
+        readable.add(&primaries.selected);
+        let subscriber = readable.clone();
+        dependents.owned.subscribe(move |cache| subscriber.add(cache));
+        let observed = dependents.observers.iter().flatten().map(|observer| &observer.cache);
+        observed.chain(&sources).for_each(|cache| readable.add(cache));
+        readable.check_indexes()?;
+
+        let name = kind.name().to_lowercase();
+        let rules = Rules {
+            backoff: settings.backoff,
+            resync: settings.resync,
+            rate: settings.rate,
+            timers: settings.timers.iter().map(|timer| timer.timing).collect(),
+            environment: shared.environment().clone(),
+        };
+        Ok(Arc::new(Self {
+            number,
+            queue: Queue::new(rules, shared.clusters.settings.metrics.clone(), name.clone()),
+            name,
+            shared: shared.clone(),
+            settings,
+            handlers,
+            primaries,
+            dependents,
+            sources,
+            reader: Reader::new(readable.clone()),
+            readable,
+            events: EventRecorder::new(shared, &kind),
+            tasks: Tasks::default(),
+            told_of_pruning: AtomicBool::new(false),
+        }))
+    }
+
+    pub fn owned(&self) -> &OwnedObjects {
+        &self.dependents.owned
+    }
+
+    pub fn kind(&self) -> &Kind {
+        &self.owned().primary_kind
+    }
+
+    /// Whether the runtime writes conditions and `observedGeneration`, as it does for the operator's own kinds.
+    pub(super) fn keeps_status(&self) -> bool {
+        !self.shared.observer && self.shared.own_kinds.contains(&self.kind().qualified())
+    }
+
+    pub(super) fn caches_in_use(&self) -> Vec<Arc<Cache>> {
+        let mut caches = self.readable.caches();
+        caches.extend(self.primaries.held.clone());
+        caches
+    }
+
+    /// The executor that writes under `permit`.
+    pub(super) fn live(&self, permit: &Permit) -> Arc<dyn Executor> {
+        Arc::new(Live::new(&self.shared.clusters, permit, &self.shared.identity, self.number))
+    }
+
+    /// What a job that begins now acts through. This must come before the job reads anything.
+    pub(super) fn applier(&self, executor: Arc<dyn Executor>, permit: &Permit) -> Applier {
+        Applier { dependents: self.dependents.clone(), executor, permit: permit.for_job(&self.caches_in_use()) }
+    }
+
+    /// Whether the operator can do its job while the server does not serve the kind of `cache`.
+    pub fn can_do_without(&self, cache: &Cache) -> bool {
+        let kind = &cache.spec.kind;
+        let mut nodes = self.dependents.declared.nodes.iter().filter(|node| node.kind() == Some(kind));
+        kind != self.kind()
+            && !self.sources.iter().any(|source| source.spec.kind == *kind)
+            && nodes.all(|node| node.optional_kind)
+    }
+
+    /// Goes over the primaries again, after the active namespaces have changed.
+    pub fn readmit(&self) {
+        if let Some(on_primary) = self.tasks.on_primary.get() {
+            self.primaries.selected.replay(&**on_primary);
+        }
+    }
+
+    /// Whether anything in `namespace` still needs us: a finalizer of ours, or a lane at work.
+    pub fn has_business_in(&self, namespace: &str) -> bool {
+        let primaries = &self.primaries;
+        let holds_one = |cache: &Arc<Cache>| {
+            cache
+                .all()
+                .iter()
+                .any(|object| object.key.namespace() == Some(namespace) && primaries.is_held_by_us(object))
+        };
+        let mut lanes = self.queue.keys().into_iter().filter(|key| key.namespace() == Some(namespace));
+        primaries.caches().any(|cache| !cache.is_filled_for(Some(namespace)) || holds_one(cache))
+            || lanes.any(|key| self.queue.update(&key, |lane, _| lane.is_busy()))
+    }
+
+    /// Takes no more work, and tells the daemons to stop.
+    pub fn stop(&self) {
+        self.tasks.stop.cancel();
+    }
+
+    /// The same, and aborts the daemons without waiting for their deadline.
+    pub fn abort(&self) {
+        self.tasks.stop.cancel();
+        self.tasks.abort.cancel();
+    }
+
+    pub async fn wait_for_daemons(&self) {
+        self.tasks.daemons.close();
+        self.tasks.daemons.wait().await;
+    }
+}

@@ -1,0 +1,64 @@
+//! What handlers hand to the runtime, and what it tells them.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+/// What a pass or a tick asks for.
+#[derive(Default)]
+pub(crate) struct Effects {
+    pub again: Option<Duration>,
+    pub status: Option<serde_json::Result<AuthorStatus>>,
+    pub conditions: Vec<Condition>,
+    pub waiting: Option<String>,
+    pub reconcile: bool,
+    /// A hash of what a poll saw. A pass follows if that has changed.
+    pub polled: Option<u64>,
+}
+
+pub(crate) struct AuthorStatus {
+    pub fields: Value,
+    /// The part of a stored status that the author's type, if any, knows. What it no longer sets of that is removed.
+    pub known: Option<fn(&Value) -> Value>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Condition {
+    pub name: String,
+    pub holds: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+/// Why a primary is no longer reconciled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gone {
+    /// It no longer exists.
+    Deleted,
+    /// It left the selector, the filter or the watched namespaces.
+    Left,
+}
+
+/// Whether a hook of teardown has finished.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Cleanup(pub(super) Option<Unfinished>);
+
+#[derive(Debug, Clone)]
+pub(super) struct Unfinished {
+    pub delay: Duration,
+    pub reason: String,
+}
+
+impl Cleanup {
+    /// It has. Teardown goes on.
+    pub fn done() -> Self {
+        Self(None)
+    }
+
+    /// It has not, and is called again after `delay`. The reason shows in the status.
+    pub fn again_after(delay: Duration, reason: impl Into<String>) -> Self {
+        Self(Some(Unfinished { delay, reason: reason.into() }))
+    }
+}

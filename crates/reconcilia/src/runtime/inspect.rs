@@ -1,0 +1,127 @@
+//! What the commands beside `run` ask of a controller. Its caches are filled, and its queue does not run.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+
+use super::{
+    context::{JobContext, PassContext},
+    controller::Controller,
+    state::{Phase, PrimaryState},
+    teardown::{Blocked, finished, probe_once},
+};
+use crate::{
+    apply::{
+        self, Applier, DryRun, Orphans, OwnerState, Planned, Report, find_owner, list_things, run_workflow, tear_down,
+    },
+    cluster::Permit,
+    failure::When,
+    object::{DecodeError, Key, Object},
+    plan::Progress,
+};
+
+/// What a pass would come to.
+pub(crate) struct Forecast {
+    pub report: Report,
+    pub steps: Vec<Planned>,
+}
+
+/// What a sweep would find.
+pub(crate) struct Survey {
+    pub orphans: Vec<Orphans>,
+    /// The owners that the server could not be asked about, each with the reason.
+    pub unknown: Vec<String>,
+}
+
+fn context(
+    controller: &Arc<Controller>,
+    applier: Applier,
+    object: &Arc<Object>,
+) -> (Arc<PassContext>, Box<PrimaryState>) {
+    let state = PrimaryState::new(controller.primaries.inbox(object), Phase::Active);
+    (JobContext { controller: controller.clone(), applier, attempt: 1 }.pass_context(&state), state)
+}
+
+fn dry_run(controller: &Arc<Controller>, object: &Arc<Object>) -> (Arc<PassContext>, Arc<DryRun>) {
+    let executor = Arc::new(DryRun::new(&controller.shared.clusters, &controller.shared.identity));
+    let (cx, _) = context(controller, controller.applier(executor.clone(), &DryRun::permit()), object);
+    (cx, executor)
+}
+
+pub(crate) fn check_decodes(controller: &Arc<Controller>, object: &Arc<Object>) -> Result<(), DecodeError> {
+    let (cx, _) = dry_run(controller, object);
+    controller.handlers.bind(cx, object).map(drop)
+}
+
+/// Runs the workflow for a primary as a dry run.
+pub(crate) async fn plan(controller: &Arc<Controller>, object: &Arc<Object>) -> anyhow::Result<Forecast> {
+    let (cx, executor) = dry_run(controller, object);
+    let report = run_workflow(&cx.pass, &*cx.bind()?).await;
+    let mut steps = executor.take_planned();
+    // A Secret's own values are masked when it is shown, in a way that still tells which of them change.
+    for step in steps.iter_mut().filter(|step| !step.subject.is_secret()) {
+        cx.pass.secrets.scrub_value(&mut step.before);
+        cx.pass.secrets.scrub_value(&mut step.after);
+    }
+    Ok(Forecast { report, steps })
+}
+
+pub(crate) async fn survey(controller: &Controller) -> anyhow::Result<Survey> {
+    let Controller { dependents, primaries, .. } = controller;
+    for (node, lister) in dependents.listers() {
+        list_things(dependents, node, lister, |owner, uid| primaries.lack(owner, uid)).await?;
+    }
+    let mut owners = controller.owned().owners();
+    owners.extend(dependents.listed.owners());
+    owners.retain(|owner| primaries.cover(owner) && primaries.cached(owner).is_none());
+    let mut survey = Survey { orphans: Vec::new(), unknown: Vec::new() };
+    for owner in owners {
+        let orphans = Orphans::of(dependents, &owner);
+        match find_owner(dependents, &primaries.finalizer, &owner).await {
+            Ok(OwnerState::Gone) => survey.orphans.push(orphans),
+            Ok(OwnerState::Present | OwnerState::HeldBy(_)) => {}
+            Err(error) => survey.unknown.push(format!("what is marked for {} {owner}: {error}", controller.kind())),
+        }
+    }
+    Ok(survey)
+}
+
+pub(crate) async fn sweep(controller: &Controller, permit: &Permit, orphans: Orphans) -> anyhow::Result<()> {
+    apply::sweep(&controller.applier(controller.live(permit), permit), orphans).await
+}
+
+/// The primaries that this instance holds or has dependents for.
+pub(crate) fn holdings(controller: &Controller) -> Vec<Arc<Object>> {
+    let primaries = &controller.primaries;
+    let has_dependents = |key: &Key| !controller.owned().owned_by(key).is_empty();
+    let mut all: Vec<_> = primaries.caches().flat_map(|cache| cache.all()).collect();
+    all.retain(|object| primaries.is_held_by_us(object) || has_dependents(&object.key));
+    all.sort_by(|a, b| a.key.cmp(&b.key));
+    all.dedup_by(|a, b| a.key == b.key);
+    all
+}
+
+/// Retains or deletes a primary's dependents, and releases it once they are gone.
+pub(crate) async fn let_go(
+    controller: &Arc<Controller>,
+    permit: &Permit,
+    object: &Arc<Object>,
+    retain: bool,
+) -> anyhow::Result<Progress> {
+    let applier = controller.applier(controller.live(permit), permit);
+    let (cx, mut state) =
+        context(controller, applier, controller.primaries.cached(&object.key).as_ref().unwrap_or(object));
+    if retain {
+        cx.inbox().retain_all();
+    }
+    let env = cx.bind().ok();
+    if let Some(env) = &env {
+        probe_once(&cx, &mut state, &**env).await;
+    }
+    match finished(&tear_down(&cx.pass, env.as_deref()).await) {
+        Ok(()) => cx.pass.primary.release().await.map(|()| Progress::Done),
+        Err(Blocked::Waiting { why, .. }) => Ok(Progress::Waiting(why)),
+        Err(Blocked::Failed(failure)) if failure.when == When::Stale => Ok(Progress::Waiting(failure.message)),
+        Err(Blocked::Failed(failure)) => Err(anyhow!(failure.message)),
+    }
+}

@@ -1,0 +1,351 @@
+//! What happens next for one name. This is a state machine without I/O.
+//!
+//! A lane owns the state of each primary that has borne its name, and runs one job at a time. The end of an earlier
+//! primary comes before anything of its namesake.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    period::later,
+    schedule::{Clock, Done, Rules, Slot, Timers, wind},
+    state::{PrimaryState, Resident},
+};
+use crate::apply::Inbox;
+
+/// How long a primary that has been dismissed is remembered. A watch that lags may still show it, or a dependent that
+/// we made for it.
+const REMEMBERED_FOR: Duration = Duration::from_secs(600);
+
+/// What a watch's report of a departure means.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Departure {
+    Deleted,
+    Left,
+    /// It is one or the other, and only the server can tell.
+    Unclear,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum JobKind {
+    /// A pass, or an attempt at teardown if the primary is terminating.
+    Pass,
+    Tick(usize),
+    /// A daemon's stay in the lane.
+    Section,
+    /// Deals with a primary that has departed.
+    End(Departure),
+    /// Looks after a primary that we hold but do not reconcile.
+    OutOfScope,
+    Sweep,
+    /// Drops the primary that is remembered. The lane does this itself.
+    Forget,
+}
+
+pub(super) struct Job {
+    pub kind: JobKind,
+    pub attempt: u32,
+    /// The state that is lent to it. A sweep has none.
+    pub state: Option<Box<PrimaryState>>,
+}
+
+/// A job that is waiting for its time.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub kind: JobKind,
+    pub due: Instant,
+    pub urgent: bool,
+}
+
+impl Offer {
+    fn of(kind: JobKind, slot: &Slot, earliest: Option<Instant>) -> Option<Self> {
+        slot.due.map(|due| Self { kind, due: earliest.map_or(due, |earliest| due.max(earliest)), urgent: slot.urgent })
+    }
+
+    fn first(offers: impl IntoIterator<Item = Option<Self>>) -> Option<Self> {
+        offers.into_iter().flatten().min_by_key(|offer| offer.due)
+    }
+}
+
+/// The primary that is being reconciled.
+struct Current {
+    resident: Resident,
+    pass: Slot,
+    section: Slot,
+    clocks: Vec<Clock>,
+    terminating: bool,
+    changed: Instant,
+    /// When the last few passes began, if there is a rate limit.
+    passes: VecDeque<Instant>,
+}
+
+struct Departed {
+    resident: Resident,
+    departure: Departure,
+    slot: Slot,
+}
+
+struct Remembered {
+    resident: Resident,
+    until: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Lane {
+    departed: VecDeque<Departed>,
+    current: Option<Current>,
+    /// The primaries that we hold and do not reconcile, oldest first. There are none while there is a current one.
+    out_of_scope: VecDeque<Resident>,
+    out_of_scope_slot: Slot,
+    remembered: Option<Remembered>,
+    sweep: Slot,
+    running: bool,
+}
+
+impl Lane {
+    pub fn current(&mut self) -> Option<&mut Resident> {
+        self.current.as_mut().map(|current| &mut current.resident)
+    }
+
+    pub fn out_of_scope(&mut self, uid: &str) -> Option<&mut Resident> {
+        self.out_of_scope.iter_mut().find(|resident| *resident.inbox.uid == *uid)
+    }
+
+    pub fn residents(&mut self) -> impl Iterator<Item = &mut Resident> {
+        let departed = self.departed.iter_mut().map(|departed| &mut departed.resident);
+        departed.chain(self.current.as_mut().map(|current| &mut current.resident)).chain(&mut self.out_of_scope)
+    }
+
+    /// Whether a job is running, or a primary may still need one.
+    pub fn is_busy(&self) -> bool {
+        self.running || self.current.is_some() || !self.departed.is_empty() || !self.out_of_scope.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.is_busy() && self.remembered.is_none() && self.sweep.due.is_none()
+    }
+
+    /// A primary is to be reconciled from now on. Any other of its name must have been deleted or have left.
+    pub fn arrive(&mut self, mut state: Box<PrimaryState>, urgent: bool, now: Instant) {
+        let remembered = self.remembered.take().map(|remembered| remembered.resident);
+        for earlier in self.residents().map(|resident| &*resident).chain(&remembered).filter_map(Resident::state) {
+            state.inherit(earlier);
+        }
+        self.depart(Departure::Unclear, now);
+        for resident in std::mem::take(&mut self.out_of_scope) {
+            if resident.inbox.uid != state.inbox.uid {
+                self.departed.push_back(Departed { resident, departure: Departure::Unclear, slot: Slot::urgent(now) });
+            }
+        }
+        self.current = Some(Current {
+            resident: Resident::new(state),
+            pass: Slot::default(),
+            section: Slot::default(),
+            clocks: Vec::new(),
+            terminating: false,
+            changed: now,
+            passes: VecDeque::new(),
+        });
+        self.out_of_scope_slot = Slot::default();
+        self.sweep = Slot::default();
+        self.trigger(urgent, now);
+    }
+
+    /// The primary itself has changed in a way that calls for a pass.
+    pub fn changed(&mut self, terminating: bool, now: Instant) {
+        if let Some(current) = &mut self.current {
+            current.changed = now;
+            current.pass.failures = 0;
+            current.terminating |= terminating;
+            current.pass.wake(now, true);
+        }
+    }
+
+    /// Something that a pass or a teardown reads has changed.
+    pub fn trigger(&mut self, urgent: bool, now: Instant) {
+        let end = self.departed.front_mut().map(|departed| &mut departed.slot);
+        for slot in end.into_iter().chain(self.current.as_mut().map(|current| &mut current.pass)) {
+            slot.wake(now, urgent);
+        }
+    }
+
+    pub fn depart(&mut self, departure: Departure, now: Instant) {
+        if let Some(Current { resident, .. }) = self.current.take() {
+            self.departed.push_back(Departed { resident, departure, slot: Slot::urgent(now) });
+        }
+    }
+
+    pub fn request_section(&mut self, inbox: &Arc<Inbox>, now: Instant) {
+        if let Some(current) = self.current.as_mut().filter(|current| Arc::ptr_eq(&current.resident.inbox, inbox)) {
+            current.section.wake(now, true);
+        }
+    }
+
+    /// Takes in a primary that we hold and do not reconcile, unless the lane has it or reconciles a namesake.
+    pub fn hold_out_of_scope(&mut self, state: Box<PrimaryState>, now: Instant) {
+        let uid = &state.inbox.uid;
+        self.recall(|remembered| remembered.inbox.uid == *uid);
+        let known = self.residents().find(|resident| resident.inbox.uid == *uid).map(|it| it.inbox.clone());
+        match known {
+            Some(inbox) => inbox.note_finalizers(&state.inbox.latest()),
+            None if self.current.is_none() => self.out_of_scope.push_back(Resident::new(state)),
+            None => {}
+        }
+        self.wake_out_of_scope(now);
+    }
+
+    /// Takes the remembered primary back among those that are out of scope, if it `is_needed`.
+    pub fn recall(&mut self, is_needed: impl FnOnce(&PrimaryState) -> bool) {
+        if let Some(remembered) = self.remembered.take_if(|it| it.resident.state().is_some_and(is_needed)) {
+            self.out_of_scope.push_front(remembered.resident);
+        }
+    }
+
+    pub fn wake_out_of_scope(&mut self, now: Instant) {
+        if !self.out_of_scope.is_empty() {
+            self.out_of_scope_slot.wake(now, true);
+        }
+    }
+
+    /// Something is marked for this name, which we do not reconcile. An object that is a `newcomer` puts off an earlier
+    /// sweep, so that no object is swept before it has been there for the whole of `grace`.
+    pub fn suspect(&mut self, grace: Duration, newcomer: bool, now: Instant) {
+        if self.current.is_none() && (newcomer || self.sweep.due.is_none()) {
+            self.sweep.due = Some(later(now, grace));
+        }
+    }
+
+    /// The job that comes first.
+    pub fn next(&self, rules: &Rules) -> Option<Offer> {
+        if self.running {
+            return None;
+        }
+        if let Some(departed) = self.departed.front() {
+            return Offer::of(JobKind::End(departed.departure), &departed.slot, None);
+        }
+        let Some(current) = &self.current else {
+            return Offer::first([
+                Offer::of(JobKind::OutOfScope, &self.out_of_scope_slot, None),
+                Offer::of(JobKind::Sweep, &self.sweep, None),
+                self.remembered.as_ref().map(|it| Offer { kind: JobKind::Forget, due: it.until, urgent: false }),
+            ]);
+        };
+        if current.terminating {
+            return Offer::of(JobKind::Pass, &current.pass, None);
+        }
+        let limit = rules.rate.filter(|rate| current.passes.len() >= rate.passes);
+        let allowed = limit.zip(current.passes.front()).map(|(rate, oldest)| later(*oldest, rate.span));
+        let ticks = current.clocks.iter().zip(&rules.timers).enumerate().map(|(timer, (clock, timing))| {
+            let idle = (!timing.idle.is_zero()).then(|| later(current.changed, timing.idle));
+            Offer::of(JobKind::Tick(timer), &clock.slot, idle)
+        });
+        let others =
+            [Offer::of(JobKind::Pass, &current.pass, allowed), Offer::of(JobKind::Section, &current.section, None)];
+        let first = Offer::first(others.into_iter().chain(ticks))?;
+        Some(Offer { urgent: first.urgent || current.pass.urgent, ..first })
+    }
+
+    /// Starts the job that is due, if one is, and lends it its primary's state.
+    pub fn start(&mut self, rules: &Rules, now: Instant) -> Option<Job> {
+        let kind = self.next(rules).filter(|offer| offer.due <= now)?.kind;
+        let (slot, resident) = match kind {
+            JobKind::Forget => {
+                self.remembered = None;
+                return None;
+            }
+            JobKind::Sweep => (&mut self.sweep, None),
+            JobKind::OutOfScope => (&mut self.out_of_scope_slot, self.out_of_scope.front_mut()),
+            JobKind::End(_) => self.departed.front_mut().map(|it| (&mut it.slot, Some(&mut it.resident)))?,
+            JobKind::Section => self.current.as_mut().map(|it| (&mut it.section, Some(&mut it.resident)))?,
+            JobKind::Tick(timer) => {
+                let current = self.current.as_mut()?;
+                (&mut current.clocks.get_mut(timer)?.slot, Some(&mut current.resident))
+            }
+            JobKind::Pass => {
+                let current = self.current.as_mut()?;
+                if let Some(rate) = rules.rate {
+                    current.passes.push_back(now);
+                    current.passes.drain(..current.passes.len().saturating_sub(rate.passes));
+                }
+                (&mut current.pass, Some(&mut current.resident))
+            }
+        };
+        self.running = true;
+        Some(Job { kind, attempt: slot.start(), state: resident.and_then(Resident::lend) })
+    }
+
+    /// Takes the state back, and schedules what the job has asked for unless its primary has moved on meanwhile.
+    pub fn finish(&mut self, job: Job, done: Done, rules: &Rules, now: Instant) {
+        self.running = false;
+        let Some(state) = job.state else {
+            self.sweep.due = self.sweep.due.max(self.sweep.count(done.next, rules, now));
+            return;
+        };
+        let inbox = state.inbox.clone();
+        let is_its = |resident: &Resident| Arc::ptr_eq(&resident.inbox, &inbox);
+        self.residents().for_each(|resident| resident.inherit(&state));
+        if let Some(resident) = self.residents().find(|resident| is_its(resident)) {
+            resident.take_back(state);
+        }
+        match job.kind {
+            JobKind::End(_) => self.finish_end(&done, rules, now),
+            JobKind::OutOfScope if self.out_of_scope.front().is_some_and(is_its) => {
+                self.finish_out_of_scope(&done, rules, now)
+            }
+            kind => {
+                if let Some(current) = self.current.as_mut().filter(|current| is_its(&current.resident)) {
+                    current.finish(kind, done, rules, now);
+                }
+            }
+        }
+    }
+
+    fn finish_end(&mut self, done: &Done, rules: &Rules, now: Instant) {
+        let Some(Departed { resident, .. }) = self.departed.pop_front_if(|_| done.next.is_final()) else {
+            return self.departed.front_mut().into_iter().for_each(|it| it.slot.finish(done.next, rules, now));
+        };
+        let has_come_back = self.residents().any(|other| other.inbox.uid == resident.inbox.uid);
+        if resident.inbox.was_held() && !resident.inbox.is_gone() && self.current.is_none() && !has_come_back {
+            self.out_of_scope.push_back(resident);
+            self.wake_out_of_scope(now);
+        }
+    }
+
+    fn finish_out_of_scope(&mut self, done: &Done, rules: &Rules, now: Instant) {
+        self.out_of_scope_slot.finish(done.next, rules, now);
+        // A trigger that came during the job may be news to it, so it is dismissed only once none has.
+        if done.dismiss && self.out_of_scope_slot.due.is_none() {
+            let until = later(now, REMEMBERED_FOR);
+            self.remembered = self.out_of_scope.pop_front().map(|resident| Remembered { resident, until });
+            self.wake_out_of_scope(now);
+        }
+    }
+}
+
+impl Current {
+    fn finish(&mut self, kind: JobKind, done: Done, rules: &Rules, now: Instant) {
+        let mut ticked = None;
+        match kind {
+            JobKind::Tick(timer) => {
+                ticked = Some(timer);
+                self.clocks.get_mut(timer).into_iter().for_each(|clock| clock.slot.finish(done.next, rules, now));
+            }
+            JobKind::Pass => {
+                self.pass.finish(done.next, rules, now);
+                if let Some(resync) = rules.resync {
+                    self.pass.wake(later(now, resync.saturating_add(rules.environment.jitter(resync / 10))), false);
+                }
+            }
+            _ => self.section.finish(done.next, rules, now),
+        }
+        if done.reconcile {
+            self.pass.wake(now, false);
+        }
+        match done.timers {
+            Timers::Unchanged => {}
+            Timers::Halt => self.clocks.clear(),
+            Timers::Run(periods) => wind(&mut self.clocks, ticked, periods, rules, now),
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! A pass: the finalizer first, then the workflow, the author's `reconcile`, and the status.
+
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+use tokio::time::Instant;
+
+use super::{
+    backend::Backend,
+    conditions::Verdict,
+    context::{JobContext, PassContext},
+    controller::Controller,
+    daemons::start_daemons,
+    effects::Effects,
+    primaries::{Standing, is_paused},
+    schedule::{Done, Next, Timers},
+    state::{Phase, PrimaryState},
+    status::{report_failure, write_status},
+    teardown::finalise_terminating,
+};
+use crate::{
+    apply::{Env, Inbox, Report, find_handed_over, prepare},
+    failure::{Failure, Retry, When},
+    object::Object,
+    plan::Progress,
+};
+
+/// A pass, or an attempt at teardown if the primary is terminating.
+pub(super) async fn pass(job: &JobContext, state: &mut PrimaryState) -> Done {
+    let (began, primaries) = (Instant::now(), &job.controller.primaries);
+    let standing = primaries.standing(&state.inbox);
+    if standing == Standing::Departed {
+        return Done::FINISHED;
+    }
+    let cx = job.pass_context(state);
+    if cx.object().deleting {
+        state.set_terminating();
+    }
+    // Our own finalizer is ours to release even where the primary is not ours to reconcile.
+    let may_act = standing == Standing::Admitted || cx.object().deleting && primaries.is_held_by_us(cx.object());
+    if !may_act {
+        return not_admitted(&state.inbox);
+    }
+    let done = match state.phase {
+        Phase::Terminating(_) if cx.object().deleting => finalise_terminating(&cx, state).await,
+        Phase::Active if state.inbox.is_ending() => Done::FINISHED,
+        Phase::Active if is_paused(&cx.object().meta()) => pause(&cx, state).await,
+        Phase::Active => add_finalizer_and_reconcile(job, cx, state).await,
+        // A watch that lags has shown a primary again whose teardown has begun.
+        Phase::Terminating(_) | Phase::Gone(_) | Phase::OutOfScope => Done::HALTED,
+    };
+    count(&job.controller, &done, began);
+    done
+}
+
+/// What a job comes to whose primary is not admitted.
+pub(super) fn not_admitted(inbox: &Inbox) -> Done {
+    // If the watch has shown that, it triggers a pass when that changes. Otherwise it has yet to catch up.
+    if inbox.is_admitted() { Done::retry(When::Stale) } else { Done::HALTED }
+}
+
+async fn pause(cx: &PassContext, state: &mut PrimaryState) -> Done {
+    state.stop_daemons().await;
+    let pause = async {
+        if cx.inbox().retains() {
+            prepare(&cx.pass).await?;
+        }
+        write_status(cx, state, Effects::default(), Some(Verdict::Paused)).await
+    };
+    let Err(error) = pause.await else { return Done::HALTED };
+    let failure = cx.pass.failure(&error);
+    tracing::warn!("{}", failure.message);
+    Done { next: Next::Retry(failure.when), ..Done::HALTED }
+}
+
+async fn add_finalizer_and_reconcile(job: &JobContext, mut cx: Arc<PassContext>, state: &mut PrimaryState) -> Done {
+    if state.daemons.as_ref().is_some_and(|daemons| daemons.subscription.stop.is_cancelled()) {
+        state.stop_daemons().await;
+    }
+    let mut env = match cx.bind() {
+        Ok(env) => env,
+        Err(error) => {
+            let retention = prepare(&cx.pass).await.err().map(Failure::from);
+            let failure = retention.into_iter().fold(Failure::of(&error), Failure::and);
+            return report_failure(&cx, state, Effects::default(), &failure, "Undecodable").await;
+        }
+    };
+    if job.controller.primaries.needs_finalizer {
+        let held = async {
+            let Some(held) = add_finalizer(&cx).await? else { return Ok(false) };
+            // The pass goes on from the server's answer, which may show more than our write.
+            if held.version != cx.object().version {
+                cx = job.pass_context(state);
+                env = cx.bind()?;
+            }
+            anyhow::Ok(true)
+        };
+        match held.await {
+            Ok(true) => {}
+            Ok(false) => return Done::FINISHED,
+            Err(error) => {
+                return report_failure(&cx, state, Effects::default(), &cx.pass.failure(&error), "ReconcileFailed")
+                    .await;
+            }
+        }
+    }
+    reconcile(job, &cx, &env, state).await
+}
+
+/// Returns the primary once the server has shown our finalizer on it, or `None` if it is gone. No dependent is made
+/// before this has returned.
+async fn add_finalizer(cx: &PassContext) -> anyhow::Result<Option<Arc<Object>>> {
+    let primaries = &cx.controller.primaries;
+    if primaries.finalizer.other_holder(&cx.object().meta()).is_some() {
+        find_handed_over(&cx.pass).await?;
+    }
+    let may_hold = |object: &Object| !object.deleting && primaries.admit(object);
+    let held = cx.pass.primary.edit(|object, meta| primaries.finalizer_patch(meta).filter(|_| may_hold(object)));
+    let Some(held) = held.await? else { return Ok(None) };
+    let meta = held.meta();
+    if is_paused(&meta) || !may_hold(&held) {
+        return Err(Retry::stale("the primary changed"));
+    }
+    let is_held = primaries.finalizer_patch(&meta).is_none();
+    ensure!(is_held, "the server did not keep our finalizer as written; does a webhook remove it?");
+    Ok(Some(held))
+}
+
+/// Runs the workflow and `reconcile`, and writes the status.
+async fn reconcile(job: &JobContext, cx: &PassContext, env: &Arc<Env>, state: &mut PrimaryState) -> Done {
+    let controller = &cx.controller;
+    cx.allow_workflow(env);
+    let handled = cx.in_time(async {
+        if controller.settings.workflow_by_hand {
+            prepare(&cx.pass).await?;
+        } else {
+            cx.run_workflow().await?;
+        }
+        anyhow::Ok((controller.handlers.reconcile(&**env).await?, cx.periods(&**env)?))
+    });
+    let (handled, report) = (handled.await, cx.report());
+    for (node, state) in report.iter().flat_map(|report| report.nodes()) {
+        let labels = [("controller", controller.name.clone()), ("node", node.into()), ("state", state.label().into())];
+        controller.shared.metrics().nodes.get_or_create(&labels).inc();
+    }
+    let (effects, periods) = match (handled, report.and_then(Report::failure)) {
+        (Ok(handled), None) => handled,
+        (Ok((effects, _)), Some(failure)) => {
+            return fail(cx, &**env, state, effects, &anyhow!("{}", failure.message), &failure).await;
+        }
+        (Err(error), of_nodes) => {
+            let own = cx.pass.failure(&error);
+            let failure = of_nodes.map_or(own.clone(), |of_nodes| of_nodes.and(own));
+            return fail(cx, &**env, state, Effects::default(), &error, &failure).await;
+        }
+    };
+
+    let again = effects.again.into_iter().chain(report.and_then(|report| report.poll)).min();
+    if let Err(error) = succeed(cx, state, effects).await {
+        let failure = cx.pass.failure(&error);
+        if failure.when != When::Stale {
+            cx.warn("ReconcileFailed", &failure.message);
+        }
+        return Done::retry(failure.when.min(When::Backoff));
+    }
+    state.previous = Some(state.inbox.after_own_writes(cx.object()));
+    start_daemons(job, state);
+    Done { timers: Timers::Run(periods), ..Done::new(Next::within(again)) }
+}
+
+async fn succeed(cx: &PassContext, state: &mut PrimaryState, effects: Effects) -> anyhow::Result<()> {
+    let mut waits = Vec::new();
+    if let Some(Progress::Waiting(why)) = cx.report().map(Report::progress) {
+        waits.push(why);
+    }
+    waits.extend(effects.waiting.clone());
+    let waits = waits.join("; ");
+    let verdict = if waits.is_empty() { Verdict::Ready } else { Verdict::Waiting(&waits) };
+    write_status(cx, state, effects, Some(verdict)).await?;
+    // An earlier release may have left a finalizer that this one does not need.
+    let is_unneeded = !cx.controller.primaries.needs_finalizer && !cx.controller.shared.observer;
+    if is_unneeded && cx.report().is_some_and(Report::is_ready) {
+        cx.pass.primary.release().await?;
+    }
+    Ok(())
+}
+
+/// Lets the author's `on_error` add to the status, and reports the failure.
+async fn fail(
+    cx: &PassContext,
+    env: &Env,
+    state: &mut PrimaryState,
+    mut effects: Effects,
+    error: &anyhow::Error,
+    failure: &Failure,
+) -> Done {
+    if failure.when != When::Stale {
+        match cx.controller.handlers.on_error(env, error) {
+            Ok(more) => {
+                effects.status = more.status.or(effects.status);
+                effects.conditions.extend(more.conditions);
+            }
+            Err(panic) => tracing::warn!("on_error: {}", cx.pass.failure(&panic).message),
+        }
+    }
+    let done = report_failure(cx, state, effects, failure, "ReconcileFailed").await;
+    match (done.next, cx.report().and_then(|report| report.poll)) {
+        // The other nodes go on being polled, although the failed one is not tried again.
+        (Next::Retry(When::Never), Some(poll)) => Done::retry(When::After(poll)),
+        _ => done,
+    }
+}
+
+fn count(controller: &Controller, done: &Done, began: Instant) {
+    let (metrics, label) = (controller.shared.metrics(), [("controller", controller.name.clone())]);
+    let result = match done.next {
+        Next::OnTrigger => "success",
+        Next::After(_) => "requeue_after",
+        Next::Retry(When::Stale) => "requeue",
+        Next::Retry(_) => "error",
+    };
+    metrics.passes.get_or_create(&[label[0].clone(), ("result", result.into())]).inc();
+    metrics.errors.get_or_create(&label).inc_by(u64::from(result == "error"));
+    metrics.terminal_errors.get_or_create(&label).inc_by(u64::from(done.next == Next::Retry(When::Never)));
+    metrics.pass_time.get_or_create(&label).observe(began.elapsed().as_secs_f64());
+}

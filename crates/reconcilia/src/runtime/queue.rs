@@ -1,0 +1,251 @@
+//! Gives lanes their turns: a bounded number at once, urgent ones first, and the backlog never starved.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque, btree_map},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    lane::{Job, JobKind, Lane},
+    schedule::{Done, Next, Rules},
+};
+use crate::{failure::When, metrics::Metrics, object::Key};
+
+/// One turn in so many goes to the backlog.
+const BACKLOG_SHARE: u8 = 4;
+
+/// Where in the queue a lane is.
+#[derive(Clone, Copy, PartialEq, Default)]
+enum Position {
+    /// Nothing is due, or a job is running.
+    #[default]
+    Idle,
+    Asleep(Instant),
+    Queued {
+        urgent: bool,
+        since: Instant,
+    },
+    /// A job is due, but the caches that it needs are not filled.
+    Parked,
+}
+
+#[derive(Default)]
+struct Entry {
+    lane: Lane,
+    position: Position,
+}
+
+/// A key in one of the lists whose lane has since moved to another position is passed over.
+#[derive(Default)]
+struct State {
+    lanes: BTreeMap<Key, Box<Entry>>,
+    backlog: VecDeque<Key>,
+    urgent: VecDeque<Key>,
+    asleep: BTreeSet<(Instant, Key)>,
+    parked: Vec<Key>,
+    /// How many lanes are queued.
+    depth: i64,
+    turn: u8,
+}
+
+/// What a queue runs.
+pub(super) trait Work: Send + Sync + 'static {
+    /// This is asked under the queue's lock.
+    fn may_start(&self, key: &Key) -> bool;
+
+    /// Runs a job, and gives it back with the state that it was lent. It must not panic.
+    fn run(self: Arc<Self>, key: Key, job: Job) -> impl Future<Output = (Job, Done)> + Send + 'static;
+}
+
+pub(super) struct Queue {
+    rules: Rules,
+    /// This lock guards every lane, and each primary's state while no job has it. Watches take it, so no author's
+    /// function runs under it.
+    state: Mutex<State>,
+    changed: Notify,
+    metrics: Arc<Metrics>,
+    name: String,
+}
+
+/// A job that has come back.
+struct Finished {
+    key: Key,
+    job: Job,
+    done: Done,
+    began: Instant,
+}
+
+impl Queue {
+    pub fn new(rules: Rules, metrics: Arc<Metrics>, name: String) -> Self {
+        Self { rules, state: Mutex::default(), changed: Notify::new(), metrics, name }
+    }
+
+    fn label(&self, name: &'static str) -> [(&'static str, String); 1] {
+        [(name, self.name.clone())]
+    }
+
+    /// Changes a lane, and moves it to where it then belongs.
+    pub fn update<T>(&self, key: &Key, change: impl FnOnce(&mut Lane, Instant) -> T) -> T {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let result = change(&mut state.lanes.entry(key.clone()).or_default().lane, now);
+        if self.reposition(&mut state, key, now) {
+            self.changed.notify_one();
+        }
+        result
+    }
+
+    /// Asks for a pass, or for another look at a teardown.
+    pub fn trigger(&self, key: &Key, urgent: bool) {
+        self.update(key, |lane, now| lane.trigger(urgent, now));
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        self.state.lock().lanes.keys().cloned().collect()
+    }
+
+    /// Returns whether the lane has moved.
+    fn reposition(&self, state: &mut State, key: &Key, now: Instant) -> bool {
+        let btree_map::Entry::Occupied(mut entry) = state.lanes.entry(key.clone()) else { return false };
+        let Entry { lane, position } = &mut **entry.get_mut();
+        let new = match (lane.next(&self.rules), *position) {
+            (None, _) => Position::Idle,
+            (Some(offer), _) if offer.due > now => Position::Asleep(offer.due),
+            (Some(_), Position::Parked) => Position::Parked,
+            (Some(offer), Position::Queued { urgent, since }) => {
+                Position::Queued { urgent: urgent || offer.urgent, since }
+            }
+            (Some(offer), _) => Position::Queued { urgent: offer.urgent, since: now },
+        };
+        let old = std::mem::replace(position, new);
+        if lane.is_empty() {
+            entry.remove();
+        }
+        if old == new {
+            return false;
+        }
+        match old {
+            Position::Asleep(due) => drop(state.asleep.remove(&(due, key.clone()))),
+            Position::Queued { .. } => state.depth -= 1,
+            Position::Idle | Position::Parked => {}
+        }
+        match new {
+            Position::Asleep(due) => drop(state.asleep.insert((due, key.clone()))),
+            Position::Queued { urgent, .. } => {
+                state.depth += 1;
+                if urgent { &mut state.urgent } else { &mut state.backlog }.push_back(key.clone());
+                self.metrics.queue_adds.get_or_create(&self.label("name")).inc();
+            }
+            Position::Idle | Position::Parked => {}
+        }
+        true
+    }
+
+    /// Queues the lanes whose time has come, and says when the next one's will.
+    fn wake_sleepers(&self, now: Instant) -> Option<Instant> {
+        let mut state = self.state.lock();
+        while let Some((_, key)) = state.asleep.first().filter(|(due, _)| *due <= now).cloned() {
+            self.reposition(&mut state, &key, now);
+        }
+        self.metrics.queue_depth.get_or_create(&self.label("name")).set(state.depth);
+        state.asleep.first().map(|(due, _)| *due)
+    }
+
+    /// Queues the parked lanes again, because [`Work::may_start`] may have changed its mind.
+    pub fn unpark(&self) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        for key in std::mem::take(&mut state.parked) {
+            if let Some(entry) = state.lanes.get_mut(&key).filter(|entry| entry.position == Position::Parked) {
+                entry.position = Position::Idle;
+                self.reposition(&mut state, &key, now);
+                self.changed.notify_one();
+            }
+        }
+    }
+
+    fn take(&self, work: &impl Work) -> Option<(Key, Job)> {
+        let (state, now) = (&mut *self.state.lock(), Instant::now());
+        loop {
+            let is_urgent = state.backlog.is_empty() || !state.urgent.is_empty() && state.turn != 0;
+            let key = if is_urgent { &mut state.urgent } else { &mut state.backlog }.pop_front()?;
+            let Some(entry) = state.lanes.get_mut(&key) else { continue };
+            let since = match entry.position {
+                Position::Queued { urgent, since } if urgent == is_urgent => since,
+                _ => continue,
+            };
+            state.depth -= 1;
+            if !work.may_start(&key) {
+                entry.position = Position::Parked;
+                state.parked.push(key);
+                continue;
+            }
+            entry.position = Position::Idle;
+            if let Some(job) = entry.lane.start(&self.rules, now) {
+                state.turn = (state.turn + 1) % BACKLOG_SHARE;
+                self.metrics.queue_time.get_or_create(&self.label("name")).observe((now - since).as_secs_f64());
+                return Some((key, job));
+            }
+            self.reposition(state, &key, now);
+        }
+    }
+
+    /// Runs jobs until `stop`, and then waits for those that are running. Dropping the future aborts them.
+    ///
+    /// The parked lanes are looked at again whenever `health` signals.
+    pub async fn run(
+        &self,
+        work: Arc<impl Work>,
+        workers: usize,
+        mut health: watch::Receiver<()>,
+        stop: &CancellationToken,
+    ) {
+        self.metrics.max_workers.get_or_create(&self.label("controller")).set(workers as i64);
+        let active = self.metrics.active_workers.get_or_create_owned(&self.label("controller"));
+        // A daemon stays in its section for as long as it likes, so a section holds its lane but no worker.
+        let (mut running, mut sections) = (JoinSet::new(), JoinSet::new());
+        while let stopping = stop.is_cancelled()
+            && !(stopping && running.is_empty() && sections.is_empty())
+        {
+            let alarm = self.wake_sleepers(Instant::now());
+            while running.len() < workers
+                && !stopping
+                && let Some((key, job)) = self.take(&*work)
+            {
+                let tasks = if job.kind == JobKind::Section { &mut sections } else { &mut running };
+                let (run, began) = (work.clone().run(key.clone(), job), Instant::now());
+                tasks.spawn(async move {
+                    let (job, done) = run.await;
+                    Finished { key, job, done, began }
+                });
+            }
+            active.set(running.len() as i64);
+            tokio::select! {
+                biased;
+                () = stop.cancelled(), if !stopping => {}
+                Ok(()) = health.changed() => self.unpark(),
+                Some(Ok(finished)) = sections.join_next() => self.finish(finished),
+                Some(Ok(finished)) = running.join_next() => self.finish(finished),
+                () = self.changed.notified() => {}
+                () = tokio::time::sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
+            }
+        }
+    }
+
+    fn finish(&self, Finished { key, job, done, began }: Finished) {
+        self.metrics.work_time.get_or_create(&self.label("name")).observe(began.elapsed().as_secs_f64());
+        if matches!(done.next, Next::Retry(When::Backoff | When::After(_))) {
+            self.metrics.queue_retries.get_or_create(&self.label("name")).inc();
+        }
+        self.update(&key, |lane, now| lane.finish(job, done, &self.rules, now));
+    }
+}
+
+#[cfg(test)]
+mod tests;

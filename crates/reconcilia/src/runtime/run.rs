@@ -1,0 +1,164 @@
+//! Runs a controller under a permit: its queue, and the tasks beside it.
+
+use std::{panic::AssertUnwindSafe, sync::Arc};
+
+use futures::{FutureExt, StreamExt, future::join_all};
+use tracing::{Instrument, Span};
+
+use super::{
+    context::JobContext,
+    controller::Controller,
+    daemons::section,
+    lane::{Job, JobKind},
+    out_of_scope::look_after,
+    pass::pass,
+    queue::Work,
+    schedule::Done,
+    sweep::{list_periodically, look_for_orphans, sweep},
+    teardown::end,
+    tick::tick,
+    triggers::listen,
+};
+use crate::{apply::Executor, cluster::Permit, failure::When, object::Key};
+
+/// Reconciles until the controller is told to stop, and then lets running handlers and daemons finish.
+///
+/// Dropping the future aborts the handlers.
+pub(crate) async fn run(controller: Arc<Controller>, permit: Permit) {
+    listen(&controller);
+    let Controller { queue, settings, shared, tasks, .. } = &*controller;
+    let beside = shared.isolation.apply(beside_the_queue(controller.clone(), permit.clone()).boxed());
+    let worker = Arc::new(Worker { controller: controller.clone(), executor: controller.live(&permit), permit });
+    let queue = queue.run(worker, settings.workers, shared.clusters.health_changes(), &tasks.stop);
+    tokio::join!(queue, tasks.stop.run_until_cancelled(beside));
+    controller.wait_for_daemons().await;
+}
+
+/// Runs the jobs of the primaries that one permit covers.
+struct Worker {
+    controller: Arc<Controller>,
+    permit: Permit,
+    executor: Arc<dyn Executor>,
+}
+
+impl Work for Worker {
+    fn may_start(&self, key: &Key) -> bool {
+        let controller = &self.controller;
+        let are_filled = || controller.caches_in_use().iter().all(|cache| cache.is_filled_for(key.namespace()));
+        (!controller.primaries.cover(key) || are_filled()) && controller.tasks.relays.have_caught_up()
+    }
+
+    fn run(self: Arc<Self>, key: Key, mut job: Job) -> impl Future<Output = (Job, Done)> + Send + 'static {
+        let (isolation, span) = (self.controller.shared.isolation, span(&self.controller, &key, &job));
+        let run = async move {
+            let done = AssertUnwindSafe(self.dispatch(&key, &mut job)).catch_unwind().await;
+            (job, done.unwrap_or(Done::retry(When::Backoff)))
+        };
+        isolation.apply(run.instrument(span).boxed())
+    }
+}
+
+impl Worker {
+    async fn dispatch(&self, key: &Key, Job { kind, attempt, state }: &mut Job) -> Done {
+        let applier = self.controller.applier(self.executor.clone(), &self.permit);
+        let job = JobContext { controller: self.controller.clone(), applier, attempt: *attempt };
+        let Some(state) = state else { return sweep(&job, key).boxed().await };
+        let _counted_until_the_end = state.first_list.take();
+        match *kind {
+            JobKind::Pass => pass(&job, state).boxed().await,
+            JobKind::Tick(timer) => tick(&job, state, timer).boxed().await,
+            JobKind::Section => section(state).await,
+            JobKind::End(departure) => end(&job, state, departure).boxed().await,
+            JobKind::OutOfScope => look_after(&job, state).boxed().await,
+            JobKind::Sweep | JobKind::Forget => Done::FINISHED,
+        }
+    }
+}
+
+fn span(controller: &Controller, key: &Key, job: &Job) -> Span {
+    // In JSON logs, a field called `name` would collide with the span's own.
+    macro_rules! span {
+        ($name:literal) => {
+            tracing::info_span!(
+                $name,
+                object.kind = controller.kind().name(),
+                object.namespace = key.namespace(),
+                object.name = key.name(),
+                object.uid = job.state.as_ref().map(|state| &*state.inbox.uid),
+            )
+        };
+    }
+    match job.kind {
+        JobKind::Pass => span!("pass"),
+        JobKind::Tick(_) => span!("tick"),
+        JobKind::End(_) => span!("end"),
+        JobKind::OutOfScope => span!("out_of_scope"),
+        JobKind::Sweep => span!("sweep"),
+        JobKind::Section | JobKind::Forget => Span::none(),
+    }
+}
+
+async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
+    let listers = controller.dependents.listers().map(|(node, lister)| list_periodically(&controller, node, lister));
+    let listers: Vec<_> = listers.collect();
+    tokio::join!(
+        read_streams(&controller),
+        controller.events.publish(&permit),
+        join_all(listers),
+        announce_first_list(&controller, &permit),
+        unpark_after_relays(&controller),
+        follow_served_kinds(&controller),
+        look_for_orphans(&controller),
+    );
+}
+
+async fn read_streams(controller: &Controller) {
+    let mut keys = futures::stream::select_all(std::mem::take(&mut *controller.settings.streams.lock()));
+    while let Some(key) = keys.next().await {
+        controller.queue.trigger(&key, true);
+    }
+}
+
+async fn unpark_after_relays(controller: &Controller) {
+    loop {
+        let caught_up = controller.tasks.relays.next_catch_up();
+        controller.queue.unpark();
+        caught_up.await;
+    }
+}
+
+/// Calls `synced` once every primary of the first list has had a job.
+async fn announce_first_list(controller: &Controller, permit: &Permit) {
+    let Controller { shared, tasks, .. } = controller;
+    let is_listed = || {
+        let caches = controller.caches_in_use();
+        caches.iter().all(|cache| cache.is_filled())
+            && permit.for_job(&caches).has_fresh_caches()
+            && !controller.primaries.selected.is_unserved()
+    };
+    shared.clusters.until(is_listed).await;
+    let caught_up = tasks.relays.next_catch_up();
+    if !tasks.relays.have_caught_up() {
+        caught_up.await;
+    }
+    tasks.first_list.close();
+    tasks.first_list.wait().await;
+    for failures in 1.. {
+        let Err(error) = controller.handlers.synced(&controller.reader).await else { return };
+        tracing::warn!("synced: {error:#}");
+        tokio::time::sleep(controller.settings.backoff.after(failures, shared.environment())).await;
+    }
+}
+
+/// Runs a pass for every primary when the CRD of a dependent's kind appears or goes.
+async fn follow_served_kinds(controller: &Controller) {
+    let unserved = || {
+        let caches = controller.readable.caches().into_iter().filter(|cache| cache.is_unserved());
+        caches.map(|cache| cache.spec.kind.clone()).collect::<Vec<_>>()
+    };
+    loop {
+        let before = unserved();
+        controller.shared.clusters.until(|| unserved() != before).await;
+        controller.queue.keys().iter().for_each(|key| controller.queue.trigger(key, false));
+    }
+}

@@ -1,0 +1,183 @@
+//! When the jobs of a lane are due: after triggers, after failures, and by timers.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::period::{Period, later};
+use crate::{
+    environment::Environment,
+    failure::{Backoff, When},
+};
+
+#[derive(Clone)]
+pub(super) struct Rules {
+    pub backoff: Backoff,
+    pub resync: Option<Duration>,
+    pub rate: Option<RateLimit>,
+    pub timers: Vec<Timing>,
+    pub environment: Environment,
+}
+
+/// At most so many passes begin in any such span of time.
+#[derive(Clone, Copy)]
+pub(crate) struct RateLimit {
+    pub passes: usize,
+    pub span: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Timing {
+    pub initial_delay: Duration,
+    pub jitter: Duration,
+    pub idle: Duration,
+}
+
+/// When a job wants to run again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Next {
+    /// It has succeeded, and has nothing to do until something changes.
+    OnTrigger,
+    /// It has succeeded or is waiting, and looks again after this long at the latest.
+    After(Duration),
+    /// It has failed.
+    Retry(When),
+}
+
+impl Next {
+    pub fn within(delay: Option<Duration>) -> Self {
+        delay.map_or(Self::OnTrigger, Self::After)
+    }
+
+    /// Whether only a trigger can make it run again.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::OnTrigger | Self::Retry(When::Never))
+    }
+}
+
+/// How a job went.
+#[derive(Debug)]
+pub(super) struct Done {
+    pub next: Next,
+    pub timers: Timers,
+    /// Whether a tick asks for a pass.
+    pub reconcile: bool,
+    /// Whether a primary that is out of scope needs nothing more from us.
+    pub dismiss: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum Timers {
+    Unchanged,
+    /// The primary is paused, terminating or not admitted.
+    Halt,
+    /// A pass or a tick has succeeded, and these are the periods now.
+    Run(Vec<Period>),
+}
+
+impl Done {
+    pub const FINISHED: Self = Self::new(Next::OnTrigger);
+    pub const HALTED: Self = Self { next: Next::OnTrigger, timers: Timers::Halt, reconcile: false, dismiss: false };
+
+    pub const fn new(next: Next) -> Self {
+        Self { next, timers: Timers::Unchanged, reconcile: false, dismiss: false }
+    }
+
+    pub const fn retry(when: When) -> Self {
+        Self::new(Next::Retry(when))
+    }
+}
+
+/// When one sort of job is due in one lane, and how it has fared.
+#[derive(Default)]
+pub(super) struct Slot {
+    pub due: Option<Instant>,
+    pub urgent: bool,
+    pub failures: u32,
+    /// How often in a row it has had to start over.
+    restarts: u32,
+}
+
+impl Slot {
+    pub fn urgent(now: Instant) -> Self {
+        Self { due: Some(now), urgent: true, ..Self::default() }
+    }
+
+    pub fn wake(&mut self, at: Instant, urgent: bool) {
+        self.due = Some(self.due.map_or(at, |due| due.min(at)));
+        self.urgent |= urgent;
+    }
+
+    /// Takes note that the job starts, and returns its attempt number.
+    pub fn start(&mut self) -> u32 {
+        (self.due, self.urgent) = (None, false);
+        self.failures.saturating_add(1)
+    }
+
+    /// Counts a result, and returns when it wants the next run.
+    pub fn count(&mut self, next: Next, rules: &Rules, now: Instant) -> Option<Instant> {
+        const RESTART: Backoff = Backoff { first: Duration::from_millis(10), most: Duration::from_secs(2) };
+        self.restarts = if next == Next::Retry(When::Stale) { self.restarts.saturating_add(1) } else { 0 };
+        self.failures = match next {
+            Next::OnTrigger | Next::After(_) => 0,
+            Next::Retry(When::Stale) => self.failures,
+            Next::Retry(_) => self.failures.saturating_add(1),
+        };
+        let delay = match next {
+            Next::OnTrigger | Next::Retry(When::Never) => return None,
+            Next::After(delay) | Next::Retry(When::After(delay)) => delay,
+            Next::Retry(When::Stale) => RESTART.after(self.restarts, &rules.environment),
+            Next::Retry(When::Backoff) => rules.backoff.after(self.failures, &rules.environment),
+        };
+        Some(later(now, delay))
+    }
+
+    /// Counts a result. A trigger that came during the run still stands.
+    pub fn finish(&mut self, next: Next, rules: &Rules, now: Instant) {
+        if let Some(at) = self.count(next, rules, now) {
+            self.wake(at, false);
+        }
+    }
+}
+
+/// One timer of one primary.
+pub(super) struct Clock {
+    pub slot: Slot,
+    period: Period,
+    /// When the next tick is due, before jitter.
+    beat: Option<Instant>,
+    /// When the last tick ended.
+    last: Option<Instant>,
+}
+
+impl Clock {
+    fn set(&mut self, beat: Option<Instant>, timing: &Timing, environment: &Environment) {
+        self.beat = beat;
+        self.slot.due = beat.map(|beat| later(beat, environment.jitter(timing.jitter)));
+    }
+}
+
+/// Sets the clocks to `periods` after the timer that has `ticked`, or else after a pass.
+pub(super) fn wind(clocks: &mut Vec<Clock>, ticked: Option<usize>, periods: Vec<Period>, rules: &Rules, now: Instant) {
+    let date = rules.environment.now();
+    for (timer, (period, timing)) in periods.into_iter().zip(&rules.timers).enumerate() {
+        let first = |period: &Period| period.first(later(now, timing.initial_delay), now, date);
+        let Some(clock) = clocks.get_mut(timer) else {
+            let mut clock = Clock { period, slot: Slot::default(), beat: None, last: None };
+            clock.set(first(&clock.period), timing, &rules.environment);
+            clocks.push(clock);
+            continue;
+        };
+        let is_new = std::mem::replace(&mut clock.period, period) != clock.period;
+        if ticked == Some(timer) {
+            let (asked, beat) = (clock.slot.due, clock.beat.map_or(now, |beat| beat.min(now)));
+            clock.last = Some(now);
+            clock.set(clock.period.next(beat, now, date), timing, &rules.environment);
+            clock.slot.due = asked.into_iter().chain(clock.slot.due).min();
+        } else if is_new || clock.slot.due.is_none() && ticked.is_none() {
+            // A pass also revives a timer that a permanent error has stopped.
+            let beat = clock.last.map_or_else(|| first(&clock.period), |last| clock.period.next_after(last, now, date));
+            clock.set(beat, timing, &rules.environment);
+        }
+    }
+}

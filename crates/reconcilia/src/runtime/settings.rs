@@ -1,0 +1,111 @@
+//! What an author has declared in `Reconciler::setup`, without its types.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::stream::BoxStream;
+use parking_lot::Mutex;
+
+use super::{
+    daemon_group::DaemonGroup,
+    effects::Effects,
+    period::Period,
+    schedule::{RateLimit, Timing},
+};
+use crate::{
+    apply::{Call, Env, Hook, Test},
+    cluster::{Change, IndexSpec, Reader, Watch},
+    failure::Backoff,
+    object::{Key, Kind, Object, Selector},
+};
+
+/// A kind of change to a primary that starts a pass.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trigger {
+    /// A new generation or, for a kind without one, any change.
+    Generation,
+    /// A change of finalizers.
+    Finalizers,
+    /// A change of labels.
+    Labels,
+    /// A change of annotations.
+    Annotations,
+    /// Any change, the status included.
+    Any,
+}
+
+/// It gets the old state and the new.
+type ChangeTest = Box<dyn Fn(&Object, &Object) -> anyhow::Result<bool> + Send + Sync>;
+
+pub(crate) struct Settings {
+    pub workers: usize,
+    pub resync: Option<Duration>,
+    pub rate: Option<RateLimit>,
+    pub timeout: Duration,
+    pub backoff: Backoff,
+    pub triggers: Vec<Trigger>,
+    pub trigger_tests: Vec<ChangeTest>,
+    pub selector: Selector,
+    /// It returns an error for a primary that does not decode.
+    pub filter: Option<Test<Object, bool>>,
+    pub workflow_by_hand: bool,
+    pub former_finalizers: Vec<String>,
+    pub timers: Vec<TimerSpec>,
+    pub daemons: Vec<DaemonSpec>,
+    pub daemon_deadline: Duration,
+    pub sources: Vec<Source>,
+    /// Streams of primaries to reconcile. The lock is taken once, to take them out.
+    pub streams: Mutex<Vec<BoxStream<'static, Key>>>,
+    pub indexes: Vec<IndexSpec>,
+    pub mistakes: Vec<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            workers: 16,
+            resync: Some(Duration::from_secs(10 * 3600)),
+            rate: None,
+            timeout: Duration::from_secs(300),
+            backoff: Backoff { first: Duration::from_millis(50), most: Duration::from_secs(300) },
+            triggers: vec![Trigger::Generation, Trigger::Finalizers],
+            trigger_tests: Vec::new(),
+            selector: Selector::default(),
+            filter: None,
+            workflow_by_hand: false,
+            former_finalizers: Vec::new(),
+            timers: Vec::new(),
+            daemons: Vec::new(),
+            daemon_deadline: Duration::from_secs(3),
+            sources: Vec::new(),
+            streams: Mutex::default(),
+            indexes: Vec::new(),
+            mistakes: Vec::new(),
+        }
+    }
+}
+
+pub(crate) struct TimerSpec {
+    pub name: String,
+    pub timing: Timing,
+    pub period: Period,
+    pub period_from: Option<Test<Env, Option<Period>>>,
+    pub guard: Option<Test<Env, bool>>,
+    pub tick: Hook<Effects>,
+}
+
+type DaemonTask = Box<dyn for<'a> Fn(&'a Env, Arc<DaemonGroup>) -> Call<'a, ()> + Send + Sync>;
+
+pub(crate) struct DaemonSpec {
+    pub name: String,
+    pub run: DaemonTask,
+}
+
+pub(crate) type Mapper = Box<dyn Fn(&Change, &Reader) -> anyhow::Result<Vec<Key>> + Send + Sync>;
+
+/// A watch on some kind, and which primaries each of its changes triggers.
+pub(crate) struct Source {
+    pub kind: Kind,
+    pub watch: Watch,
+    pub map: Mapper,
+}

@@ -1,0 +1,40 @@
+//! What the controllers of one operator have in common.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use parking_lot::RwLock;
+
+use super::isolation::Isolation;
+use crate::{
+    cluster::Clusters,
+    environment::Environment,
+    metrics::Metrics,
+    object::{Namespaces, Selector},
+    ownership::Identity,
+};
+
+pub(crate) struct Shared {
+    pub clusters: Arc<Clusters>,
+    pub identity: Identity,
+    pub observer: bool,
+    pub selector: Selector,
+    /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.
+    pub targets: Option<BTreeSet<String>>,
+    pub orphan_grace: Duration,
+    /// The kinds whose CRDs are this operator's.
+    pub own_kinds: Vec<String>,
+    pub isolation: Isolation,
+    /// Where primaries are reconciled. More may be watched, in order to release finalizers there. No other lock is
+    /// taken under this one.
+    pub active: RwLock<Namespaces>,
+}
+
+impl Shared {
+    pub fn environment(&self) -> &Environment {
+        &self.clusters.settings.environment
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.clusters.settings.metrics
+    }
+}

@@ -1,0 +1,84 @@
+//! Writes the status: the author's part and the runtime's conditions, in one write that is sent only on a change.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use anyhow::Context;
+use serde_json::{Value, json};
+
+use super::{
+    conditions::{Authored, Verdict, compose, status_of, timestamp},
+    context::PassContext,
+    effects::Effects,
+    schedule::Done,
+    state::PrimaryState,
+};
+use crate::{
+    cluster::{ApiError, Cause},
+    failure::{Failure, When},
+    json::{digest_of, merge_patch},
+    object::Object,
+};
+
+pub(super) async fn write_status(
+    cx: &PassContext,
+    state: &mut PrimaryState,
+    effects: Effects,
+    verdict: Option<Verdict<'_>>,
+) -> anyhow::Result<()> {
+    let (controller, primary) = (&cx.controller, &cx.pass.primary);
+    let generation = cx.object().generation.filter(|_| controller.keeps_status());
+    if verdict.zip(generation).is_none() && effects.status.is_none() && effects.conditions.is_empty() {
+        return Ok(());
+    }
+    let status = effects.status.transpose().context("the status does not serialise")?;
+    let (authored, now) =
+        (Authored { status, conditions: effects.conditions }, timestamp(controller.shared.environment()));
+    let wanted = |old: &Value, now: &str| compose(old, &authored, verdict, generation, now);
+    let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
+    let patch = |object: &Object| {
+        let old = status_of(object);
+        let patch = merge_patch(&old, &wanted(&old, &now))?;
+        let is_futile = state.futile_status.as_ref().is_some_and(|futile| *futile == fingerprint(&old));
+        (!is_futile).then(|| json!({"status": patch}))
+    };
+    let has_no_subresource = |error: &ApiError| matches!(error.cause, Cause::NotServed | Cause::NotFound);
+    let stored = match primary.edit_status(patch).await {
+        Err(error) if error.downcast_ref().is_some_and(has_no_subresource) => primary.refresh().await?,
+        stored => stored?,
+    };
+    let Some(stored) = stored.map(|stored| status_of(&stored)) else { return Ok(()) };
+    // What the server prunes or rewrites would differ in every pass.
+    let rest = merge_patch(&stored, &wanted(&stored, &now));
+    state.futile_status = rest.as_ref().map(|_| fingerprint(&stored));
+    if let Some(Value::Object(rest)) = rest
+        && !controller.told_of_pruning.swap(true, SeqCst)
+    {
+        let (fields, kind) = (Vec::from_iter(rest.keys().cloned()).join(", "), controller.kind().resource());
+        let message =
+            format!("the installed CRD {kind} does not keep status {fields} as written; apply the output of `crds`");
+        cx.warn("StatusPruned", &message);
+    }
+    Ok(())
+}
+
+/// Reports a failure in the log, an Event and the status, unless it only means that the work must start over.
+pub(super) async fn report_failure(
+    cx: &PassContext,
+    state: &mut PrimaryState,
+    effects: Effects,
+    failure: &Failure,
+    reason: &str,
+) -> Done {
+    if failure.when == When::Stale {
+        tracing::debug!("starting over: {}", failure.message);
+        return Done::retry(When::Stale);
+    }
+    cx.warn(reason, &failure.message);
+    match write_status(cx, state, effects, Some(Verdict::Failed(failure))).await {
+        Ok(()) => Done::retry(failure.when),
+        Err(error) => {
+            tracing::warn!("{}", cx.pass.failure(&error).message);
+            Done::retry(failure.when.min(When::Backoff))
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Turns the caches' changes into work for the lanes.
+
+use std::sync::Arc;
+
+use super::{
+    controller::{Controller, Listener},
+    lane::Departure,
+    primaries::{Admission, PAUSED, is_paused},
+    settings::Trigger,
+    state::{Phase, PrimaryState},
+};
+use crate::{
+    apply::Secrets,
+    cluster::Change,
+    failure::{Failure, guarded},
+    object::{Address, ClusterId, Key, Kind, Object},
+    ownership::{Marker, ON_DELETE, Reading},
+};
+
+const RECONCILE_AT: &str = "reconcilia.dev/reconcile-at";
+
+/// Starts listening, with what the caches already hold as the first arrivals.
+pub(super) fn listen(controller: &Arc<Controller>) {
+    let Controller { primaries, settings, dependents, .. } = &**controller;
+    let asks_author = primaries.has_filter() || !settings.trigger_tests.is_empty();
+    let route = if asks_author { relayed } else { direct };
+    let listener = controller.tasks.on_primary.get_or_init(|| route(controller, Box::new(on_primary))).clone();
+    primaries.selected.listen(move |change| listener(change));
+    if let Some(held) = &primaries.held {
+        let listener = route(controller, Box::new(on_held));
+        held.listen(move |change| listener(change));
+    }
+    let weak = Arc::downgrade(controller);
+    dependents.owned.subscribe(move |cache| {
+        let Some(controller) = weak.upgrade() else { return };
+        let (cluster, kind) = (cache.cluster, cache.spec.kind.clone());
+        let listener = direct(&controller, Box::new(move |it, change| on_dependent(it, cluster, &kind, change)));
+        cache.listen(move |change| listener(change));
+    });
+    for observer in dependents.observers.iter().flatten() {
+        let weak = Arc::downgrade(observer);
+        let readers = move |change: &Change| Some(weak.upgrade()?.readers(&change.states().next()?.key));
+        let listener =
+            direct(controller, Box::new(move |it, change| trigger(it, change, readers(change).unwrap_or_default())));
+        observer.cache.listen(move |change| listener(change));
+    }
+    for (source, cache) in controller.sources.iter().enumerate() {
+        let listener = relayed(controller, Box::new(move |it, change| on_source(it, source, change)));
+        cache.listen(move |change| listener(change));
+    }
+}
+
+type OnChange = Box<dyn Fn(&Controller, &Change) + Send + Sync>;
+
+/// A listener that runs in the watch's task, and so must call no function of the author's.
+fn direct(controller: &Arc<Controller>, on_change: OnChange) -> Listener {
+    let controller = Arc::downgrade(controller);
+    Arc::new(move |change| controller.upgrade().iter().for_each(|controller| on_change(controller, change)))
+}
+
+/// A listener that runs in a task of its own.
+fn relayed(controller: &Arc<Controller>, on_change: OnChange) -> Listener {
+    let (listener, tasks) = (direct(controller, on_change), &controller.tasks);
+    Arc::new(tasks.relays.spawn(controller.shared.isolation, &tasks.abort, move |change| listener(change)))
+}
+
+fn trigger(controller: &Controller, change: &Change, primaries: Vec<Key>) {
+    for key in primaries.iter().filter(|key| !is_echo(controller, change, key)) {
+        controller.queue.trigger(key, !change.initial);
+    }
+}
+
+/// Whether a change is the watch's report of a write from this very lane.
+fn is_echo(controller: &Controller, change: &Change, lane: &Key) -> bool {
+    change.writer.as_ref().is_some_and(|writer| writer.controller == controller.number && writer.lane == *lane)
+}
+
+fn on_source(controller: &Controller, source: usize, change: &Change) {
+    let source = &controller.settings.sources[source];
+    match guarded(|| (source.map)(change, &controller.reader)) {
+        Ok(primaries) => trigger(controller, change, primaries),
+        Err(error) => {
+            let why = scrubbed(&source.kind, change, &error);
+            tracing::warn!("an event of {} is passed over: {why}", source.kind);
+        }
+    }
+}
+
+/// The message of an error from an author's function that was given the states of `change`.
+fn scrubbed(kind: &Kind, change: &Change, error: &anyhow::Error) -> String {
+    let secrets = Secrets::default();
+    change.states().for_each(|object| secrets.note(kind, || object.value()));
+    secrets.scrub_failure(Failure::of(error)).message
+}
+
+fn on_primary(controller: &Controller, change: &Change) {
+    let Some(object) = change.states().next() else { return };
+    let key = &object.key;
+    let admission = change.new.as_ref().map_or(Admission::Refused, |new| controller.primaries.admission(new));
+    if let Admission::Unknown(panic) = &admission {
+        let (kind, why) = (controller.kind(), scrubbed(controller.kind(), change, panic));
+        let message = format!("{kind} {key} is left as it is until it changes, because the filter {why}");
+        tracing::warn!("{message}");
+        controller.events.warn(object, "FilterFailed", &message);
+    }
+    let is_admitted = matches!(admission, Admission::Admitted);
+    let posted = controller.queue.update(key, |lane, _| {
+        let current = lane.current().filter(|current| current.inbox.uid == object.uid)?;
+        // The verdict goes first, so that no job finds a state that is not ours under an earlier state's verdict.
+        let was_admitted = current.inbox.set_admitted(is_admitted);
+        current.post(change);
+        Some((current.inbox.clone(), was_admitted))
+    });
+    let Some((inbox, was_admitted)) = posted else {
+        return if is_admitted {
+            arrive(controller, object, change.initial)
+        } else {
+            on_unreconciled(controller, change, false)
+        };
+    };
+    if let Some(daemons) = inbox.subscription() {
+        daemons.changed.send_replace(());
+        if !is_admitted || object.deleting || is_paused(&object.meta()) {
+            daemons.stop.cancel();
+        }
+    }
+    let needs_pass = match (&admission, &change.old) {
+        (Admission::Refused, _) => {
+            return controller.queue.update(key, |lane, now| lane.depart(departure(controller, change), now));
+        }
+        (Admission::Unknown(_), _) => object.deleting,
+        (Admission::Admitted, _) if !was_admitted => true,
+        (Admission::Admitted, Some(old)) => {
+            object.deleting && !old.deleting || calls_for_pass(controller, change, old, object)
+        }
+        (Admission::Admitted, None) => false,
+    };
+    if needs_pass {
+        controller.queue.update(key, |lane, now| lane.changed(object.deleting, now));
+    }
+}
+
+fn departure(controller: &Controller, change: &Change) -> Departure {
+    match &change.new {
+        None if change.unwatched => Departure::Left,
+        None if controller.primaries.selected.spec.labels.selects_all() => Departure::Deleted,
+        None => Departure::Unclear,
+        Some(_) => Departure::Left,
+    }
+}
+
+fn arrive(controller: &Controller, object: &Arc<Object>, initial: bool) {
+    let mut state = PrimaryState::new(controller.primaries.inbox(object), Phase::Active);
+    let first_list = &controller.tasks.first_list;
+    state.first_list = (initial && !first_list.is_closed()).then(|| first_list.token());
+    controller.queue.update(&object.key, |lane, now| {
+        lane.arrive(state, !initial, now);
+        if object.deleting {
+            lane.changed(true, now);
+        }
+    });
+}
+
+fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &Object) -> bool {
+    let is_new_generation = old.generation != new.generation;
+    if is_echo(controller, change, &new.key) {
+        // A handler that changes its own primary's spec leaves a generation that no pass has observed.
+        return is_new_generation && controller.keeps_status();
+    }
+    let (before, after, primaries) = (old.meta(), new.meta(), &controller.primaries);
+    let fires = |trigger: &Trigger| match trigger {
+        Trigger::Generation => is_new_generation || new.generation.is_none(),
+        Trigger::Finalizers => before.finalizers != after.finalizers,
+        Trigger::Labels => before.labels != after.labels,
+        Trigger::Annotations => before.annotations != after.annotations,
+        Trigger::Any => true,
+    };
+    let has_lost_finalizer = || {
+        primaries.needs_finalizer
+            && !new.deleting
+            && primaries.finalizer.other_holder(&after).is_none()
+            && primaries.finalizer_patch(&after).is_some()
+    };
+    // A pass too many changes nothing, whereas a pass too few would. So a test that gives no answer counts as a yes.
+    let says_so = |test: &dyn Fn(&Object, &Object) -> anyhow::Result<bool>| {
+        guarded(|| Ok(test(old, new).unwrap_or(true))).unwrap_or_else(|panic| {
+            let why = scrubbed(controller.kind(), change, &panic);
+            tracing::warn!("the test of `also_trigger_if` on {} {} {why}", controller.kind(), new.key);
+            true
+        })
+    };
+    controller.settings.triggers.iter().any(fires)
+        || [PAUSED, RECONCILE_AT, ON_DELETE].iter().any(|name| before.annotation(name) != after.annotation(name))
+        || has_lost_finalizer()
+        || controller.settings.trigger_tests.iter().any(|test| says_so(test))
+}
+
+fn on_held(controller: &Controller, change: &Change) {
+    on_unreconciled(controller, change, change.new.as_ref().is_some_and(|new| controller.primaries.admit(new)));
+}
+
+/// Deals with a change to a primary that its lane does not reconcile. One that `is_admitted` is about to arrive.
+fn on_unreconciled(controller: &Controller, change: &Change, is_admitted: bool) {
+    let Some(object) = change.states().next() else { return };
+    let (key, primaries) = (&object.key, &controller.primaries);
+    let is_ours_to_finalise = change.new.is_some() && !is_admitted && primaries.is_held_by_us(object);
+    let state = is_ours_to_finalise.then(|| PrimaryState::new(primaries.inbox(object), Phase::OutOfScope));
+    let leaves_some = change.new.is_none() && !controller.owned().owned_by(key).is_empty();
+    controller.queue.update(key, |lane, now| {
+        state.into_iter().for_each(|state| lane.hold_out_of_scope(state, now));
+        lane.out_of_scope(&object.uid).into_iter().for_each(|resident| resident.post(change));
+        lane.wake_out_of_scope(now);
+        if leaves_some {
+            lane.suspect(controller.shared.orphan_grace, true, now);
+        }
+    });
+}
+
+fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change: &Change) {
+    let read = |object: &Arc<Object>| Marker::read(kind, &object.key, &object.meta());
+    let new = change.new.as_ref().map(read);
+    if let (Some(Reading::Unreadable(why)), Some(object)) = (&new, &change.new) {
+        tracing::warn!("{kind} {} {why}, so it is left alone", object.key);
+    }
+    let is_news = |marker: &Marker| !is_echo(controller, change, &marker.owner.id.key());
+    let new = new.and_then(|reading| controller.owned().marker(reading));
+    if new.as_ref().is_some_and(|marker| !is_news(marker)) {
+        return;
+    }
+    let old = change.old.as_ref().and_then(|object| controller.owned().marker(read(object)));
+    let has_changed_owner = new.as_ref().map(|marker| &marker.owner) != old.as_ref().map(|marker| &marker.owner);
+    if let Some(marker) = new {
+        let owner = marker.owner.id.key();
+        let is_covered = controller.primaries.cover(&owner);
+        controller.queue.update(&owner, |lane, now| {
+            // It may come from a write that was still on its way when another instance took the primary over.
+            lane.recall(|state| *state.inbox.uid == marker.owner.uid && state.moved_at.is_some());
+            lane.trigger(!change.initial, now);
+            lane.wake_out_of_scope(now);
+            if is_covered {
+                lane.suspect(controller.shared.orphan_grace, has_changed_owner, now);
+            }
+        });
+    }
+    if let Some(marker) = old.filter(|marker| has_changed_owner && is_news(marker)) {
+        controller.queue.update(&marker.owner.id.key(), |lane, now| {
+            // An object that has left the watch may only have lost its labels.
+            for resident in lane.residents().filter(|_| change.new.is_none()) {
+                resident.inbox.post_unconfirmed(&Address::new(cluster, kind, &marker.object.key()));
+            }
+            lane.trigger(!change.initial, now);
+            lane.wake_out_of_scope(now);
+        });
+    }
+}
