@@ -123,7 +123,101 @@ async fn uninstall_asks_first_refuses_beside_a_leader_and_can_be_run_again() {
         assert_has(&uninstall("y\n").await.success(), &["[1/1] Mirror", "released"]);
         for (mirror, copy) in pairs {
             assert_eq!(mirror.get().await["metadata"]["finalizers"], Value::Null);
-            assert_eq!((copy.exists().await, marker(&copy.get().await)), (fate == "retain", Value::Null));
+            let marker = copy.find().await.and_then(|copy| find_marker(&copy));
+            assert_eq!((copy.exists().await, marker), (fate == "retain", None));
         }
     }
+}
+
+/// A Widget of the fixture with its copy, and the copy of one that was deleted unseen.
+struct Leftovers {
+    widget: Obj,
+    copy: Obj,
+    orphan: Obj,
+}
+
+impl Leftovers {
+    async fn state(&self) -> [Value; 3] {
+        [self.widget.get().await, self.copy.get().await, self.orphan.get().await]
+    }
+}
+
+/// What a stopped fixture has left for `t.home`, and for the namespace that is returned.
+async fn leftovers(t: &World<'_>) -> (Leftovers, Leftovers, String) {
+    let other = t.namespace().await;
+    let operator =
+        Binary::ready(t.fixture(&["run"]).env("FIXTURE_NAMESPACES", json!([[t.home, other]]).to_string())).await;
+    let mut made = Vec::new();
+    for (namespace, name) in [(&t.home, "in"), (&t.home, "in-lost"), (&other, "out"), (&other, "out-lost")] {
+        let widget = t.at(WIDGET, namespace, name).create(json!({"spec": {"targets": [t.away]}})).await;
+        widget.ready().await;
+        made.push(widget);
+    }
+    drop(operator);
+    let left = async |widget: &Obj, lost: &Obj| {
+        lost.wrench_out().await;
+        Leftovers { widget: widget.clone(), copy: t.copy(&widget.name), orphan: t.copy(&lost.name) }
+    };
+    (left(&made[0], &made[1]).await, left(&made[2], &made[3]).await, other)
+}
+
+/// Runs the fixture with a stream that yields `t.home` first, and then `other`.
+async fn following(t: &World<'_>, other: &str, arguments: &[&str], input: &str) -> Output {
+    output(t.fixture(arguments).env("FIXTURE_NAMESPACES", json!([[t.home], [other]]).to_string()), input).await
+}
+
+fn widget_file(t: &World, name: &str) -> String {
+    let metadata = json!({"namespace": t.home, "name": name});
+    json!({"apiVersion": WIDGET.0, "kind": "Widget", "metadata": metadata, "spec": {"targets": [t.away]}}).to_string()
+}
+
+#[tokio::test]
+async fn orphans_keeps_to_the_first_set_of_followed_namespaces() {
+    let t = World::new().await;
+    let (inside, outside, other) = leftovers(&t).await;
+    let before = outside.state().await;
+    let what = format!("ConfigMap {}/in-lost: its owner Widget {}/in-lost does not exist\n", t.away, t.home);
+    assert_eq!(following(&t, &other, &["orphans"], "").await.success(), format!("would delete {what}"));
+    assert_eq!(following(&t, &other, &["orphans", "--delete"], "").await.success(), format!("deleted {what}"));
+    assert!(!inside.orphan.exists().await && inside.copy.exists().await);
+    assert_eq!(outside.state().await, before);
+}
+
+#[tokio::test]
+async fn uninstall_keeps_to_the_first_set_of_followed_namespaces() {
+    let t = World::new().await;
+    let (inside, outside, other) = leftovers(&t).await;
+    let before = outside.state().await;
+    let shown = following(&t, &other, &["uninstall", "--dependents=delete", "--yes"], "").await.success();
+    assert!(!shown.contains(&other), "{shown}");
+    assert_eq!(outside.state().await, before);
+    assert_eq!(inside.widget.get().await["metadata"]["finalizers"], Value::Null);
+    assert!(!inside.orphan.exists().await && !inside.copy.exists().await);
+}
+
+#[tokio::test]
+async fn plan_and_tree_keep_to_the_first_set_of_followed_namespaces() {
+    let t = World::new().await;
+    let (_, _, other) = leftovers(&t).await;
+    let known = t.proxy.requests().len();
+    assert_has(&following(&t, &other, &["plan", "-f", "-"], &widget_file(&t, "in")).await.success(), &["no changes"]);
+    let shown = following(&t, &other, &["tree", "in", "-n", &t.home], "").await.success();
+    assert_has(&shown, &[&format!("ConfigMap {}/in", t.away)]);
+    let lists = t.proxy.requests().split_off(known).into_iter().filter(|request| request.is("list", "widgets"));
+    assert_eq!(lists.map(|list| list.namespace).collect::<Vec<_>>(), [&*t.home; 2]);
+    assert_has(&following(&t, &other, &["tree", "out", "-n", &other], "").await.failure(), &["found no Widget"]);
+}
+
+#[tokio::test]
+async fn a_command_fails_when_the_followed_namespaces_end_without_a_set() {
+    let t = World::new().await;
+    leftovers(&t).await;
+    let writes = t.proxy.writes().len();
+    let tree = format!("tree {}/in", t.home);
+    for arguments in ["orphans", "orphans --delete", "uninstall --dependents=delete --yes", "plan -f -", &tree] {
+        let mut command = t.fixture(&arguments.split(' ').collect::<Vec<_>>());
+        let ended = output(command.env("FIXTURE_NAMESPACES", "[]"), &widget_file(&t, "in")).await;
+        assert_has(&ended.failure(), &["follow_namespaces"]);
+    }
+    assert_eq!(t.proxy.writes().len(), writes);
 }

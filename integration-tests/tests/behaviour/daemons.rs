@@ -93,3 +93,25 @@ async fn a_section_keeps_handlers_out_and_a_daemon_that_waits_for_the_lane_still
         ["inside", "changed", "ended", "ended", "before 1", "cleanup 0", "gone 1 Deleted"]
     );
 }
+
+#[tokio::test]
+async fn passes_run_while_more_daemons_than_workers_are_in_their_sections() {
+    async fn sit(this: &Mourner, widget: &Widget, daemon: &Daemon<Widget>) -> anyhow::Result<()> {
+        if widget.spec.flag
+            && let Some(_section) = daemon.enter().await
+        {
+            this.journal.note("inside");
+            daemon.stopped().await;
+            this.journal.note("outside");
+        }
+        Ok(())
+    }
+    let t = World::new().await;
+    let _operator = t.run(t.mourner(|setup| _ = setup.concurrency(2).daemon("sit", sit))).await;
+    for name in ["a", "b", "c"] {
+        t.widget(name, json!({"flag": true})).await;
+    }
+    t.journal.reaches("inside", 3).await;
+    t.flush().await;
+    assert_eq!(t.journal.count("outside"), 0);
+}

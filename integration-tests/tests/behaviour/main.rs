@@ -3,6 +3,7 @@
 mod support;
 
 mod bad_input;
+mod blocking;
 mod checker;
 mod client;
 mod commands;
@@ -11,6 +12,9 @@ mod deletion;
 mod drift;
 mod election;
 mod externals;
+mod filters;
+mod handover;
+mod in_flight;
 mod judged_writes;
 mod kit;
 mod manifests;

@@ -1,5 +1,6 @@
 //! What the tests share. Helpers panic, so that a test reads as a story.
 
+mod fixture;
 mod journal;
 mod objects;
 mod webhook;

@@ -217,3 +217,120 @@ async fn every_delete_carries_a_uid_and_the_nodes_policy() {
         assert_eq!([&options["propagationPolicy"], &options["preconditions"]["uid"]], [policy, uid(&object)]);
     }
 }
+
+/// A node under a condition, with a child, an observed grandchild, and an observed node under the same condition.
+///
+/// Each function notes `called FLAG NODE`. It has a `before_teardown`, since the nodes are also read for that.
+struct Gated {
+    journal: Journal,
+    uses_when_with: bool,
+}
+
+impl Reconciler for Gated {
+    type Primary = Widget;
+
+    fn dependents(&self, flow: &Workflow<Self>) {
+        let key = |node: &'static str| {
+            let journal = self.journal.clone();
+            move |widget: &Widget| {
+                journal.note(format!("called {} {node}", widget.spec.flag));
+                Key::new(&widget.namespace().unwrap(), &format!("{}-{node}", widget.name_any()))
+            }
+        };
+        let map = |node| {
+            let key = key(node);
+            move |widget: &Widget| map_in(&widget.namespace().unwrap(), key(widget).name())
+        };
+        let parent = flow.one("parent", map("parent"));
+        let child = flow.one("child", map("child")).after(parent);
+        flow.observe::<Secret, _>("grandchild", key("grandchild")).may_be_absent().after(child);
+        let observed = flow.observe::<Secret, _>("observed", key("observed")).may_be_absent();
+        if self.uses_when_with {
+            parent.when_with(async |_: &Self, widget: &Widget, _: &Cx| Ok(widget.spec.flag));
+            observed.when_with(async |_: &Self, widget: &Widget, _: &Cx| Ok(widget.spec.flag));
+        } else {
+            parent.when(|widget| widget.spec.flag);
+            observed.when(|widget| widget.spec.flag);
+        }
+    }
+
+    async fn before_teardown(&self, _: &Widget, _: &Cx) -> anyhow::Result<Cleanup> {
+        Ok(Cleanup::done())
+    }
+}
+
+async fn tear_down_under_a_false_condition(uses_when_with: bool) {
+    let t = World::new().await;
+    let _operator = t.run(Gated { journal: t.journal.clone(), uses_when_with }).await;
+    let (never, once) = (t.widget("never", json!({})).await, t.widget("once", json!({"flag": true})).await);
+    never.ready().await;
+    once.ready().await;
+    // The pause keeps a pass from removing the objects, so that they are left to teardown.
+    once.patch(json!({"metadata": {"annotations": {"reconcilia.dev/paused": "true"}}, "spec": {"flag": false}})).await;
+    once.until("paused", |widget| find_condition(widget, "Paused").is_some()).await;
+    for widget in [never, once] {
+        widget.delete().await;
+        widget.gone().await;
+    }
+    let deleted: Vec<_> = t.accepted().into_iter().filter(|write| write.verb == "delete").map(|it| it.name).collect();
+    assert_eq!(deleted, ["once-child", "once-parent"]);
+    assert_eq!(t.journal.lines("called false"), [""; 0]);
+}
+
+#[tokio::test]
+async fn teardown_calls_no_function_of_a_node_whose_when_is_false_and_removes_its_objects() {
+    tear_down_under_a_false_condition(false).await;
+}
+
+#[tokio::test]
+async fn teardown_calls_no_function_of_a_node_whose_when_with_is_false_and_removes_its_objects() {
+    tear_down_under_a_false_condition(true).await;
+}
+
+/// Desires the ConfigMap `shared`. If the switch `NODE is slow` is on, it first waits for its rival to be called.
+async fn contend(journal: &Journal, widget: &Widget, node: &str, rival: &str) -> anyhow::Result<ConfigMap> {
+    journal.note(format!("called {node}"));
+    if journal.is(&format!("{node} is slow")) {
+        journal.reaches(&format!("called {rival}"), 1).await;
+    }
+    Ok(ConfigMap { data: Some([("by".into(), node.into())].into()), ..map_named("shared")(widget) })
+}
+
+async fn desire_one_object_twice(slow: Option<&str>, earlier_has_a_parent: bool) {
+    let t = World::new().await;
+    slow.iter().for_each(|node| t.journal.set(&format!("{node} is slow"), true));
+    let script = t.script().flow(move |flow| {
+        let parent = flow.one("parent", |_| Secret::default());
+        let earlier = flow.one_with("earlier", async |this: &Script, widget: &Widget, _: &Cx| {
+            contend(&this.journal, widget, "earlier", "later").await
+        });
+        flow.one_with("later", async |this: &Script, widget: &Widget, _: &Cx| {
+            contend(&this.journal, widget, "later", "earlier").await
+        });
+        if earlier_has_a_parent {
+            earlier.after(parent);
+        }
+    });
+    let _operator = t.run(script).await;
+    let widget = t.widget("w", json!({})).await.unready("desired twice").await;
+    let expected = format!("later: ConfigMap {}/shared is desired twice, also by node earlier", t.home);
+    assert_eq!(condition(&widget, "Ready")["message"], expected);
+    let shared = t.here(CONFIG_MAP, "shared").get().await;
+    assert_eq!([&shared["data"]["by"], &marker(&shared)["node"]], ["earlier"; 2]);
+    assert!(t.proxy.writes().iter().all(|write| write.json()["data"]["by"] != "later"));
+}
+
+#[tokio::test]
+async fn of_two_nodes_that_desire_one_object_the_later_fails_when_the_earlier_is_slow() {
+    desire_one_object_twice(Some("earlier"), false).await;
+}
+
+#[tokio::test]
+async fn of_two_nodes_that_desire_one_object_the_later_fails_when_it_is_slow_itself() {
+    desire_one_object_twice(Some("later"), false).await;
+}
+
+#[tokio::test]
+async fn of_two_nodes_that_desire_one_object_the_later_fails_when_the_earlier_comes_after_a_parent() {
+    desire_one_object_twice(None, true).await;
+}
