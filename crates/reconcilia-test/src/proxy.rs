@@ -167,7 +167,7 @@ impl Proxy {
         fault: Fault,
         applies: impl Fn(&Request) -> bool + Send + Sync + 'static,
     ) -> Injection {
-        let (hits, ended) = Default::default();
+        let (hits, ended) = (AtomicUsize::new(0), CancellationToken::new());
         let rule = Arc::new(Rule { fault, applies: Box::new(applies), left: times.into(), hits, ended });
         self.state.rules.lock().push(rule.clone());
         Injection(rule)

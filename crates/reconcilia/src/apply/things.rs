@@ -127,8 +127,9 @@ pub(super) async fn remove_things(
     let things = known_things(pass, node).or_else(|error| inbox.retains().then(BTreeMap::new).ok_or(error))?;
     let mut results = Vec::new();
     for (name, claim) in things.into_iter().filter(|(name, _)| !kept.contains(&**name)) {
-        let retain = claim.marker.retain;
-        results.push(match remove_thing(pass, external, claim, thing_removal).await {
+        let removed = remove_thing(pass, external, claim, thing_removal).await;
+        let retain = pass.nodes()[node].retain || inbox.retains();
+        results.push(match removed {
             Ok(Progress::Done) => forget(pass, node, &name).await.map(|()| Progress::Done),
             Ok(waiting) => {
                 pass.poll_within(POLL);
@@ -168,6 +169,8 @@ async fn remove_thing(
     let system = &*external.system;
     let Some(found) = system.find(&claim).await? else { return Ok(Progress::Done) };
     let Some(tag) = claim.tag_of(&found) else { return Ok(Progress::Done) };
+    // Retention may have been asked for while earlier things were being removed.
+    claim.marker.retain |= pass.inbox().retains();
     let Some(action) = decide(&tag, claim.marker.retain) else { return Ok(Progress::Done) };
     if tag.owner != claim.marker.owner && !pass.bears_name().await? {
         return Ok(Progress::Done);

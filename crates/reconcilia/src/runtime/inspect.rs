@@ -90,12 +90,25 @@ pub(crate) async fn sweep(controller: &Controller, permit: &Permit, orphans: Orp
     apply::sweep(&controller.applier(controller.live(permit), permit), orphans).await
 }
 
-/// The primaries that this instance holds or has dependents for.
+/// Labels for another instance what this one has made for the primaries that the other holds.
+pub(crate) async fn hand_over_strays(controller: &Controller, permit: &Permit) -> anyhow::Result<()> {
+    let (applier, primaries) = (controller.applier(controller.live(permit), permit), &controller.primaries);
+    for owner in controller.owned().owners() {
+        let state = primaries.cached(&owner).map(|primary| OwnerState::of(&primary, &primaries.finalizer));
+        if let Some(OwnerState::HeldBy(holder)) = state {
+            apply::hand_over(&applier, &controller.owned().owned_by(&owner), &holder).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The primaries that this instance holds, or has dependents for although no other instance holds them.
 pub(crate) fn holdings(controller: &Controller) -> Vec<Arc<Object>> {
     let primaries = &controller.primaries;
     let has_dependents = |key: &Key| !controller.owned().owned_by(key).is_empty();
     let mut all: Vec<_> = primaries.caches().flat_map(|cache| cache.all()).collect();
     all.retain(|object| primaries.is_held_by_us(object) || has_dependents(&object.key));
+    all.retain(|object| !matches!(OwnerState::of(object, &primaries.finalizer), OwnerState::HeldBy(_)));
     all.sort_by(|a, b| a.key.cmp(&b.key));
     all.dedup_by(|a, b| a.key == b.key);
     all

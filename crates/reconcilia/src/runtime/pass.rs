@@ -39,6 +39,13 @@ pub(super) async fn pass(job: &JobContext, state: &mut PrimaryState) -> Done {
     // Our own finalizer is ours to release even where the primary is not ours to reconcile.
     let may_act = standing == Standing::Admitted || cx.object().deleting && primaries.is_held_by_us(cx.object());
     if !may_act {
+        // The garbage collector knows only the ownerReferences, so retention cannot wait for the filter to answer.
+        if state.inbox.retains()
+            && primaries.is_held_by_us(cx.object())
+            && let Err(error) = prepare(&cx.pass).await
+        {
+            return Done::retry(cx.pass.failure(&error).when);
+        }
         return not_admitted(&state.inbox);
     }
     let done = match state.phase {

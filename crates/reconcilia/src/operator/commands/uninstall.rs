@@ -49,14 +49,18 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
             orphans.push((controller, found));
         }
     }
-    if primaries.is_empty() && orphans.is_empty() {
-        return Ok(say("nothing to do")?);
-    }
-    if !confirmed {
+    let is_idle = primaries.is_empty() && orphans.is_empty();
+    if !confirmed && !is_idle {
         eprint!("Go ahead? The operator's cleanup handlers will not run. [y/N] ");
         let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await?.transpose()?;
         ensure!(answer.is_some_and(|answer| matches!(answer.trim(), "y" | "Y" | "yes")), "nothing was changed");
         ensure_no_leader(inspection).await?;
+    }
+    for controller in &inspection.controllers.all {
+        inspect::hand_over_strays(controller, permit).await?;
+    }
+    if is_idle {
+        return Ok(say("nothing to do")?);
     }
     for (controller, mut found) in orphans {
         found.retain |= retain;
