@@ -4,16 +4,19 @@
 //! [`Env`] that only the `reconciler` layer can open.
 
 mod applier;
+mod brake;
 mod declaration;
 mod dependents;
 mod dry_run;
 mod executor;
 mod external;
+mod history;
 mod hook;
 mod inbox;
 mod listed;
 mod live;
 mod managed;
+mod object;
 mod observed;
 mod observer;
 mod owned_objects;
@@ -21,8 +24,11 @@ mod pass;
 mod prepare;
 mod primary;
 mod prune;
+mod recreation;
+mod refusal;
 mod removal;
 mod report;
+mod runs;
 mod secrets;
 mod sweep;
 mod teardown;
@@ -40,7 +46,7 @@ pub(crate) use self::{
     inbox::{Inbox, Subscription},
     live::Live,
     owned_objects::OwnedObjects,
-    pass::{Output, Pass},
+    pass::{Notice, Output, Pass},
     prepare::{find_handed_over, prepare},
     secrets::Secrets,
     sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},

@@ -18,7 +18,9 @@ mod page;
 mod permit;
 mod reader;
 mod reflector;
+mod schemas;
 mod store;
+mod warnings;
 mod watch;
 mod write;
 
@@ -32,6 +34,7 @@ pub(crate) use self::{
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Term},
     store::{Change, Writer},
+    warnings::Told,
     write::{Answer, Write},
 };
 pub use self::{reader::Reader, watch::Watch};

@@ -103,6 +103,11 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
+/// At most so many bytes of a message, and an ellipsis if it had more.
+pub(crate) fn shorten(text: &str, most: usize) -> String {
+    if text.len() <= most { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(most)]) }
+}
+
 /// Calls the author's code, and turns its panic into an error.
 pub(crate) fn guarded<T>(call: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| Err(panicked(&*panic)))

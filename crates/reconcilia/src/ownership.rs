@@ -10,8 +10,8 @@ mod owned;
 
 pub(crate) use self::{
     finalizer::Finalizer,
-    identity::{Identity, MANAGED_BY, ON_DELETE, OWNER_UID},
-    inventory::{Inventory, RecordedThing},
+    identity::{Identity, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID},
+    inventory::{Inventory, RecordedRun, RecordedThing},
     marker::{Marker, ObjectId, Owner, Reading},
     owned::Owned,
 };

@@ -4,25 +4,42 @@
 
 mod action;
 mod desired;
+mod drift;
+mod field_set;
 mod fields;
+mod fight;
 #[cfg(test)]
 mod fixtures;
+mod nulls;
 mod plan;
+mod pointer;
 mod progress;
+mod quirks;
 mod readiness;
+mod recreation;
 mod removal;
+mod repair;
+mod run;
+mod shares;
 mod target;
 mod thing;
+mod update;
 
 pub use self::desired::{from_yaml, meta};
 pub(crate) use self::{
-    action::{Action, Operation},
-    desired::Desired,
+    action::{Action, Operation, Propagation},
+    desired::{Desired, yaml_options},
+    drift::{Drift, Undoing, drift},
     fields::Fields,
+    fight::Fight,
+    nulls::{Schema, has_null_fields, to_json_without_nones},
     plan::{Plan, PlannedNode},
     progress::Progress,
-    readiness::readiness,
+    readiness::{may_await_consumer, readiness},
+    recreation::{REFUSED, Refused, deletion, put_back, renamed_trial, trial},
     removal::{DeleteOptions, removal},
-    target::{ObjectRules, OnImmutable, Ownership, Target},
+    run::{has_finished, has_ttl, written_hash},
+    target::{ObjectRules, Ownership, Recreate, Target},
     thing::{ThingAction, thing_removal, thing_updates},
+    update::Update,
 };

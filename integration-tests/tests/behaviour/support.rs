@@ -2,6 +2,7 @@
 
 mod fixture;
 mod journal;
+mod kept;
 mod objects;
 mod webhook;
 mod widgets;
@@ -14,7 +15,7 @@ pub use reconcilia::{Kind, Options, prelude::*};
 pub use reconcilia_test::{Fault, Process, Running};
 pub use serde_json::{Value, json};
 
-pub use self::{journal::Journal, objects::*, webhook::Webhook, widgets::*, world::*};
+pub use self::{journal::Journal, kept::*, objects::*, webhook::Webhook, widgets::*, world::*};
 
 pub const MS: Duration = Duration::from_millis(1);
 

@@ -11,8 +11,8 @@ use super::{
 use crate::{
     cluster::Watch,
     failure::guarded,
-    object::{ClusterId, Key, Kind},
-    plan::{ObjectRules, Progress},
+    object::{ClusterId, Key, Kind, Object},
+    plan::{ObjectRules, Progress, readiness},
 };
 
 #[derive(Default)]
@@ -104,6 +104,11 @@ impl NodeSpec {
             Sort::Managed(Managed { kind, .. }) | Sort::Observed(Observed { kind, .. }) => Some(kind),
             Sort::External(_) => None,
         }
+    }
+
+    pub fn readiness_of(&self, kind: &Kind, object: &Object) -> anyhow::Result<Progress> {
+        let built_in = || readiness(kind, &if object.has_status { object.value() } else { Value::Null });
+        self.readiness(|| object.value(), built_in)
     }
 
     /// Judges a live object or state by the author's test of readiness, or by `built_in` if there is none.

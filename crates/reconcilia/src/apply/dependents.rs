@@ -13,6 +13,7 @@ use super::{
     owned_objects::OwnedObjects,
 };
 use crate::{
+    cluster::Cache,
     object::{ClusterId, Key},
     plan::PlannedNode,
 };
@@ -26,12 +27,14 @@ pub(crate) struct Dependents {
     /// For each node, its observer if it is an observed one.
     pub observers: Vec<Option<Arc<Observer>>>,
     pub listed: Listed,
+    /// Whether the operator's RBAC lets it patch its primaries.
+    pub(super) may_write_primaries: bool,
     pub(super) graph: Graph,
     pub(super) planned_nodes: Arc<[PlannedNode]>,
 }
 
 impl Dependents {
-    pub fn new(declared: Declaration, owned: OwnedObjects) -> anyhow::Result<Self> {
+    pub fn new(declared: Declaration, owned: OwnedObjects, may_write_primaries: bool) -> anyhow::Result<Self> {
         for managed in declared.managed() {
             owned.watch(managed.cluster, &managed.kind);
         }
@@ -55,7 +58,7 @@ impl Dependents {
             makes: node.managed().map(|managed| managed.kind.clone()),
         };
         let planned_nodes = declared.nodes.iter().map(planned).collect();
-        Ok(Self { declared, owned, observers, listed: Listed::default(), graph, planned_nodes })
+        Ok(Self { declared, owned, observers, listed: Listed::default(), may_write_primaries, graph, planned_nodes })
     }
 
     /// Each node whose things can be listed, with its number.
@@ -65,11 +68,14 @@ impl Dependents {
 
     /// Whether the server says that it does not have a node's kind.
     pub(super) fn is_unserved(&self, node: usize) -> bool {
-        let cache = match self.declared.nodes[node].managed() {
+        self.cache_of(node).is_some_and(|cache| cache.is_unserved())
+    }
+
+    pub(super) fn cache_of(&self, node: usize) -> Option<Arc<Cache>> {
+        match self.declared.nodes[node].managed() {
             Some(managed) => self.owned.cache(managed.cluster, &managed.kind),
             None => self.observers[node].as_ref().map(|observer| observer.cache.clone()),
-        };
-        cache.is_some_and(|cache| cache.is_unserved())
+        }
     }
 
     /// Ends a primary's interest in what it has observed.

@@ -121,6 +121,12 @@ impl DryRun {
 
     async fn try_out(&self, lane: &Key, action: &Action) -> Result<Answer, ApiError> {
         let address = &action.address;
+        // The apply would be refused again, since the patch that clears its way has no effect.
+        if let Operation::Update { first: Some(patch), .. } = &action.operation
+            && patch["metadata"].get("managedFields").is_none()
+        {
+            return self.write(lane, address, &self.manager, Write::Merge(patch)).await;
+        }
         match (&action.operation, send(self, lane, &self.manager, action).await) {
             (Operation::Create { body, .. }, Err(error)) if self.is_refused_for_dry_run(address, &error) => {
                 Ok(Answer::Stored(Arc::new(Object::parse(&body.to_string()).map_err(|_| error)?)))
@@ -180,6 +186,14 @@ impl Executor for DryRun {
         Box::pin(async move {
             self.clusters.get(address.cluster).dry_run(&address.kind, &address.key, manager, write).await
         })
+    }
+
+    fn take_warnings(&self, _: &Key) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn takes_effect(&self) -> bool {
+        false
     }
 
     /// The primary is the one that is being planned for, whatever the cluster has.

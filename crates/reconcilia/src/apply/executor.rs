@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     external::{AnySpec, Claim, Found, System},
@@ -46,6 +46,12 @@ pub(crate) trait Executor: Send + Sync {
         write: Write<'a>,
     ) -> Request<'a, Answer>;
 
+    /// The warnings that the server has attached to a lane's writes since the last call.
+    fn take_warnings(&self, lane: &Key) -> Vec<String>;
+
+    /// Whether what is carried out really happens, so that an author's function could see it.
+    fn takes_effect(&self) -> bool;
+
     /// Asks what bears the name of the primary whose state is `known`.
     fn read_primary<'a>(&'a self, address: &'a Address, known: &'a Arc<Object>) -> Request<'a, Option<Arc<Object>>>;
 
@@ -78,20 +84,19 @@ pub(super) async fn send(
         Operation::Mark { live, patch } | Operation::Release { live, patch } => {
             executor.write(lane, address, manager, Write::Merge(&guarded(patch, live))).await
         }
-        Operation::Update { live, managed_fields, body } => {
+        Operation::Update { live, first, body } => {
             let mut base = live.clone();
-            if let Some(entries) = managed_fields {
-                let patch = guarded(&json!({"metadata": {"managedFields": entries}}), live);
-                match executor.write(lane, address, manager, Write::Merge(&patch)).await? {
+            if let Some(patch) = first {
+                match executor.write(lane, address, manager, Write::Merge(&guarded(patch, live))).await? {
                     Answer::Stored(stored) => base = stored,
                     removed => return Ok(removed),
                 }
             }
             executor.write(lane, address, manager, Write::Apply(&guarded(body, &base))).await
         }
-        Operation::Delete { live, foreground } => {
+        Operation::Delete { live, propagation } => {
             let version = live.meta().resource_version;
-            let delete = Write::Delete { uid: &live.uid, version: Some(&version), foreground: *foreground };
+            let delete = Write::Delete { uid: &live.uid, version: Some(&version), propagation: *propagation };
             executor.write(lane, address, manager, delete).await
         }
     }

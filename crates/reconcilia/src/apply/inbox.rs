@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::history::Histories;
 use crate::{
+    cluster::Told,
     object::{Address, Key, Object},
     ownership::{Finalizer, ON_DELETE},
 };
@@ -20,6 +22,9 @@ pub(crate) struct Inbox {
     pub(super) finalizer: Arc<Finalizer>,
     /// No other lock is taken under this one.
     news: Mutex<News>,
+    pub histories: Histories,
+    /// The notices and the server's warnings that it has had an Event about.
+    pub told: Told,
     /// This is held for the length of a write to the primary, since concurrent ones would only conflict.
     pub(super) writing: tokio::sync::Mutex<()>,
 }
@@ -32,6 +37,8 @@ struct News {
     is_admitted: bool,
     was_held: bool,
     is_orphaning: bool,
+    /// Whether the watch has shown the very moment of its deletion, and that was without `--cascade=orphan`.
+    was_deleted_plainly: bool,
     /// Objects that may be ours although no cache shows them, each with its latest ticket. One GET settles each.
     unconfirmed: BTreeMap<Address, u64>,
     tickets_issued: u64,
@@ -68,12 +75,20 @@ impl Inbox {
             is_admitted: true,
             was_held: false,
             is_orphaning: false,
+            was_deleted_plainly: false,
             unconfirmed: BTreeMap::new(),
             tickets_issued: 0,
             subscription: None,
         });
-        let inbox =
-            Self { key: object.key.clone(), uid: object.uid.clone(), finalizer, news, writing: Default::default() };
+        let inbox = Self {
+            key: object.key.clone(),
+            uid: object.uid.clone(),
+            finalizer,
+            news,
+            histories: Histories::default(),
+            told: Told::default(),
+            writing: tokio::sync::Mutex::default(),
+        };
         inbox.note_finalizers(object);
         inbox
     }
@@ -138,6 +153,17 @@ impl Inbox {
     pub fn retains(&self) -> bool {
         let is_orphaning = self.news.lock().is_orphaning;
         is_orphaning || self.latest().meta().annotation(ON_DELETE) == Some("retain")
+    }
+
+    /// Takes in the state that its deletion left it in.
+    pub fn post_deletion(&self, object: &Object) {
+        let is_plain = !object.meta().finalizers.iter().any(|name| name == "orphan");
+        self.news.lock().was_deleted_plainly = is_plain;
+    }
+
+    /// If so, a dependent without our ownerReference has lost it in some other way than by `--cascade=orphan`.
+    pub(super) fn was_deleted_plainly(&self) -> bool {
+        self.news.lock().was_deleted_plainly
     }
 
     pub fn retain_all(&self) {

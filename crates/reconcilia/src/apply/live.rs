@@ -1,8 +1,9 @@
 //! The executor that changes things, under a permit.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{
@@ -24,12 +25,36 @@ pub(crate) struct Live {
     identity: Identity,
     /// The number of the controller whose lanes write.
     controller: usize,
+    /// By lane, the server's warnings that no job has taken yet. No other lock is taken under this one.
+    warnings: Mutex<BTreeMap<Key, Vec<String>>>,
 }
 
 impl Live {
     pub fn new(clusters: &Arc<Clusters>, permit: &Permit, identity: &Identity, controller: usize) -> Self {
         let client = clusters.home().authors_client(permit);
-        Self { clusters: clusters.clone(), permit: permit.clone(), client, identity: identity.clone(), controller }
+        Self {
+            clusters: clusters.clone(),
+            permit: permit.clone(),
+            client,
+            identity: identity.clone(),
+            controller,
+            warnings: Mutex::default(),
+        }
+    }
+
+    fn keep_warnings(&self, lane: &Key, new: Vec<String>) {
+        // The sweep never takes its warnings, and a daemon may not for long.
+        const MOST: usize = 256;
+        if new.is_empty() {
+            return;
+        }
+        let mut warnings = self.warnings.lock();
+        if warnings.len() >= MOST {
+            warnings.pop_first();
+        }
+        let kept = warnings.entry(lane.clone()).or_default();
+        kept.extend(new);
+        kept.truncate(MOST);
     }
 }
 
@@ -81,8 +106,19 @@ impl Executor for Live {
         Box::pin(async move {
             let writer = Writer { controller: self.controller, lane: lane.clone() };
             let cluster = self.clusters.get(address.cluster);
-            cluster.write(&self.permit, &address.kind, &address.key, manager, Some(&writer), write).await
+            let written =
+                cluster.write(&self.permit, &address.kind, &address.key, manager, Some(&writer), write).await?;
+            self.keep_warnings(lane, written.warnings);
+            Ok(written.answer)
         })
+    }
+
+    fn take_warnings(&self, lane: &Key) -> Vec<String> {
+        self.warnings.lock().remove(lane).unwrap_or_default()
+    }
+
+    fn takes_effect(&self) -> bool {
+        true
     }
 
     fn read_primary<'a>(&'a self, address: &'a Address, _: &'a Arc<Object>) -> Request<'a, Option<Arc<Object>>> {

@@ -33,6 +33,12 @@ pub(crate) enum Output {
     States(Vec<Value>),
 }
 
+/// Something that is no failure, and that the log and an Event should tell once.
+pub(crate) struct Notice {
+    pub reason: &'static str,
+    pub message: String,
+}
+
 pub(crate) struct Pass {
     pub applier: Applier,
     pub primary: Primary,
@@ -48,6 +54,9 @@ struct Results {
     outputs: BTreeMap<usize, Output>,
     /// How soon to look again at what no watch reports.
     poll: Option<Duration>,
+    /// By node, what keeps the primary from being ready without holding back the node's descendants.
+    waits_aside: BTreeMap<usize, String>,
+    notices: Vec<Notice>,
 }
 
 impl Pass {
@@ -57,7 +66,13 @@ impl Pass {
             applier: applier.clone(),
             primary: Primary::new(applier, inbox),
             secrets: Secrets::default(),
-            results: Mutex::new(Results { plan, outputs: BTreeMap::new(), poll: None }),
+            results: Mutex::new(Results {
+                plan,
+                outputs: BTreeMap::new(),
+                poll: None,
+                waits_aside: BTreeMap::new(),
+                notices: Vec::new(),
+            }),
             plan_changed: Notify::new(),
             bears_name: OnceCell::new(),
         }
@@ -163,6 +178,22 @@ impl Pass {
             }
             Sort::External(_) => Output::States(Vec::new()),
         })
+    }
+
+    pub(super) fn wait_aside(&self, node: usize, why: String) {
+        self.results.lock().waits_aside.entry(node).or_insert(why);
+    }
+
+    pub(super) fn take_waits_aside(&self) -> BTreeMap<usize, String> {
+        std::mem::take(&mut self.results.lock().waits_aside)
+    }
+
+    pub(super) fn notify(&self, reason: &'static str, message: &str) {
+        self.results.lock().notices.push(Notice { reason, message: message.into() });
+    }
+
+    pub fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.results.lock().notices)
     }
 
     pub(super) fn poll_within(&self, period: Duration) {

@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{
     applier::CONFLICT_TRIES,
+    brake::{braked, count_repair},
     pass::Pass,
     removal::{delete_options, removable},
     things::retain_things,
@@ -14,16 +15,26 @@ use crate::{
     failure::Retry,
     object::Address,
     ownership::{ON_DELETE, Owned},
-    plan::Action,
+    plan::{Action, Undoing},
 };
 
 /// Brings all that is ours into the caches, with retention written down.
 pub(crate) async fn prepare(pass: &Pass) -> anyhow::Result<()> {
+    confirm_all(pass).await?;
+    write_retention(pass).await
+}
+
+/// Settles each unconfirmed object, but for one whose labels a rival keeps stripping while the primary lives on.
+pub(super) async fn confirm_all(pass: &Pass) -> anyhow::Result<()> {
     for ticket in pass.inbox().unconfirmed() {
+        if !pass.inbox().is_ending() && !pass.inbox().retains() && braked(pass, &ticket.address, String::new).is_some()
+        {
+            continue;
+        }
         confirm(pass, &ticket.address).await?;
         pass.inbox().confirm(ticket);
     }
-    write_retention(pass).await
+    Ok(())
 }
 
 /// Reads an object, and gives it its labels back if its marker is ours.
@@ -39,6 +50,7 @@ async fn confirm(pass: &Pass, address: &Address) -> anyhow::Result<()> {
         let Some(owned) = found.filter(|owned| owned.marker.owner == pass.primary.owner()) else { return Ok(()) };
         let Some(action) = Action::mark(&objects.identity, &owned, None) else { return Ok(()) };
         if pass.applier.try_on(&owned, &action).await?.is_some() {
+            count_repair(pass, address, String::new(), Undoing::of_metadata(&objects.identity, address, &owned.object));
             return Ok(());
         }
     }

@@ -35,7 +35,8 @@ pub(super) async fn remove_node(
     if let Some(external) = spec.external() {
         progress = progress.and(remove_things(pass, node, external, &BTreeSet::new()).await?);
     }
-    if let (Progress::Done, Some(hook), Some(env)) = (&progress, &spec.deleted, env) {
+    let hook = spec.deleted.as_ref().filter(|_| pass.applier.executor.takes_effect());
+    if let (Progress::Done, Some(hook), Some(env)) = (&progress, hook, env) {
         let deleted = call(hook, env).await?.progress("it is not deleted yet");
         if !deleted.is_done() && !pass.inbox().retains() {
             pass.poll_within(POLL);

@@ -23,10 +23,18 @@ pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> a
 pub(super) fn delete_options(pass: &Pass, owned: &Owned) -> DeleteOptions {
     let (node, inbox) = (pass.dependents().declared.node(&owned.marker.node), pass.inbox());
     // The garbage collector takes our reference off an object that someone has given a second owner.
-    let is_shared = || inbox.is_ending() && owned.marker.owner == pass.primary.owner() && owned.lost_reference();
+    let is_shared = || {
+        inbox.is_ending()
+            && owned.marker.owner == pass.primary.owner()
+            && owned.lost_reference()
+            && !(inbox.was_deleted_plainly() && owned.shows_orphaning())
+    };
     DeleteOptions {
         retain: node.is_some_and(|node| node.retain) || inbox.retains() || is_shared(),
-        foreground: node.and_then(|node| node.managed()).is_some_and(|managed| managed.rules.foreground),
+        propagation: node
+            .and_then(|node| node.managed())
+            .map(|managed| managed.rules.propagation())
+            .unwrap_or_default(),
     }
 }
 

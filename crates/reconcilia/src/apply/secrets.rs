@@ -34,7 +34,7 @@ impl Secrets {
         }
     }
 
-    fn scrub(&self, mut message: String) -> String {
+    pub fn scrub(&self, mut message: String) -> String {
         for encoded in self.0.lock().iter() {
             let plain =
                 STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();

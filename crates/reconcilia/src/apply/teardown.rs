@@ -9,7 +9,7 @@ use super::{
     managed::desired_objects,
     observed::observe,
     pass::Pass,
-    prepare::prepare,
+    prepare::{confirm_all, prepare},
     prune::prune,
     removal::is_collected,
     report::{NodeState, Report},
@@ -38,8 +38,9 @@ pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
 async fn begin(pass: &Pass) -> anyhow::Result<()> {
     pass.applier.permit.check_fresh()?;
     prepare(pass).await?;
-    if !pass.inbox().retains() && pass.own().iter().any(Owned::shows_orphaning) {
-        pass.inbox().retain_all();
+    let inbox = pass.inbox();
+    if !inbox.retains() && !inbox.was_deleted_plainly() && pass.own().iter().any(Owned::shows_orphaning) {
+        inbox.retain_all();
         prepare(pass).await?;
     }
     Ok(())
@@ -78,6 +79,10 @@ pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
                     if pass.owned().cached(&address).is_none() {
                         pass.inbox().post_unconfirmed(&address);
                     }
+                }
+                // A child's condition or desired function may read what is found.
+                if pass.nodes().iter().any(|child| child.parents.contains(&node)) {
+                    let _ = confirm_all(pass).await;
                 }
             }
             _ => {}

@@ -1,6 +1,7 @@
 //! Runs the graph of a primary's nodes, and then prunes.
 
 use anyhow::{Context, anyhow};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 
 use super::{
@@ -9,14 +10,17 @@ use super::{
     hook::{Env, call},
     managed::apply_objects,
     observed::observe,
-    pass::Pass,
+    pass::{POLL, Pass},
     prepare::prepare,
     prune::{prune, remove_node},
     report::{NodeState, Report},
+    runs,
     things::apply_things,
 };
 use crate::{
     failure::{Failure, guarded},
+    object::{Address, Key, Kind},
+    ownership::Owned,
     plan::Progress,
 };
 
@@ -33,9 +37,75 @@ pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
         |state: &State<Failure>| matches!(state, State::Gone(_) | State::Removing(_) | State::HeldByChild(_));
     let excluded: Vec<bool> = states.iter().map(is_excluded).collect();
     record(pass, states, &mut report);
-    prune(pass, |owned| pass.plan().is_surplus(owned, &excluded), &mut report).await;
+    await_own_crds(pass, &mut report);
+    for (node, why) in pass.take_waits_aside() {
+        report.set(&pass.nodes()[node].name, NodeState::Waiting(why));
+    }
+    prune_unused(pass, &excluded, &mut report).await;
+    forget_undesired(pass, &excluded, &mut report).await;
     report.poll = pass.poll();
     report
+}
+
+fn not_served(kind: &Kind) -> String {
+    format!("{} is not served", kind.resource())
+}
+
+/// If the server lacks a node's kind although this workflow makes its CRD, this says what the node waits for.
+fn awaited_crd(pass: &Pass, node: usize) -> Option<String> {
+    let (cache, crds) = (pass.dependents().cache_of(node)?, Kind::of::<CustomResourceDefinition>());
+    let kind = &cache.spec.kind;
+    if !pass.plan().is_claimed(&Address::new(cache.cluster, &crds, &Key::named(&kind.resource()))) {
+        return None;
+    }
+    cache.retry_now();
+    pass.poll_within(POLL);
+    Some(format!("{} yet", not_served(kind)))
+}
+
+/// An optional kind that the workflow itself brings is not missing, but on its way.
+fn await_own_crds(pass: &Pass, report: &mut Report) {
+    for (node, spec) in pass.nodes().iter().enumerate().filter(|(_, spec)| spec.optional_kind) {
+        let skipped = spec.kind().map(|kind| NodeState::Skipped(not_served(kind)));
+        if report.node(&spec.name) == skipped.as_ref()
+            && let Some(why) = awaited_crd(pass, node)
+        {
+            report.set(&spec.name, NodeState::Waiting(why));
+        }
+    }
+}
+
+/// Prunes what is surplus, but for what the Pods of a node that is not ready may still use.
+async fn prune_unused(pass: &Pass, excluded: &[bool], report: &mut Report) {
+    let is_unsettled = |name: &str| !matches!(report.node(name), Some(NodeState::Ready | NodeState::Skipped(_)));
+    let unsettled: Vec<bool> = pass.nodes().iter().map(|node| is_unsettled(&node.name)).collect();
+    let is_surplus = |owned: &Owned| pass.plan().is_surplus(owned, excluded);
+    let consumer = |owned: &Owned| pass.plan().consumer(owned, &unsettled).map(str::to_owned);
+    if unsettled.contains(&true) {
+        let unclaimed = pass.owned().owned_by_except(&pass.inbox().key, |address| pass.plan().is_claimed(address));
+        for owned in unclaimed.iter().filter(|owned| is_surplus(owned)) {
+            if let Some(consumer) = consumer(owned) {
+                let why = format!("{} is kept until {consumer} is ready", owned.address);
+                report.set(&owned.marker.node, NodeState::Removing(why));
+            }
+        }
+    }
+    prune(pass, |owned| is_surplus(owned) && consumer(owned).is_none(), report).await;
+}
+
+/// Drops what this process and the primary remember of objects that no node desires.
+async fn forget_undesired(pass: &Pass, excluded: &[bool], report: &mut Report) {
+    let is_dropped = |address: &Address| {
+        let plan = pass.plan();
+        !plan.is_claimed(address) && plan.undecided(&address.kind, excluded).is_none()
+    };
+    let histories = &pass.inbox().histories;
+    histories.addresses().iter().filter(|address| is_dropped(address)).for_each(|address| histories.forget(address));
+    if pass.dependents().may_write_primaries
+        && let Err(error) = runs::forget(pass, is_dropped).await
+    {
+        report.fail("markers", pass.failure(&error));
+    }
 }
 
 /// Puts the state of each node into the report.
@@ -73,7 +143,7 @@ impl Nodes<'_> {
     pub fn early_exclusion(&self, node: usize) -> anyhow::Result<Option<String>> {
         let spec = &self.pass.nodes()[node];
         if let Some(kind) = spec.kind().filter(|_| spec.optional_kind && self.pass.dependents().is_unserved(node)) {
-            return Ok(Some(format!("{} is not served", kind.resource())));
+            return Ok(Some(not_served(kind)));
         }
         for gate in &spec.gates {
             if let Gate::Early(test) = gate
@@ -104,7 +174,8 @@ impl Nodes<'_> {
             return Ok(Ran::Excluded(why));
         }
         if let Some(kind) = spec.kind().filter(|_| pass.dependents().is_unserved(node)) {
-            return Err(anyhow!("{} is not served; install its CRD", kind.resource()).into());
+            let missing = || anyhow!("{}; install its CRD", not_served(kind)).into();
+            return awaited_crd(pass, node).map(Ran::Waiting).ok_or_else(missing);
         }
         let progress = match &spec.sort {
             Sort::Managed(managed) => apply_objects(pass, node, managed, env).await?,

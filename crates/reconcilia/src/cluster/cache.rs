@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::store::{ALL_NAMESPACES, Change, Indexer, Store};
 use crate::object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector};
@@ -80,6 +80,7 @@ pub(crate) struct Cache {
     /// The health of each watch, by its namespace. No other lock is taken under this one.
     watches: RwLock<BTreeMap<String, Health>>,
     health_changed: watch::Sender<()>,
+    pub(super) retry: Notify,
 }
 
 impl Cache {
@@ -91,6 +92,7 @@ impl Cache {
             store: RwLock::default(),
             watches: RwLock::default(),
             health_changed,
+            retry: Notify::new(),
         }
     }
 
@@ -173,6 +175,11 @@ impl Cache {
     /// Whether the server says that it does not have this kind, at any version.
     pub fn is_unserved(&self) -> bool {
         self.watches.read().values().any(|health| health.unserved)
+    }
+
+    /// Cuts short the backoff of the watches that are failing.
+    pub fn retry_now(&self) {
+        self.retry.notify_waiters();
     }
 
     /// Why watches are failing.

@@ -14,6 +14,7 @@ use super::{
     error::{ApiError, Cause},
     limiter::Limiter,
     permit::{DEADLINE, Permit},
+    warnings::{self, Told},
 };
 use crate::{
     metrics::Metrics,
@@ -25,6 +26,8 @@ pub(super) const JSON: &str = "application/json";
 pub(super) struct Client {
     pub inner: kube::Client,
     pub denials: Denials,
+    /// The server's warnings that have been logged.
+    pub logged: Told,
     limiter: Limiter,
     metrics: Arc<Metrics>,
 }
@@ -61,7 +64,13 @@ impl<'a> Call<'a> {
 
 impl Client {
     pub fn new(inner: kube::Client, workers: usize, metrics: Arc<Metrics>) -> Self {
-        Self { inner, denials: Denials::default(), limiter: Limiter::for_workers(workers), metrics }
+        Self {
+            inner,
+            denials: Denials::default(),
+            logged: Told::default(),
+            limiter: Limiter::for_workers(workers),
+            metrics,
+        }
     }
 
     /// Reads an object. `None` means that the server said so of this very name.
@@ -69,7 +78,7 @@ impl Client {
         let get = async {
             key.check().map_err(Cause::NotSent)?;
             let call = Call::get(kind.path(key.namespace(), Some(key.name())), Some(kind), Some(key.name()));
-            parse(&self.fetch(&call).await?).map(Arc::new)
+            parse(self.fetch(&call).await?.body()).map(Arc::new)
         };
         let answer = get.await;
         self.denials.note("get", kind, key.namespace(), answer.as_ref().err());
@@ -81,11 +90,12 @@ impl Client {
     }
 
     /// Sends a request and reads the whole answer.
-    pub async fn fetch(&self, call: &Call<'_>) -> Result<Bytes, Cause> {
+    pub async fn fetch(&self, call: &Call<'_>) -> Result<Response<Bytes>, Cause> {
         let fetch = async || {
             let response = self.open(call).await?;
             self.limiter.note(response.version());
-            response.into_body().collect_bytes().await.map_err(Cause::unanswered)
+            let (head, body) = response.into_parts();
+            Ok(Response::from_parts(head, body.collect_bytes().await.map_err(Cause::unanswered)?))
         };
         self.limiter.run(|| within(DEADLINE, fetch())).await
     }
@@ -97,6 +107,10 @@ impl Client {
             let response = self.send(call).await?;
             let code = response.status().as_u16();
             if response.status().is_success() {
+                // A warning about a write may quote a Secret's value, so the job that sent it passes it on.
+                if call.method.is_safe() {
+                    warnings::read(response.headers()).iter().for_each(|warning| self.log_warning(warning));
+                }
                 return Ok(response);
             }
             let wait = response.headers().get(header::RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse().ok());
@@ -110,6 +124,12 @@ impl Client {
                 return Err(Cause::read(Some(code), &body, call.kind, call.name));
             }
             repeats += 1;
+        }
+    }
+
+    pub fn log_warning(&self, warning: &str) {
+        if self.logged.is_new(warning) {
+            tracing::warn!("the server warns: {warning}");
         }
     }
 

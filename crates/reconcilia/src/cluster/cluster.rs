@@ -20,13 +20,15 @@ use super::{
     error::ApiError,
     permit::Permit,
     reflector::Reflector,
+    schemas::Schemas,
     store::{ALL_NAMESPACES, Known, Tick, Writer},
-    write::{self, Answer, Mode, Write},
+    write::{self, Answer, Mode, Write, Written},
 };
 use crate::{
     environment::Environment,
     metrics::Metrics,
     object::{ClusterId, Key, Kind, Namespaces, Object},
+    plan::Schema,
 };
 
 /// What the clusters of one operator have in common.
@@ -42,6 +44,7 @@ pub(crate) struct ClusterSettings {
 pub(crate) struct Cluster {
     pub id: ClusterId,
     client: Arc<Client>,
+    schemas: Schemas,
     settings: ClusterSettings,
     health_changed: watch::Sender<()>,
     /// This lock is held while watches start or stop, and every lock of a cache may be taken under it.
@@ -67,7 +70,15 @@ impl Cluster {
         health_changed: watch::Sender<()>,
     ) -> Self {
         let client = Arc::new(Client::new(client, settings.workers, settings.metrics.clone()));
-        Self { id, client, settings, health_changed, watches: Mutex::default(), caches: RwLock::default() }
+        Self {
+            id,
+            client,
+            schemas: Schemas::default(),
+            settings,
+            health_changed,
+            watches: Mutex::default(),
+            caches: RwLock::default(),
+        }
     }
 
     /// The cache for `spec`. A new one starts to fill at once, if it is known where primaries are watched.
@@ -165,6 +176,26 @@ impl Cluster {
         discovery::find_kind(&self.client, qualified).await
     }
 
+    /// Whether the server has a kind at another API version.
+    pub async fn serves(&self, kind: &Kind, api_version: &str) -> Result<bool, ApiError> {
+        discovery::serves(&self.client, kind, api_version).await
+    }
+
+    pub async fn schema(&self, kind: &Kind) -> Result<Arc<Schema>, ApiError> {
+        self.schemas.of(&self.client, kind).await
+    }
+
+    /// Logs a warning of the server's, unless that has been done.
+    pub fn log_warning(&self, warning: &str) {
+        self.client.log_warning(warning);
+    }
+
+    /// The latest state of an object that any cache has.
+    pub fn cached(&self, kind: &Kind, key: &Key) -> Option<Arc<Object>> {
+        let caches = self.caches().into_iter().filter(|cache| cache.spec.kind == *kind);
+        caches.filter_map(|cache| cache.get(key)).max_by_key(|object| object.version)
+    }
+
     /// Lists from the server. The caches do not learn from it.
     pub async fn list(&self, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
         let mut objects = Vec::new();
@@ -203,26 +234,26 @@ impl Cluster {
         manager: &str,
         writer: Option<&Writer>,
         write: Write<'_>,
-    ) -> Result<Answer, ApiError> {
+    ) -> Result<Written, ApiError> {
         let in_flight = InFlight::begin(self.awaiting_answer(kind, key), key);
-        let answer = write::send(&self.client, Mode::Live(permit), kind, key, manager, write).await?;
+        let written = write::send(&self.client, Mode::Live(permit), kind, key, manager, write).await?;
         for waiting in &in_flight.caches {
-            match &answer {
+            match &written.answer {
                 Answer::Removed(uid) => waiting.learn(key, Known::Absent(uid.clone()), writer),
                 Answer::Stored(object) => {
                     // A write that changed nothing answers with a version that somebody else made.
-                    let surely_ours = matches!(write, Write::Create(_))
-                        || write.base().is_some_and(|base| base.parse() != Ok(object.version));
+                    let surely_ours =
+                        written.is_created || write.base().is_some_and(|base| base.parse() != Ok(object.version));
                     waiting.learn_state(object, writer.filter(|_| surely_ours));
                 }
             }
         }
-        Ok(answer)
+        Ok(written)
     }
 
     /// Asks the server what it would answer to a write. Nothing is stored, so it needs no permit.
     pub async fn dry_run(&self, kind: &Kind, key: &Key, manager: &str, write: Write<'_>) -> Result<Answer, ApiError> {
-        write::send(&self.client, Mode::DryRun, kind, key, manager, write).await
+        Ok(write::send(&self.client, Mode::DryRun, kind, key, manager, write).await?.answer)
     }
 
     fn awaiting_answer(&self, kind: &Kind, key: &Key) -> Vec<AwaitingAnswer> {

@@ -17,7 +17,7 @@ pub(super) struct Denials(Mutex<BTreeMap<String, Instant>>);
 
 impl Denials {
     pub fn note(&self, verb: &str, kind: &Kind, namespace: Option<&str>, error: Option<&Cause>) {
-        let denied = matches!(error, Some(Cause::Refused { code, message, .. }) if is_denial(*code, message));
+        let denied = matches!(error, Some(Cause::Refused(refusal)) if is_denial(refusal.code, &refusal.message));
         let mut all = self.0.lock();
         if denied || !all.is_empty() {
             let place = namespace.map(|namespace| format!(" in {namespace}")).unwrap_or_default();

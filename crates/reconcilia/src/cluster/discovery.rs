@@ -12,7 +12,8 @@ use crate::object::{Kind, escape, version_path};
 pub(super) async fn ping(client: &Client) -> Result<(), ApiError> {
     let action = "reach the API server".to_owned();
     match document::<IgnoredAny>(client, "/api".into()).await {
-        Ok(Some(_)) | Err(Cause::Refused { code: 403 | 429 | 500.., .. }) => Ok(()),
+        Ok(Some(_)) => Ok(()),
+        Err(Cause::Refused(refusal)) if matches!(refusal.code, 403 | 429 | 500..) => Ok(()),
         Ok(None) => Err(ApiError { action, cause: Cause::NotSent("what answers is not Kubernetes".into()) }),
         Err(cause) => Err(ApiError { action, cause }),
     }
@@ -41,9 +42,15 @@ pub(super) async fn find_kind(client: &Client, qualified: &str) -> Result<Option
     find.await.map_err(|cause| ApiError { action: format!("discover {qualified}"), cause })
 }
 
-async fn document<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, Cause> {
+pub(super) async fn serves(client: &Client, kind: &Kind, api_version: &str) -> Result<bool, ApiError> {
+    let list = document::<APIResourceList>(client, version_path(api_version)).await;
+    let list = list.map_err(|cause| ApiError { action: format!("discover {api_version}"), cause })?;
+    Ok(list.iter().flat_map(|list| &list.resources).any(|resource| resource.name == kind.plural()))
+}
+
+pub(super) async fn document<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, Cause> {
     match client.fetch(&Call::get(path, None, None)).await {
-        Ok(body) => serde_json::from_slice(&body).map(Some).map_err(|error| Cause::garbled(&error)),
+        Ok(reply) => serde_json::from_slice(reply.body()).map(Some).map_err(|error| Cause::garbled(&error)),
         Err(Cause::NotServed) => Ok(None),
         Err(cause) => Err(cause),
     }

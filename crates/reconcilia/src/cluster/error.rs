@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::object::Kind;
+use crate::object::{Address, Kind};
 
 /// A failed request. It reads as `cannot list configmaps in team-a: …`.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -20,8 +20,8 @@ pub(crate) enum Cause {
     /// A 404 that names no object: the kind, its version or the subresource is not served.
     #[error("the server does not serve it; is its CRD installed?")]
     NotServed,
-    #[error("{message}")]
-    Refused { code: u16, message: String, immutable: bool },
+    #[error("{}", .0.message)]
+    Refused(Box<Refusal>),
     /// A write that ends so may have happened.
     #[error("no answer: {0}")]
     Unanswered(String),
@@ -29,31 +29,60 @@ pub(crate) enum Cause {
     NotSent(String),
 }
 
+#[derive(Debug, Clone)]
+pub(crate) struct Refusal {
+    pub code: u16,
+    pub message: String,
+    /// The fields that validation names, as in `spec.ports[1].name`.
+    invalid_fields: Vec<String>,
+    has_reason: bool,
+    is_over_quota: bool,
+}
+
 impl ApiError {
+    pub fn gone(address: &Address) -> Self {
+        Self { action: format!("patch {address}"), cause: Cause::NotFound }
+    }
+
+    fn refusal(&self) -> Option<&Refusal> {
+        if let Cause::Refused(refusal) = &self.cause { Some(refusal) } else { None }
+    }
+
     pub fn code(&self) -> Option<u16> {
-        match self.cause {
-            Cause::Refused { code, .. } => Some(code),
-            _ => None,
-        }
+        self.refusal().map(|refusal| refusal.code)
     }
 
     /// Whether the object is not as the request assumed: changed, replaced, present or absent.
     pub fn is_outdated(&self) -> bool {
-        matches!(self.cause, Cause::NotFound | Cause::Refused { code: 409, .. })
+        matches!(self.cause, Cause::NotFound) || self.code() == Some(409)
     }
 
     pub fn is_not_served(&self) -> bool {
         matches!(self.cause, Cause::NotServed)
     }
 
-    /// Whether the only thing wrong with a write is that it changes an immutable field.
-    pub fn is_immutable(&self) -> bool {
-        matches!(self.cause, Cause::Refused { immutable: true, .. })
+    /// Whether the server has judged the write, so that it would answer the same again.
+    pub fn is_final(&self) -> bool {
+        matches!(self.code(), Some(400 | 403 | 413 | 422))
+    }
+
+    /// The fields for which validation has refused a write. A policy's refusal names none.
+    pub fn invalid_fields(&self) -> &[String] {
+        self.refusal().map_or(&[], |refusal| &refusal.invalid_fields)
+    }
+
+    /// Whether it is a 500 without a reason. An apply that cannot be merged, as with a repeated key, gets that.
+    pub fn is_unexplained(&self) -> bool {
+        self.refusal().is_some_and(|refusal| refusal.code == 500 && !refusal.has_reason)
+    }
+
+    pub fn is_over_quota(&self) -> bool {
+        self.refusal().is_some_and(|refusal| refusal.is_over_quota)
     }
 
     /// Whether a write that failed so may have happened all the same.
     pub fn may_have_happened(&self) -> bool {
-        matches!(self.cause, Cause::Unanswered(_) | Cause::Refused { code: 500.., .. })
+        matches!(self.cause, Cause::Unanswered(_)) || matches!(self.code(), Some(500..))
     }
 }
 
@@ -78,11 +107,7 @@ struct Details {
 #[serde(default)]
 struct Field {
     field: String,
-    message: String,
 }
-
-/// The server has no code for an immutable field, only these phrases.
-const IMMUTABLE: [&str; 4] = ["immutable", "cannot change", "may not change", "updates to statefulset spec for fields"];
 
 /// Whether a refusal is RBAC's. Quotas, admission and terminating namespaces answer 403 too.
 pub(super) fn is_denial(code: u16, message: &str) -> bool {
@@ -101,21 +126,23 @@ impl Cause {
         if code == 404 && Some(&*details.name) == name && !missing_namespace {
             return Self::NotFound;
         }
-        let is_immutable = |cause: &Field| IMMUTABLE.iter().any(|phrase| cause.message.contains(phrase));
-        let immutable = code == 422 && !details.causes.is_empty() && details.causes.iter().all(is_immutable);
+        let fields = details.causes.iter().map(|cause| cause.field.clone()).filter(|field| !field.is_empty());
+        let fields: Vec<_> = fields.collect();
+        // Only these words tell a quota's 403 from a policy's, and reading quotas would take a permission.
+        let is_over_quota = code == 403 && status.message.contains("\" is forbidden: exceeded quota: ");
         // Validation and admission quote the values that they refuse.
-        let quotes_nothing = matches!(code, 404 | 409 | 410) || is_denial(code, &status.message);
+        let quotes_nothing = matches!(code, 404 | 409 | 410) || is_over_quota || is_denial(code, &status.message);
         let message = if kind.is_some_and(Kind::is_secret) && !quotes_nothing {
-            let fields: Vec<_> = details.causes.iter().map(|cause| &*cause.field).filter(|f| !f.is_empty()).collect();
             let place = if fields.is_empty() { String::new() } else { format!(" at {}", fields.join(", ")) };
-            let note = if immutable { "the field is immutable" } else { "its words are withheld for a Secret" };
-            format!("the server answered {code} {}{place}; {note}", status.reason)
+            format!("the server answered {code} {}{place}; its words are withheld for a Secret", status.reason)
         } else if status.message.is_empty() {
             format!("the server answered {code}")
         } else {
             status.message
         };
-        Self::Refused { code, message, immutable }
+        let invalid_fields = if code == 422 { fields } else { Vec::new() };
+        let has_reason = !status.reason.is_empty();
+        Self::Refused(Box::new(Refusal { code, message, invalid_fields, has_reason, is_over_quota }))
     }
 
     pub(super) fn unanswered(error: impl std::error::Error + Send + Sync + 'static) -> Self {
@@ -144,7 +171,7 @@ mod tests {
         assert!(matches!(read::<ConfigMap>(404, "404 page not found"), Cause::NotServed));
         assert!(matches!(read::<ConfigMap>(404, r#"{"details":{}}"#), Cause::NotServed));
         let namespace = read::<ConfigMap>(404, r#"{"details":{"name":"a","kind":"namespaces"}}"#);
-        assert!(matches!(namespace, Cause::Refused { .. }));
+        assert!(matches!(namespace, Cause::Refused(_)));
     }
 
     #[test]
@@ -155,8 +182,10 @@ mod tests {
     }
 
     #[test]
-    fn a_second_mistake_beside_an_immutable_field_is_not_immutability() {
-        let body = r#"{"details":{"causes":[{"message":"field is immutable"},{"message":"Required value"}]}}"#;
-        assert!(matches!(read::<ConfigMap>(422, body), Cause::Refused { immutable: false, .. }));
+    fn a_policys_refusal_names_no_invalid_field() {
+        let fields =
+            |body| ApiError { action: String::new(), cause: read::<ConfigMap>(422, body) }.invalid_fields().len();
+        assert_eq!(fields(r#"{"details":{"causes":[{"message":"field is immutable"}]}}"#), 0);
+        assert_eq!(fields(r#"{"details":{"causes":[{"field":"data"}]}}"#), 1);
     }
 }

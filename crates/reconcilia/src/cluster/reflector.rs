@@ -51,7 +51,8 @@ impl Reflector {
                 }
             }
             if failures > 0 {
-                tokio::time::sleep(BACKOFF.after(failures, &self.environment)).await;
+                let _ =
+                    tokio::time::timeout(BACKOFF.after(failures, &self.environment), self.cache.retry.notified()).await;
             }
         }
     }
@@ -115,7 +116,7 @@ impl Reflector {
             let object = self.for_store(object, packer);
             self.cache.edit(|store| {
                 let mut changes = store.listed(&mut relist, object);
-                changes.iter_mut().for_each(|change| change.initial = initial);
+                changes.iter_mut().for_each(|change| (change.initial, change.listed) = (initial, true));
                 changes
             });
         };

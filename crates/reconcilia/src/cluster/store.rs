@@ -29,13 +29,15 @@ pub(crate) struct Change {
     pub writer: Option<Writer>,
     /// Whether it comes from the first list.
     pub initial: bool,
+    /// Whether its new state comes from any list, so that states before it may have been missed.
+    pub listed: bool,
     /// Whether it is a departure only in that the watch has ended, which says nothing about the object.
     pub unwatched: bool,
 }
 
 impl Change {
     fn new(old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
-        Self { old, new, writer: None, initial: false, unwatched: false }
+        Self { old, new, writer: None, initial: false, listed: false, unwatched: false }
     }
 
     pub fn states(&self) -> impl Iterator<Item = &Arc<Object>> {

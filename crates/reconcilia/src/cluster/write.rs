@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::Method;
+use http::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -10,8 +10,12 @@ use super::{
     client::{Call, Client, JSON, parse},
     error::{ApiError, Cause},
     permit::Permit,
+    warnings,
 };
-use crate::object::{Key, Kind, Object, escape};
+use crate::{
+    object::{Key, Kind, Object, escape},
+    plan::Propagation,
+};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Write<'a> {
@@ -23,7 +27,7 @@ pub(crate) enum Write<'a> {
     Delete {
         uid: &'a str,
         version: Option<&'a str>,
-        foreground: bool,
+        propagation: Propagation,
     },
 }
 
@@ -37,6 +41,13 @@ pub(crate) enum Answer {
     Stored(Arc<Object>),
     /// The object with this uid no longer exists.
     Removed(Box<str>),
+}
+
+/// An answer, and what came with it.
+pub(crate) struct Written {
+    pub answer: Answer,
+    pub is_created: bool,
+    pub warnings: Vec<String>,
 }
 
 impl Answer {
@@ -78,7 +89,7 @@ pub(super) async fn send(
     key: &Key,
     manager: &str,
     write: Write<'_>,
-) -> Result<Answer, ApiError> {
+) -> Result<Written, ApiError> {
     let action = || format!("{} {kind} {key}", write.verb());
     let answer = try_send(client, mode, kind, key, manager, write).await;
     client.denials.note(write.verb(), kind, key.namespace(), answer.as_ref().err());
@@ -92,7 +103,7 @@ async fn try_send(
     key: &Key,
     manager: &str,
     write: Write<'_>,
-) -> Result<Answer, Cause> {
+) -> Result<Written, Cause> {
     const MERGE: &str = "application/merge-patch+json";
     key.check().map_err(Cause::NotSent)?;
     let permit = match mode {
@@ -112,10 +123,10 @@ async fn try_send(
         }
         Write::Merge(body) => (Method::PATCH, format!("{path}?{query}"), MERGE, body),
         Write::MergeStatus(body) => (Method::PATCH, format!("{path}/status?{query}"), MERGE, body),
-        Write::Delete { uid, version, foreground } => {
+        Write::Delete { uid, version, propagation } => {
             options = json!({
                 "preconditions": {"uid": uid, "resourceVersion": version},
-                "propagationPolicy": if foreground { "Foreground" } else { "Background" },
+                "propagationPolicy": propagation,
                 "dryRun": dry_run.then_some(["All"]),
             });
             (Method::DELETE, path, JSON, &options)
@@ -124,17 +135,26 @@ async fn try_send(
     let body = serde_json::to_string(body).map_err(|error| Cause::NotSent(error.to_string()))?;
     let body = if matches!(write, Write::Apply(_)) { safe_for_yaml(body) } else { body };
     let call = Call { method, content_type, body: body.into(), permit, ..Call::get(url, Some(kind), Some(key.name())) };
-    let answer = client.fetch(&call).await;
+    let reply = match (client.fetch(&call).await, write) {
+        (Err(Cause::NotFound), Write::Delete { uid, .. }) => {
+            return Ok(Written { answer: Answer::Removed(uid.into()), is_created: false, warnings: Vec::new() });
+        }
+        (reply, _) => reply?,
+    };
+    let mut warnings = warnings::read(reply.headers());
+    if kind.is_secret() && !warnings.is_empty() {
+        warnings = vec![format!("there is a warning about {kind} {key}; its words are withheld for a Secret")];
+    }
+    let answer = read_answer(reply.body(), write)?;
+    Ok(Written { answer, is_created: reply.status() == StatusCode::CREATED, warnings })
+}
 
+fn read_answer(body: &[u8], write: Write) -> Result<Answer, Cause> {
     let Write::Delete { uid, .. } = write else {
-        let object = Arc::new(parse(&answer?)?);
+        let object = Arc::new(parse(body)?);
         return Ok(if object.is_final() { Answer::Removed(object.uid.clone()) } else { Answer::Stored(object) });
     };
-    let object = match answer {
-        Ok(body) if !is_status(&body) => Some(Arc::new(parse(&body)?)),
-        Ok(_) | Err(Cause::NotFound) => None,
-        Err(cause) => return Err(cause),
-    };
+    let object = if is_status(body) { None } else { Some(Arc::new(parse(body)?)) };
     let terminating = object.filter(|object| object.deleting && !object.is_final());
     Ok(terminating.map_or_else(|| Answer::Removed(uid.into()), Answer::Stored))
 }

@@ -82,8 +82,25 @@ impl Kind {
         self.0.namespaced
     }
 
+    pub(crate) fn is(&self, group: &str, name: &str) -> bool {
+        self.group() == group && self.name() == name
+    }
+
     pub(crate) fn is_secret(&self) -> bool {
-        self.group().is_empty() && self.name() == "Secret"
+        self.is("", "Secret")
+    }
+
+    pub(crate) fn is_job(&self) -> bool {
+        self.is("batch", "Job")
+    }
+
+    pub(crate) fn is_crd(&self) -> bool {
+        self.is("apiextensions.k8s.io", "CustomResourceDefinition")
+    }
+
+    /// Whether its group is one of Kubernetes' own. A few CRDs have such a group too, such as the Gateway API's.
+    pub(crate) fn is_built_in(&self) -> bool {
+        !self.group().contains('.') || self.group().ends_with(".k8s.io")
     }
 
     /// `Deployment.apps` or `ConfigMap`: the same at every API version.

@@ -208,6 +208,7 @@ impl Election {
             .home()
             .write(&Permit::new(Term::Unlimited), &self.cache.spec.kind, &self.key, "reconcilia", None, write)
             .await?
+            .answer
         {
             *self.held.lock() = Some(lease);
         }

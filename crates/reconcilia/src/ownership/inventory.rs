@@ -6,15 +6,16 @@
 use std::collections::BTreeSet;
 
 use anyhow::anyhow;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use super::identity::Identity;
-use crate::object::Meta;
+use crate::object::{Key, Meta};
 
 const KINDS: &str = "kinds";
 const THINGS: &str = "external";
 const PREPARED: &str = "prepared";
+const RUNS: &str = "runs";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Inventory {
@@ -24,6 +25,25 @@ pub(crate) struct Inventory {
     pub prepared: bool,
     /// The external things that it may have, or why their annotation cannot be read. A damaged one is never rewritten.
     things: Result<Vec<RecordedThing>, String>,
+    /// The same for its Jobs that have finished.
+    runs: Result<Vec<RecordedRun>, String>,
+}
+
+/// The latest finished run of one Job.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RecordedRun {
+    pub namespace: String,
+    pub name: String,
+    /// The hash of the desired state that it ran for.
+    pub hash: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+impl RecordedRun {
+    pub fn key(&self) -> Key {
+        Key::new(&self.namespace, &self.name)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,14 +57,34 @@ pub(crate) struct RecordedThing {
 impl Inventory {
     pub fn read(identity: &Identity, meta: &Meta) -> Self {
         let kinds = meta.annotation(&identity.key(KINDS)).unwrap_or_default();
-        let annotation = identity.key(THINGS);
-        let things = serde_json::from_str(meta.annotation(&annotation).unwrap_or("[]"))
-            .map_err(|error| format!("the annotation {annotation} is damaged; mend it or remove it: {error}"));
         Self {
             kinds: kinds.split(',').filter(|kind| !kind.is_empty()).map(str::to_owned).collect(),
             prepared: meta.annotation(&identity.key(PREPARED)).is_some(),
-            things,
+            things: read_list(meta, &identity.key(THINGS)),
+            runs: read_list(meta, &identity.key(RUNS)),
         }
+    }
+
+    /// Whether someone has changed the record of runs, which is how to ask for another.
+    pub fn runs_differ(identity: &Identity, a: &Meta, b: &Meta) -> bool {
+        let annotation = identity.key(RUNS);
+        a.annotation(&annotation) != b.annotation(&annotation)
+    }
+
+    pub fn runs(&self) -> anyhow::Result<&[RecordedRun]> {
+        self.runs.as_deref().map_err(|why| anyhow!("{why}"))
+    }
+
+    pub fn record_run(&mut self, run: &RecordedRun) {
+        let Ok(runs) = &mut self.runs else { return };
+        match runs.iter_mut().find(|earlier| earlier.key() == run.key()) {
+            Some(earlier) => *earlier = run.clone(),
+            None => runs.push(run.clone()),
+        }
+    }
+
+    pub fn retain_runs(&mut self, keep: impl Fn(&RecordedRun) -> bool) {
+        self.runs.iter_mut().for_each(|runs| runs.retain(&keep));
     }
 
     pub fn things(&self) -> anyhow::Result<&[RecordedThing]> {
@@ -79,6 +119,11 @@ impl Inventory {
         {
             set(THINGS, (!things.is_empty()).then(|| serde_json::to_string(things).unwrap_or_default()));
         }
+        if new.runs != old.runs
+            && let Ok(runs) = &new.runs
+        {
+            set(RUNS, (!runs.is_empty()).then(|| serde_json::to_string(runs).unwrap_or_default()));
+        }
         if new.prepared != old.prepared {
             set(PREPARED, new.prepared.then(|| "true".into()));
         }
@@ -87,8 +132,13 @@ impl Inventory {
 
     /// The annotations of a merge patch that removes the whole inventory.
     pub(super) fn eraser(identity: &Identity) -> Map<String, Value> {
-        [KINDS, THINGS, PREPARED].into_iter().map(|purpose| (identity.key(purpose), Value::Null)).collect()
+        [KINDS, THINGS, PREPARED, RUNS].into_iter().map(|purpose| (identity.key(purpose), Value::Null)).collect()
     }
+}
+
+fn read_list<T: DeserializeOwned>(meta: &Meta, annotation: &str) -> Result<Vec<T>, String> {
+    serde_json::from_str(meta.annotation(annotation).unwrap_or("[]"))
+        .map_err(|error| format!("the annotation {annotation} is damaged; mend it or remove it: {error}"))
 }
 
 #[cfg(test)]
@@ -122,6 +172,15 @@ mod tests {
     fn version_1_is_written_as_documented_and_not_written_again() {
         assert_eq!(patch(json!({}), fill), version_1());
         assert_eq!(patch(version_1(), fill), json!({}));
+    }
+
+    #[test]
+    fn only_the_latest_run_of_a_job_is_written_and_as_documented() {
+        let run =
+            |hash: &str| RecordedRun { namespace: "a".into(), name: "j".into(), hash: hash.into(), failure: None };
+        let written = patch(json!({}), |inventory| ["1", "2"].iter().for_each(|hash| inventory.record_run(&run(hash))));
+        assert_eq!(written, json!({"runs.reconcilia.dev/op": r#"[{"namespace":"a","name":"j","hash":"2"}]"#}));
+        assert_eq!(patch(written, |inventory| inventory.record_run(&run("2"))), json!({}));
     }
 
     #[test]

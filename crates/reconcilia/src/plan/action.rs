@@ -9,6 +9,15 @@ use crate::{
     ownership::{Identity, MANAGED_BY, Owned},
 };
 
+/// What becomes of the objects that a deleted one owns.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+pub(crate) enum Propagation {
+    #[default]
+    Background,
+    Foreground,
+    Orphan,
+}
+
 pub(crate) struct Action {
     pub address: Address,
     pub operation: Operation,
@@ -22,20 +31,20 @@ pub(crate) enum Operation {
         body: Value,
         by_apply: bool,
     },
-    /// Sets our labels, our marker or our ownerReference by a merge patch.
+    /// Sets our labels, our marker, our ownerReference or a field that was held back, by a merge patch.
     Mark {
         live: Arc<Object>,
         patch: Value,
     },
-    /// Applies `body`, after replacing the `managedFields` if that is needed to remove fields that we no longer desire.
+    /// Applies `body`. A merge patch may come `first`, which hands over the fields that are to go, or clears the way.
     Update {
         live: Arc<Object>,
-        managed_fields: Option<Vec<Value>>,
+        first: Option<Value>,
         body: Value,
     },
     Delete {
         live: Arc<Object>,
-        foreground: bool,
+        propagation: Propagation,
     },
     /// Takes our marker off by a merge patch, and leaves the object.
     Release {

@@ -25,7 +25,7 @@ pub fn address(name: &str) -> Address {
 
 pub fn desired(name: &str, value: &str) -> Desired {
     let body = json!({"metadata": {"name": name}, "data": {"k": value}});
-    Desired::new(&Kind::of::<ConfigMap>(), &Key::new("home", "site"), body).unwrap()
+    Desired::new(&Kind::of::<ConfigMap>(), &marker(name).owner, body, None).unwrap()
 }
 
 /// The marker that the node `maps` puts on the ConfigMap of this name.

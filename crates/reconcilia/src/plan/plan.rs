@@ -38,12 +38,13 @@ pub(crate) struct Plan {
     stages: Vec<Stage>,
     /// The node that desires each object.
     claims: BTreeMap<Address, usize>,
+    over_quota: Vec<Address>,
 }
 
 impl Plan {
     /// Parents come before their children in `nodes`.
     pub fn new(nodes: Arc<[PlannedNode]>) -> Self {
-        Self { stages: vec![Stage::Pending; nodes.len()], nodes, claims: BTreeMap::new() }
+        Self { stages: vec![Stage::Pending; nodes.len()], nodes, claims: BTreeMap::new(), over_quota: Vec::new() }
     }
 
     /// Whether every earlier node of the same kind has had its say. Of two nodes that desire one object the earlier
@@ -83,13 +84,45 @@ impl Plan {
 
     /// Takes note that a node has ended without being ready, so that none of its descendants will run.
     pub fn hold_back(&mut self, node: usize) {
-        let mut is_held = vec![false; self.nodes.len()];
-        for later in node..self.nodes.len() {
-            is_held[later] = later == node || self.nodes[later].parents.iter().any(|&parent| is_held[parent]);
-            if is_held[later] && self.stages[later] == Stage::Pending {
-                self.stages[later] = Stage::HeldBack;
+        for held in self.descendants(node).into_iter().chain([node]) {
+            if self.stages[held] == Stage::Pending {
+                self.stages[held] = Stage::HeldBack;
             }
         }
+    }
+
+    fn descendants(&self, node: usize) -> Vec<usize> {
+        let mut found = Vec::new();
+        for later in node + 1..self.nodes.len() {
+            if self.nodes[later].parents.iter().any(|parent| *parent == node || found.contains(parent)) {
+                found.push(later);
+            }
+        }
+        found
+    }
+
+    /// Takes note that a quota has refused an object, so that a surplus one of its kind is in its way.
+    pub fn note_full_quota(&mut self, refused: &Address) {
+        self.over_quota.push(refused.clone());
+    }
+
+    /// A node whose Pods may still use a surplus object, because it comes after the object's node and is `unsettled`.
+    pub fn consumer(&self, owned: &Owned, unsettled: &[bool]) -> Option<&str> {
+        const CONSUMED: [&str; 4] = ["ConfigMap", "Secret", "PersistentVolumeClaim", "ServiceAccount"];
+        let Address { cluster, kind, key } = &owned.address;
+        let is_displaced =
+            |it: &Address| it.cluster == *cluster && it.kind == *kind && it.key.namespace() == key.namespace();
+        if !CONSUMED.iter().any(|name| kind.is("", name))
+            || owned.object.deleting
+            || self.over_quota.iter().any(is_displaced)
+        {
+            return None;
+        }
+        // The objects of a node that was renamed are now those of some node of their kind.
+        let own = self.nodes.iter().position(|node| node.name == owned.marker.node);
+        let is_maker = |node: &usize| own.map_or(self.nodes[*node].makes.as_ref() == Some(kind), |own| own == *node);
+        let mut descendants = (0..self.nodes.len()).filter(is_maker).flat_map(|node| self.descendants(node));
+        descendants.find(|&node| unsettled[node]).map(|node| &*self.nodes[node].name)
     }
 
     pub fn is_claimed(&self, address: &Address) -> bool {

@@ -63,6 +63,20 @@ pub(crate) fn readiness(kind: &Kind, object: &Value) -> anyhow::Result<Progress>
     Ok(obstacle.map_or(Progress::Done, Progress::Waiting))
 }
 
+/// Whether this is a claim that may be bound only once a Pod uses it.
+///
+/// Its StorageClass would tell, but reading that takes a permission. So it counts as such unless it shows otherwise.
+pub(crate) fn may_await_consumer(kind: &Kind, claim: &Value) -> bool {
+    let has = |value: &Value| value.as_str().is_some_and(|text| !text.is_empty());
+    let annotation = |name: &str| has(&claim["metadata"]["annotations"][format!("volume.kubernetes.io/{name}")]);
+    let is_provisioned_at_once = annotation("storage-provisioner") && !annotation("selected-node");
+    kind.is("", "PersistentVolumeClaim")
+        && claim["status"]["phase"].as_str().is_none_or(|phase| phase == "Pending")
+        && has(&claim["spec"]["storageClassName"])
+        && !has(&claim["spec"]["volumeName"])
+        && !is_provisioned_at_once
+}
+
 #[derive(Clone, Copy)]
 struct View<'a> {
     spec: &'a Value,

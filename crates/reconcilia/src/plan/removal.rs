@@ -1,19 +1,19 @@
 //! How an object of ours goes: it is deleted, or it is released and stays.
 
-use super::action::{Action, Operation};
+use super::action::{Action, Operation, Propagation};
 use crate::ownership::Owned;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct DeleteOptions {
     /// Whether to take the marker off and leave the object. The marker can ask for that too.
     pub retain: bool,
-    pub foreground: bool,
+    pub propagation: Propagation,
 }
 
 impl DeleteOptions {
     /// How the sweep removes an orphan. One that has lost our ownerReference was orphaned on purpose, or is shared.
     pub fn for_orphan(orphan: &Owned, retain_all: bool) -> Self {
-        Self { retain: retain_all || orphan.lost_reference(), foreground: false }
+        Self { retain: retain_all || orphan.lost_reference(), ..Self::default() }
     }
 
     pub fn retains(self, owned: &Owned) -> bool {
@@ -29,7 +29,7 @@ pub(crate) fn removal(owned: &Owned, options: DeleteOptions) -> Option<Action> {
     } else if live.deleting {
         return None;
     } else {
-        Operation::Delete { live, foreground: options.foreground }
+        Operation::Delete { live, propagation: options.propagation }
     };
     Some(Action { address: owned.address.clone(), operation })
 }
@@ -52,7 +52,7 @@ mod tests {
 
     #[test]
     fn whatever_asks_for_retention_turns_a_delete_into_a_release() {
-        let (plain, retain) = (DeleteOptions::default(), DeleteOptions { retain: true, foreground: false });
+        let (plain, retain) = (DeleteOptions::default(), DeleteOptions { retain: true, ..DeleteOptions::default() });
         let terminating = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
         assert_eq!(verb(&owned(marker("a"), json!({})), plain), "delete");
         assert_eq!(verb(&owned(marker("a"), json!({})), retain), "release");

@@ -6,15 +6,17 @@ use anyhow::{anyhow, bail};
 use serde_json::{Value, json};
 
 use super::{
-    action::{Action, Operation},
-    desired::{Desired, HASH, has_empties},
+    action::{Action, Operation, Propagation},
+    desired::{Desired, has_empties},
     fields::Fields,
+    pointer::set_at,
+    quirks::controlled_field,
+    run::{TTL, has_ttl},
 };
 use crate::{
-    failure::guarded,
-    json::remove_at,
+    json::{digest_of, items, remove_at},
     object::{Address, Kind, Meta, Object},
-    ownership::{Identity, Marker, Owned, Reading},
+    ownership::{Identity, MARKER, Marker, Owned, Reading},
 };
 
 /// It gets the desired object and the live one.
@@ -25,13 +27,30 @@ type DriftTest = Box<dyn Fn(&Value, &Object) -> anyhow::Result<bool> + Send + Sy
 pub(crate) struct ObjectRules {
     pub adopt: bool,
     pub create_only: bool,
-    pub recreate: bool,
+    pub recreate: Recreate,
     pub foreground: bool,
     /// Whether the objects are left to the garbage collector when the primary goes.
     pub collected: bool,
     /// JSON pointers to the fields that are set only on creation.
     pub ignored: Vec<String>,
+    /// JSON pointers to the lists and maps in which nobody else may have an entry.
+    pub exclusive: Vec<String>,
     pub drift: Option<DriftTest>,
+}
+
+impl ObjectRules {
+    pub fn propagation(&self) -> Propagation {
+        if self.foreground { Propagation::Foreground } else { Propagation::Background }
+    }
+}
+
+/// Whether an object is deleted and made again when no update can reach its desired state.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Recreate {
+    #[default]
+    Never,
+    UnlessDataIsLost,
+    EvenIfDataIsLost,
 }
 
 /// By what right a primary may write to a live object.
@@ -40,16 +59,8 @@ pub(crate) enum Ownership {
     Ours,
     /// It is an earlier namesake's, or is to be adopted. The server must first confirm that this primary exists.
     ToTakeOver,
-}
-
-/// What to do when an update is refused for changing an immutable field.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum OnImmutable {
-    Recreate,
-    /// The object is retained, so it is never deleted.
-    Report,
-    /// The node has not asked for recreation.
-    ReportWithAdvice,
+    /// It was ours until someone replaced it by a state without our marker.
+    Replaced,
 }
 
 pub(crate) struct Target<'a> {
@@ -59,6 +70,8 @@ pub(crate) struct Target<'a> {
     pub address: Address,
     pub desired: &'a Desired,
     pub marker: Marker,
+    /// Whether it is a Job whose result the primary records.
+    pub is_recorded_run: bool,
 }
 
 impl Target<'_> {
@@ -80,8 +93,10 @@ impl Target<'_> {
     }
 
     /// Both ways of creating fail on an existing object, so neither can touch a stranger's.
-    pub fn create(&self) -> anyhow::Result<Action> {
-        let mut body = self.manifest(self.desired)?;
+    ///
+    /// `predecessor` is the object that was deleted to make way for this one.
+    pub fn create(&self, predecessor: Option<&Value>) -> anyhow::Result<Action> {
+        let mut body = self.successor(predecessor.unwrap_or(&Value::Null))?;
         // A POST costs the server half as much, but only an apply records that we hold a field that is dropped as empty.
         let may_be_dropped =
             |(name, value): (&String, &Value)| has_empties(value) && !(name == "metadata" && *value == json!({}));
@@ -93,8 +108,30 @@ impl Target<'_> {
         Ok(self.action(Operation::Create { body, by_apply }))
     }
 
+    /// A create by POST, which accepts a list that has a key twice.
+    pub fn post(&self, predecessor: Option<&Value>) -> anyhow::Result<Action> {
+        let body = self.successor(predecessor.unwrap_or(&Value::Null))?;
+        Ok(self.action(Operation::Create { body, by_apply: false }))
+    }
+
+    /// A new object as it is created, with the values that `old` has in the ignored fields.
+    pub(super) fn successor(&self, old: &Value) -> anyhow::Result<Value> {
+        let (mut body, fields) = (self.manifest()?, self.fields(old));
+        for pointer in &self.rules.ignored {
+            if let Some(place) = fields.place(pointer, &body) {
+                set_at(&mut body, pointer, place.live.clone());
+            }
+        }
+        if self.is_recorded_run {
+            remove_at(&mut body, TTL);
+        }
+        Ok(body)
+    }
+
     /// Fails unless the live object is this primary's, or may become so.
-    pub fn ownership(&self, live: &Meta) -> anyhow::Result<Ownership> {
+    ///
+    /// `was_ours` says that this process has seen that very uid with our marker, which did not ask for retention.
+    pub fn ownership(&self, live: &Meta, was_ours: bool) -> anyhow::Result<Ownership> {
         let (address, us) = (&self.address, &self.marker);
         let way_out = "delete it or choose another name";
         match Marker::read(&address.kind, &address.key, live) {
@@ -106,9 +143,12 @@ impl Target<'_> {
             Reading::Marked(_) => Ok(Ownership::Ours),
             Reading::Unreadable(why) => bail!("{address} {why}, so it is left alone; {way_out}"),
             Reading::Unmarked => {
-                let mut controllers = live.owner_references.iter().filter(|other| other.controller == Some(true));
-                match controllers.find(|other| !us.is_owner(other)) {
+                let authors = items(&self.desired.body["metadata"]["ownerReferences"]);
+                let mut others = live.owner_references.iter().filter(|other| !us.is_owner(other));
+                let is_desired = |uid: &str| authors.iter().any(|reference| reference["uid"] == uid);
+                match others.find(|other| other.controller == Some(true) || !is_desired(&other.uid)) {
                     Some(other) => bail!("{address} exists and is owned by {} {}; {way_out}", other.kind, other.name),
+                    None if was_ours && !us.retain && live.annotation(MARKER).is_none() => Ok(Ownership::Replaced),
                     None if self.rules.adopt => Ok(Ownership::ToTakeOver),
                     None => bail!("{address} exists and is not owned by this {}; {way_out}", us.owner.id.kind),
                 }
@@ -126,36 +166,33 @@ impl Target<'_> {
         Action::mark(self.identity, &self.as_owned(live), Some(self.primary_kind))
     }
 
-    /// The action that mends a marked object, unless it is as desired.
-    pub fn update(&self, live: &Arc<Object>) -> anyhow::Result<Option<Action>> {
-        if self.rules.create_only {
-            return Ok(None);
-        }
-        let (value, manager) = (live.value(), self.identity.manager());
-        let fields = Fields::of(&value, &manager, self.address.kind.api_version());
-        if !self.has_drifted(live, &value, &fields)? {
-            return Ok(None);
-        }
-        let body = self.manifest(&self.sparing_ignored(&value, &fields))?;
-        Ok(Some(self.action(Operation::Update { live: live.clone(), managed_fields: fields.handover(&body), body })))
+    /// Whether an object that has our marker as it should be has lost our labels or our ownerReference.
+    pub fn is_stripped(&self, live: &Arc<Object>) -> bool {
+        live.meta().annotation(MARKER) == Some(&self.marker.text()) && self.mark(live).is_some()
     }
 
-    pub fn on_immutable(&self) -> OnImmutable {
-        match (self.rules.recreate, self.marker.retain) {
-            (true, false) => OnImmutable::Recreate,
-            (true, true) => OnImmutable::Report,
-            (false, _) => OnImmutable::ReportWithAdvice,
-        }
+    /// The action that gives a Job the TTL that was held back, unless it has it.
+    pub fn start_ttl(&self, live: &Arc<Object>, value: &Value) -> Option<Action> {
+        let ttl = self.desired.body.pointer(TTL).filter(|ttl| value.pointer(TTL) != Some(ttl))?;
+        let is_set_once = self.rules.create_only || self.rules.ignored.iter().any(|pointer| pointer == TTL);
+        let mut patch = Value::Null;
+        set_at(&mut patch, TTL, ttl.clone());
+        (!is_set_once || !has_ttl(value)).then(|| self.action(Operation::Mark { live: live.clone(), patch }))
     }
 
-    fn action(&self, operation: Operation) -> Action {
+    pub fn action(&self, operation: Operation) -> Action {
         Action { address: self.address.clone(), operation }
     }
 
-    fn manifest(&self, desired: &Desired) -> anyhow::Result<Value> {
-        let mut body = desired.manifest(&self.address.kind, &self.hash());
+    pub(super) fn fields<'a>(&'a self, live: &'a Value) -> Fields<'a> {
+        Fields::of(live, &self.identity.manager(), self.address.kind.api_version())
+    }
+
+    /// The whole desired object, with our marker.
+    pub(super) fn manifest(&self) -> anyhow::Result<Value> {
+        let mut body = self.desired.manifest(&self.address.kind, &self.hash());
         self.marker.stamp(self.identity, &mut body);
-        if self.marker.wants_reference() {
+        if self.marker.wants_reference() || body["metadata"]["ownerReferences"].is_array() {
             let references = &mut body["metadata"]["ownerReferences"];
             let authors: Option<Vec<_>> = serde_json::from_value(references.take())?;
             *references = json!(self.marker.references(self.primary_kind, &authors.unwrap_or_default()));
@@ -163,40 +200,21 @@ impl Target<'_> {
         Ok(body)
     }
 
-    fn hash(&self) -> String {
+    pub fn hash(&self) -> String {
         self.desired.hash(&self.address.kind, &self.rules.ignored)
     }
 
-    fn is_ignored(&self, pointer: &str) -> bool {
-        let is_within =
-            |outer| pointer.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-        self.rules.ignored.iter().map(String::as_str).any(is_within)
+    /// A digest that also covers a Secret's values, and so must never leave the process.
+    pub fn private_digest(&self) -> String {
+        digest_of(self.desired.body.clone())
     }
 
-    fn has_drifted(&self, object: &Object, live: &Value, fields: &Fields) -> anyhow::Result<bool> {
-        let (kind, body) = (&self.address.kind, &self.desired.body);
-        if let Some(test) = &self.rules.drift {
-            return guarded(|| test(&self.desired.manifest(kind, &self.hash()), object));
-        }
-        // A Secret's values are not in the hash, so they are compared.
-        let mut data = body["data"].as_object().into_iter().flatten().filter(|_| kind.is_secret());
-        Ok(live["metadata"]["annotations"][HASH] != self.hash()
-            || data.any(|(name, value)| live["data"][name] != *value && !self.is_ignored(&format!("/data/{name}")))
-            || fields.missing(body).iter().any(|pointer| !self.is_ignored(pointer)))
-    }
-
-    /// An ignored field keeps its live value while we hold it, since leaving it out would reset it.
-    fn sparing_ignored(&self, live: &Value, fields: &Fields) -> Desired {
-        let mut desired = self.desired.clone();
-        let missing = if self.rules.ignored.is_empty() { Vec::new() } else { fields.missing(&desired.body) };
-        for ignored in &self.rules.ignored {
-            let is_theirs = missing.contains(ignored);
-            match (desired.body.pointer_mut(ignored), live.pointer(ignored)) {
-                (Some(ours), Some(value)) if !is_theirs => *ours = value.clone(),
-                _ => remove_at(&mut desired.body, ignored),
-            }
-        }
-        desired
+    /// The fields that an update leaves as they are.
+    pub(super) fn ignored(&self) -> Vec<&str> {
+        let mut ignored: Vec<_> = self.rules.ignored.iter().map(String::as_str).collect();
+        ignored.extend(controlled_field(&self.address.kind, &self.desired.body));
+        ignored.extend((self.is_recorded_run && has_ttl(&self.desired.body)).then_some(TTL));
+        ignored
     }
 }
 

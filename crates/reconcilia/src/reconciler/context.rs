@@ -118,6 +118,8 @@ impl<P: KubeObject> Context<P> {
     }
 
     /// Sends a JSON merge patch to this very object, never to a namesake. `None` means that it is gone.
+    ///
+    /// A `status` in it goes to the status subresource, if the kind has one. That takes its own permission.
     pub async fn patch<K: KubeObject>(&self, object: &K, patch: Value) -> anyhow::Result<Option<K>> {
         decode(self.backend.patch(Kind::of::<K>(), Key::of(object), uid_of(object)?, patch).await?)
     }

@@ -13,6 +13,7 @@ use crate::{
         Check, Declaration, External, ExternalNode, Gate, ListExternal, Lister, Managed, NodeSpec, Observed, Sort,
     },
     cluster::Watch,
+    plan::Recreate,
 };
 
 /// The sorts of node, which decide what options a [`Declared`] has.
@@ -104,7 +105,7 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
         self.set(|node| node.retain = true)
     }
 
-    /// Takes over an existing object of the desired name, unless it has another owner.
+    /// Takes over an existing object of the desired name, unless it has another owner, controller or not.
     pub fn adopt(self) -> Self {
         self.managed(|node| node.rules.adopt = true)
     }
@@ -123,9 +124,24 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
         self.managed(|node| node.rules.ignored.push(pointer.into()))
     }
 
-    /// Deletes the object and makes it again when an update is refused only for changing an immutable field.
+    /// Owns the whole list or map at this JSON pointer, so that an entry which someone else adds is removed.
+    #[track_caller]
+    pub fn exclusive(self, pointer: &str) -> Self {
+        if !pointer.starts_with('/') {
+            return self.mistake(&format!("{pointer:?} is not a JSON pointer such as /data"));
+        }
+        self.managed(|node| node.rules.exclusive.push(pointer.into()))
+    }
+
+    /// Deletes the object and makes it again when no update can reach the desired state, and the server would accept
+    /// that as a new object. It never deletes a claim, a volume, a Namespace or a CRD.
     pub fn recreate_if_immutable(self) -> Self {
-        self.managed(|node| node.rules.recreate = true)
+        self.managed(|node| node.rules.recreate = node.rules.recreate.max(Recreate::UnlessDataIsLost))
+    }
+
+    /// The same, also for those kinds. All that the old object holds is lost.
+    pub fn recreate_even_if_data_is_lost(self) -> Self {
+        self.managed(|node| node.rules.recreate = Recreate::EvenIfDataIsLost)
     }
 
     /// Replaces the built-in test of drift. It gets the desired object and the live one.

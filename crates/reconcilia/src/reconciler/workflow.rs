@@ -17,11 +17,11 @@ use crate::{
     apply::{Declaration, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
     cluster::Watch,
     object::{ClusterId, Kind, KubeObject},
-    plan::ObjectRules,
+    plan::{ObjectRules, to_json_without_nones},
 };
 
 fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<Vec<Value>> {
-    objects.into_iter().map(|object| Ok(serde_json::to_value(object)?)).collect()
+    objects.into_iter().map(|object| Ok(to_json_without_nones(&object)?)).collect()
 }
 
 impl<R: Reconciler> Workflow<R> {

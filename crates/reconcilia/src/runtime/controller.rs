@@ -63,7 +63,7 @@ impl Controller {
         let Blueprint { kind, declared, mut settings, handlers } = blueprint;
         let owned =
             OwnedObjects::new(shared.clusters.clone(), shared.identity.clone(), kind.clone(), shared.targets.clone());
-        let dependents = Arc::new(Dependents::new(declared, owned)?);
+        let dependents = Arc::new(Dependents::new(declared, owned, primaries.needs_finalizer)?);
         let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, &shared.clusters));
         let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
 

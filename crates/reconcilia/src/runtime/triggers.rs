@@ -14,7 +14,7 @@ use crate::{
     cluster::Change,
     failure::{Failure, guarded},
     object::{Address, ClusterId, Key, Kind, Object},
-    ownership::{Marker, ON_DELETE, Reading},
+    ownership::{Inventory, Marker, ON_DELETE, Reading},
 };
 
 const RECONCILE_AT: &str = "reconcilia.dev/reconcile-at";
@@ -108,6 +108,9 @@ fn on_primary(controller: &Controller, change: &Change) {
         let current = lane.current().filter(|current| current.inbox.uid == object.uid)?;
         // The verdict goes first, so that no job finds a state that is not ours under an earlier state's verdict.
         let was_admitted = current.inbox.set_admitted(is_admitted);
+        if !change.listed && object.deleting && change.old.as_ref().is_some_and(|old| !old.deleting) {
+            current.inbox.post_deletion(object);
+        }
         current.post(change);
         Some((current.inbox.clone(), was_admitted))
     });
@@ -128,7 +131,7 @@ fn on_primary(controller: &Controller, change: &Change) {
         (Admission::Refused, _) => {
             return controller.queue.update(key, |lane, now| lane.depart(departure(controller, change), now));
         }
-        (Admission::Unknown(_), _) => object.deleting,
+        (Admission::Unknown(_), _) => object.deleting || inbox.retains(),
         (Admission::Admitted, _) if !was_admitted => true,
         (Admission::Admitted, Some(old)) => {
             object.deleting && !old.deleting || calls_for_pass(controller, change, old, object)
@@ -191,6 +194,7 @@ fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &
     };
     controller.settings.triggers.iter().any(fires)
         || [PAUSED, RECONCILE_AT, ON_DELETE].iter().any(|name| before.annotation(name) != after.annotation(name))
+        || Inventory::runs_differ(&controller.shared.identity, &before, &after)
         || has_lost_finalizer()
         || controller.settings.trigger_tests.iter().any(|test| says_so(test))
 }
@@ -203,7 +207,9 @@ fn on_held(controller: &Controller, change: &Change) {
 fn on_unreconciled(controller: &Controller, change: &Change, is_admitted: bool) {
     let Some(object) = change.states().next() else { return };
     let (key, primaries) = (&object.key, &controller.primaries);
-    let is_ours_to_finalise = change.new.is_some() && !is_admitted && primaries.is_held_by_us(object);
+    // A watch that lags may report a primary that an answer has shown to be gone, and whose hooks have run.
+    let exists = change.new.is_some() && primaries.cached(key).is_some_and(|cached| cached.uid == object.uid);
+    let is_ours_to_finalise = exists && !is_admitted && primaries.is_held_by_us(object);
     let state = is_ours_to_finalise.then(|| PrimaryState::new(primaries.inbox(object), Phase::OutOfScope));
     let leaves_some = change.new.is_none() && !controller.owned().owned_by(key).is_empty();
     controller.queue.update(key, |lane, now| {
@@ -222,6 +228,7 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
     if let (Some(Reading::Unreadable(why)), Some(object)) = (&new, &change.new) {
         tracing::warn!("{kind} {} {why}, so it is left alone", object.key);
     }
+    let is_unmarked = !change.unwatched && matches!(new, None | Some(Reading::Unmarked));
     let is_news = |marker: &Marker| !is_echo(controller, change, &marker.owner.id.key());
     let new = new.and_then(|reading| controller.owned().marker(reading));
     if new.as_ref().is_some_and(|marker| !is_news(marker)) {
@@ -243,10 +250,16 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
         });
     }
     if let Some(marker) = old.filter(|marker| has_changed_owner && is_news(marker)) {
+        let address = Address::new(cluster, kind, &marker.object.key());
         controller.queue.update(&marker.owner.id.key(), |lane, now| {
-            // An object that has left the watch may only have lost its labels.
-            for resident in lane.residents().filter(|_| change.new.is_none()) {
-                resident.inbox.post_unconfirmed(&Address::new(cluster, kind, &marker.object.key()));
+            for inbox in lane.residents().map(|resident| &resident.inbox) {
+                // An object that has left the watch may only have lost its labels.
+                if change.new.is_none() {
+                    inbox.post_unconfirmed(&address);
+                }
+                if *inbox.uid == marker.owner.uid && is_unmarked && !marker.retain && !inbox.retains() {
+                    inbox.histories.edit(&address, |history| history.departed = change.old.clone());
+                }
             }
             lane.trigger(!change.initial, now);
             lane.wake_out_of_scope(now);

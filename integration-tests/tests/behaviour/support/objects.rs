@@ -2,7 +2,7 @@
 
 use kube::{
     Api,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PostParams},
 };
 
 use super::*;
@@ -10,10 +10,12 @@ use super::*;
 /// An API version, a kind and its plural.
 pub type Type = (&'static str, &'static str, &'static str);
 
+pub const CLAIM: Type = ("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const CONFIG_MAP: Type = ("v1", "ConfigMap", "configmaps");
 pub const CRD: Type = ("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 pub const DEPLOYMENT: Type = ("apps/v1", "Deployment", "deployments");
 pub const EVENT: Type = ("v1", "Event", "events");
+pub const JOB: Type = ("batch/v1", "Job", "jobs");
 pub const LEASE: Type = ("coordination.k8s.io/v1", "Lease", "leases");
 pub const MIRROR: Type = ("examples.reconcilia.dev/v1", "Mirror", "mirrors");
 pub const NAMESPACE: Type = ("v1", "Namespace", "namespaces");
@@ -25,11 +27,13 @@ pub const WEB_PAGE: Type = ("examples.reconcilia.dev/v1", "WebPage", "webpages")
 pub const WIDGET: Type = ("tests.reconcilia.dev/v1", "Widget", "widgets");
 
 pub const TYPES: &[Type] = &[
+    CLAIM,
     CONFIG_MAP,
     CRD,
     DEPLOYMENT,
     EVENT,
     GIZMO,
+    JOB,
     LEASE,
     MIRROR,
     NAMESPACE,
@@ -102,6 +106,19 @@ impl Obj {
 
     pub async fn patch(&self, patch: Value) -> Value {
         json!(self.api.patch(&self.name, &Default::default(), &Patch::Merge(patch)).await.unwrap())
+    }
+
+    /// Changes it as a whole, under this field manager, as `kubectl edit` and most controllers do.
+    pub async fn edit(&self, manager: &str, edit: impl Fn(&mut Value)) -> Value {
+        let parameters = PostParams { field_manager: Some(manager.into()), ..PostParams::default() };
+        loop {
+            let mut object = self.get().await;
+            edit(&mut object);
+            match self.api.replace(&self.name, &parameters, &serde_json::from_value(object).unwrap()).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                replaced => return json!(replaced.unwrap()),
+            }
+        }
     }
 
     pub async fn set_spec(&self, spec: Value) {

@@ -8,6 +8,8 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
+use crate::plan::yaml_options;
+
 pub(in crate::operator) struct Document {
     pub value: Value,
     file: String,
@@ -82,7 +84,7 @@ fn json(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
 
 fn yaml(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
     // The parser's own message quotes the file, which may hold a Secret.
-    let values: Vec<Value> = serde_saphyr::from_multiple(text).map_err(|error| {
+    let values: Vec<Value> = serde_saphyr::from_multiple_with_options(text, yaml_options()).map_err(|error| {
         anyhow!("{file}:{}: {}", error.location().map_or(1, |place| place.line()), error.without_snippet())
     })?;
     Ok(values.into_iter().zip(lines_of(text).into_iter().chain(std::iter::repeat_with(Lines::default))).collect())

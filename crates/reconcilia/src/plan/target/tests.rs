@@ -1,15 +1,19 @@
 use super::*;
-use crate::plan::fixtures::{address, desired, identity, marker, object, owned, site_kind};
+use crate::plan::{
+    Update, deletion, drift,
+    fixtures::{address, desired, identity, marker, object, owned, site_kind},
+};
 
 /// Asks about the ConfigMap `home/a`, which is desired with `value`.
 fn with<T>(rules: ObjectRules, value: &str, ask: impl FnOnce(Target) -> T) -> T {
     let (identity, primary_kind, desired) = (&identity(), &site_kind(), &desired("a", value));
-    ask(Target { identity, primary_kind, rules: &rules, address: address("a"), desired, marker: marker("a") })
+    let (rules, address, marker) = (&rules, address("a"), marker("a"));
+    ask(Target { identity, primary_kind, rules, address, desired, marker, is_recorded_run: false })
 }
 
 /// The object as the server stores it after our create, with `manager` holding its value.
 fn created(value: &str, manager: &str) -> Arc<Object> {
-    let action = with(ObjectRules::default(), value, |target| target.create().unwrap());
+    let action = with(ObjectRules::default(), value, |target| target.create(None).unwrap());
     let Operation::Create { mut body, .. } = action.operation else { panic!("it is no create") };
     let held = json!({"f:data": {"f:k": {}}});
     body["metadata"]["managedFields"] =
@@ -19,7 +23,11 @@ fn created(value: &str, manager: &str) -> Arc<Object> {
 
 /// The data that an update sends, if there is one.
 fn update(rules: ObjectRules, value: &str, live: &Arc<Object>) -> Option<Value> {
-    match with(rules, value, |target| target.update(live).unwrap())?.operation {
+    let action = with(rules, value, |target| {
+        drift(&target, live, &live.value()).unwrap()?;
+        Some(Update::new(&target, live, &live.value()).unwrap().apply(None))
+    });
+    match action?.operation {
         Operation::Update { body, .. } => Some(body["data"].clone()),
         _ => panic!("it is no update"),
     }
@@ -48,7 +56,7 @@ fn an_update_keeps_the_live_value_of_an_ignored_field() {
 
 #[test]
 fn an_object_with_an_empty_value_is_created_by_an_apply_that_cannot_update() {
-    let precondition = |value| match with(ObjectRules::default(), value, |it| it.create().unwrap()).operation {
+    let precondition = |value| match with(ObjectRules::default(), value, |it| it.create(None).unwrap()).operation {
         Operation::Create { body, by_apply } => (by_apply, body["metadata"]["resourceVersion"].clone()),
         _ => panic!("it is no create"),
     };
@@ -58,7 +66,7 @@ fn an_object_with_an_empty_value_is_created_by_an_apply_that_cannot_update() {
 #[test]
 fn only_our_own_a_namesakes_or_an_adoptable_object_may_be_written() {
     let judge = |adopt, live: &Arc<Object>| {
-        with(ObjectRules { adopt, ..ObjectRules::default() }, "1", |target| target.ownership(&live.meta()).ok())
+        with(ObjectRules { adopt, ..ObjectRules::default() }, "1", |target| target.ownership(&live.meta(), false).ok())
     };
     let marked = |change: fn(&mut Marker)| {
         let mut marker = marker("a");
@@ -76,20 +84,29 @@ fn only_our_own_a_namesakes_or_an_adoptable_object_may_be_written() {
         marked(|it| it.operator = "other".into()),
         object(&json!({"metadata": {"annotations": {"reconcilia.dev/marker": "{"}}})),
         object(&json!({"metadata": {"ownerReferences": [controller]}})),
+        object(
+            &json!({"metadata": {"ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "p"}]}}),
+        ),
     ] {
         assert_eq!(judge(true, &strangers), None, "{}", strangers.value());
     }
 }
 
 #[test]
-fn a_retained_object_is_never_recreated() {
-    let decide = |recreate, retain| {
+fn a_retained_object_is_never_recreated_and_one_with_data_only_by_a_further_choice() {
+    let is_deleted = |kind: &str, recreate, retain| {
         with(ObjectRules { recreate, ..ObjectRules::default() }, "1", |mut target| {
-            target.marker.retain = retain;
-            target.on_immutable()
+            let (api_version, kind) = kind.split_once(' ').unwrap();
+            (target.marker.retain, target.address.kind) = (retain, Kind::cluster(api_version, kind, ""));
+            deletion(&target, &json!({})).is_ok()
         })
     };
-    assert_eq!(decide(true, false), OnImmutable::Recreate);
-    assert_eq!(decide(true, true), OnImmutable::Report);
-    assert_eq!(decide(false, false), OnImmutable::ReportWithAdvice);
+    assert!(is_deleted("v1 ConfigMap", Recreate::UnlessDataIsLost, false));
+    assert!(!is_deleted("v1 ConfigMap", Recreate::EvenIfDataIsLost, true));
+    assert!(!is_deleted("v1 ConfigMap", Recreate::Never, false));
+    let crd = "apiextensions.k8s.io/v1 CustomResourceDefinition";
+    for kind in ["v1 PersistentVolumeClaim", "v1 PersistentVolume", "v1 Namespace", crd] {
+        assert!(!is_deleted(kind, Recreate::UnlessDataIsLost, false), "{kind}");
+        assert!(is_deleted(kind, Recreate::EvenIfDataIsLost, false), "{kind}");
+    }
 }

@@ -1,0 +1,65 @@
+//! What this process remembers of a primary's dependents beyond their live state. A calm object has no history.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
+
+use crate::{
+    object::{Address, Object},
+    plan::Fight,
+};
+
+#[derive(Default)]
+pub(crate) struct History {
+    /// Its last state with our marker, if somebody else has since deleted it or taken the marker off.
+    pub departed: Option<Arc<Object>>,
+    pub(super) predecessor: Option<Predecessor>,
+    pub(super) fight: Option<Fight>,
+    /// Whether it is a Job that was seen before it had finished.
+    pub(super) was_running: bool,
+}
+
+impl History {
+    /// Takes note that the object is there and ours, so that what was noted of its absence no longer holds.
+    pub(super) fn note_presence(&mut self, live: &Object) {
+        self.predecessor = None;
+        self.departed.take_if(|last| last.version <= live.version);
+    }
+}
+
+/// An object that we have deleted in order to make it again.
+#[derive(Clone)]
+pub(super) struct Predecessor {
+    pub object: Arc<Object>,
+    pub failed_creates: u32,
+}
+
+/// No other lock is taken under this one.
+#[derive(Default)]
+pub(crate) struct Histories(Mutex<BTreeMap<Address, History>>);
+
+impl Histories {
+    /// Changes an object's history, which is begun if it has none.
+    pub fn edit<T>(&self, address: &Address, edit: impl FnOnce(&mut History) -> T) -> T {
+        edit(self.0.lock().entry(address.clone()).or_default())
+    }
+
+    pub(super) fn edit_existing(&self, address: &Address, edit: impl FnOnce(&mut History)) {
+        if let Some(history) = self.0.lock().get_mut(address) {
+            edit(history);
+        }
+    }
+
+    /// Looks for something in an object's history, if it has one.
+    pub(super) fn find<T>(&self, address: &Address, find: impl FnOnce(&mut History) -> Option<T>) -> Option<T> {
+        find(self.0.lock().get_mut(address)?)
+    }
+
+    pub(super) fn addresses(&self) -> Vec<Address> {
+        self.0.lock().keys().cloned().collect()
+    }
+
+    pub(super) fn forget(&self, address: &Address) {
+        self.0.lock().remove(address);
+    }
+}

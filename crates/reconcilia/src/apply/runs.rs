@@ -1,0 +1,66 @@
+//! Records on the primary that a Job has finished, so that it runs once for each desired state.
+
+use std::sync::Arc;
+
+use super::{declaration::NodeSpec, pass::Pass};
+use crate::{
+    failure::shorten,
+    object::{Address, Object},
+    ownership::{Inventory, RecordedRun},
+    plan::{Progress, Target, has_finished, has_ttl, written_hash},
+};
+
+/// The recorded run for the desired state.
+pub(super) fn finished_run(pass: &Pass, target: &Target) -> anyhow::Result<Option<RecordedRun>> {
+    let is_it = |run: &&RecordedRun| run.key() == target.address.key && run.hash == target.hash();
+    Ok(pass.inventory().runs()?.iter().find(is_it).cloned())
+}
+
+/// Records the result of a Job of ours if it has one, and returns whether the Job may go now.
+///
+/// A Job that had finished before this process saw it, and that no TTL removes, is recorded only when it `is_going`.
+/// An upgrade therefore does not write to its primary.
+pub(super) async fn record(
+    pass: &Pass,
+    node: &NodeSpec,
+    target: &Target<'_>,
+    job: &Arc<Object>,
+    is_going: bool,
+) -> anyhow::Result<bool> {
+    let (address, value, histories) = (&target.address, job.value(), &pass.inbox().histories);
+    let Some(hash) = written_hash(&value).filter(|_| has_finished(&address.kind, &value)) else {
+        histories.edit(address, |history| history.was_running = true);
+        return Ok(false);
+    };
+    let is_needed = is_going
+        || has_ttl(&value)
+        || has_ttl(&target.desired.body)
+        || histories.find(address, |history| Some(history.was_running)) == Some(true)
+        || pass.inventory().runs()?.iter().any(|run| run.key() == address.key);
+    if !is_needed {
+        return Ok(false);
+    }
+    let failure = match node.readiness_of(&address.kind, job) {
+        Ok(Progress::Done) => None,
+        Ok(Progress::Waiting(why)) => Some(pass.secrets.scrub(why)),
+        Err(error) => Some(pass.failure(&error).message),
+    };
+    let run = RecordedRun {
+        namespace: address.key.namespace().unwrap_or_default().into(),
+        name: address.key.name().into(),
+        hash: hash.into(),
+        failure: failure.map(|failure| shorten(&failure, 200)),
+    };
+    pass.primary.edit_inventory(target.identity, |inventory| inventory.record_run(&run)).await?;
+    Ok(pass.inventory().runs()?.contains(&run))
+}
+
+/// Forgets the runs of Jobs that are no longer desired.
+pub(super) async fn forget(pass: &Pass, is_dropped: impl Fn(&Address) -> bool) -> anyhow::Result<()> {
+    let Some(jobs) = pass.dependents().declared.managed().find(|node| node.kind.is_job()) else { return Ok(()) };
+    let is_kept = |run: &RecordedRun| !is_dropped(&Address::new(jobs.cluster, &jobs.kind, &run.key()));
+    pass.primary
+        .edit_inventory(&pass.owned().identity, |inventory: &mut Inventory| inventory.retain_runs(is_kept))
+        .await?;
+    Ok(())
+}
