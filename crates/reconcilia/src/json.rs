@@ -1,4 +1,4 @@
-//! Digests and merge patches of JSON values.
+//! Digests, comparisons and merge patches of JSON values.
 
 use serde_json::{Map, Value};
 
@@ -16,9 +16,21 @@ pub(crate) fn digest_of(mut value: Value) -> String {
     digest(&serde_json::to_vec(&value).unwrap_or_default())
 }
 
+/// Whether two values are equal to the server, which returns `1.0` as `1`.
+pub(crate) fn same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => a.as_f64() == b.as_f64(),
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Object(a), Value::Object(b)) => {
+            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
+        }
+        _ => a == b,
+    }
+}
+
 /// The merge patch that turns `from` into `to`, or `None` if they are the same.
 pub(crate) fn merge_patch(from: &Value, to: &Value) -> Option<Value> {
-    let (Value::Object(from), Value::Object(to)) = (from, to) else { return (from != to).then(|| to.clone()) };
+    let (Value::Object(from), Value::Object(to)) = (from, to) else { return (!same(from, to)).then(|| to.clone()) };
     let removed = from.keys().filter(|key| !to.contains_key(*key)).map(|key| (key.clone(), Value::Null));
     let changed = to.iter().filter_map(|(key, new)| {
         merge_patch(from.get(key).unwrap_or(&Value::Null), new).map(|patch| (key.clone(), patch))
@@ -76,6 +88,20 @@ mod tests {
         let to = json!({"same": 1, "new": {}, "map": {"a": 1}, "list": [1, 2]});
         assert_eq!(merge_patch(&from, &to), Some(json!({"gone": null, "new": {}, "map": {"b": null}, "list": [1, 2]})));
         assert_eq!(merge_patch(&to, &to), None);
+    }
+
+    #[test]
+    fn a_whole_float_is_the_same_as_its_integer_at_any_depth() {
+        assert_eq!(merge_patch(&json!({"a": 1, "b": [{"c": 0}]}), &json!({"a": 1.0, "b": [{"c": -0.0}]})), None);
+        assert!(!same(&json!([1]), &json!([1.5])) && !same(&json!([1]), &json!([1, 1])));
+        assert!(!same(&json!(i64::MAX), &json!(i64::MAX - 1)) && !same(&json!({"a": null}), &json!({"b": null})));
+    }
+
+    #[test]
+    fn a_float_is_read_back_as_it_was_written() {
+        for float in (1..2000).map(|divisor| 1.0 / f64::from(divisor)) {
+            assert_eq!(serde_json::from_str::<f64>(&json!(float).to_string()).unwrap(), float);
+        }
     }
 
     #[test]
