@@ -1,11 +1,15 @@
 //! When a timer ticks.
 
+mod cron;
+
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use croner::Cron;
 use jiff::{Timestamp, tz::TimeZone};
 use tokio::time::Instant;
+
+use self::cron::Schedule;
 
 /// The rhythm of a timer.
 #[derive(Debug, Clone, PartialEq)]
@@ -15,7 +19,10 @@ pub struct Period(Rhythm);
 enum Rhythm {
     FromEnd(Duration),
     FromStart(Duration),
+    /// A fixed rate whose first tick comes after one interval, as `@every` has it.
+    AfterEach(Duration),
     Cron(Arc<(Cron, TimeZone)>),
+    Never,
 }
 
 const SHORTEST: Duration = Duration::from_millis(1);
@@ -31,18 +38,32 @@ impl Period {
         Self(Rhythm::FromStart(interval.max(SHORTEST)))
     }
 
-    /// A cron schedule, of five fields or of six with seconds first, in a time zone such as `Europe/Paris` or `UTC`.
+    /// A schedule as a CronJob has it, in a time zone such as `Europe/Paris` or `UTC`, which a `TZ=` prefix overrides.
+    ///
+    /// It may also have six fields, with seconds first, and `L`, `W`, `#` and `7` for Sunday. One that matches no date
+    /// never ticks.
+    ///
+    /// When the clocks change, a schedule with one time of day still ticks once on that day, where a CronJob would
+    /// run twice or not at all. Any other schedule skips the missing times and repeats the repeated ones.
     pub fn cron(schedule: &str, time_zone: &str) -> anyhow::Result<Self> {
-        let cron = schedule.parse().with_context(|| format!("{schedule:?} is not a cron schedule"))?;
-        let zone = TimeZone::get(time_zone).with_context(|| format!("{time_zone:?} is not a known time zone"))?;
-        Ok(Self(Rhythm::Cron(Arc::new((cron, zone)))))
+        let (own_zone, rest) = cron::split_zone(schedule);
+        let parsed = cron::parse(rest).with_context(|| format!("{schedule:?} is not a cron schedule"))?;
+        let zone = own_zone.unwrap_or(time_zone);
+        let zone = TimeZone::get(zone).with_context(|| format!("{zone:?} is not a known time zone"))?;
+        Ok(Self(match parsed {
+            Schedule::Calendar(cron) => Rhythm::Cron(Arc::new((*cron, zone))),
+            Schedule::Every(interval) => Rhythm::AfterEach(interval),
+            Schedule::Never => Rhythm::Never,
+        }))
     }
 
     /// The first tick at or after `start`. Here and below, `date` is what the calendar says at `now`.
     pub(super) fn first(&self, start: Instant, now: Instant, date: Timestamp) -> Option<Instant> {
         match &self.0 {
             Rhythm::Cron(cron) => Some(later(now, cron_wait(cron, date, start - now)?)),
-            _ => Some(start),
+            Rhythm::AfterEach(interval) => Some(later(now, *interval).max(start)),
+            Rhythm::FromEnd(_) | Rhythm::FromStart(_) => Some(start),
+            Rhythm::Never => None,
         }
     }
 
@@ -56,12 +77,13 @@ impl Period {
     pub(super) fn next(&self, due: Instant, now: Instant, date: Timestamp) -> Option<Instant> {
         Some(match &self.0 {
             Rhythm::FromEnd(interval) => later(now, *interval),
-            Rhythm::FromStart(interval) => {
+            Rhythm::FromStart(interval) | Rhythm::AfterEach(interval) => {
                 let into_slot = (now - due).as_nanos() % interval.as_nanos();
                 later(now, interval.saturating_sub(Duration::from_nanos(into_slot as u64)))
             }
             // The two clocks drift. The margin keeps a tick that came a moment early from coming twice.
             Rhythm::Cron(cron) => later(now, cron_wait(cron, date, Duration::from_millis(250))?),
+            Rhythm::Never => return None,
         })
     }
 }
@@ -78,32 +100,4 @@ pub(super) fn later(now: Instant, delay: Duration) -> Instant {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const DATE: Timestamp = Timestamp::UNIX_EPOCH;
-    const SECOND: Duration = Duration::from_secs(1);
-
-    #[test]
-    fn a_fixed_rate_skips_missed_ticks_and_keeps_its_beat() {
-        let due = Instant::now();
-        assert_eq!(Period::fixed_rate(10 * SECOND).next(due, due + 3 * SECOND, DATE), Some(due + 10 * SECOND));
-        assert_eq!(Period::fixed_rate(10 * SECOND).next(due, due + 34 * SECOND, DATE), Some(due + 40 * SECOND));
-        assert_eq!(Period::every(10 * SECOND).next(due, due + 34 * SECOND, DATE), Some(due + 44 * SECOND));
-        assert!(Period::every(Duration::MAX).next(due, due, DATE).is_some());
-    }
-
-    #[test]
-    fn a_cron_schedule_follows_its_zone_across_a_change_of_clocks() {
-        let Period(Rhythm::Cron(cron)) = Period::cron("0 9 * * *", "Europe/Paris").unwrap() else { panic!() };
-        let saturday_at_nine: Timestamp = "2026-03-28T08:00:00.5Z".parse().unwrap();
-        let wait = cron_wait(&cron, saturday_at_nine, Duration::ZERO).unwrap();
-        assert_eq!(saturday_at_nine + wait, "2026-03-29T07:00:00Z".parse().unwrap());
-    }
-
-    #[test]
-    fn a_bad_schedule_or_zone_is_named() {
-        assert!(Period::cron("61 * * * *", "UTC").unwrap_err().to_string().contains("61 * * * *"));
-        assert!(Period::cron("* * * * *", "Mars/Olympus").unwrap_err().to_string().contains("Mars/Olympus"));
-    }
-}
+mod tests;
