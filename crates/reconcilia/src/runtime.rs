@@ -27,23 +27,27 @@ mod settings;
 mod shared;
 mod state;
 mod status;
+mod status_edit;
 mod sweep;
 mod teardown;
 mod tick;
 mod triggers;
+mod typed_status;
 
 pub(crate) use self::{
     backend::Backend,
     blueprint::{Blueprint, Handlers, Written},
-    conditions::status_of,
+    conditions::LONGEST_MESSAGE,
     controller::Controller,
     daemon_group::{DaemonGroup, SectionGuard},
-    effects::{AuthorStatus, Condition, Effects},
+    effects::{Condition, Effects},
     isolation::Isolation,
     run::run,
     schedule::{RateLimit, Timing},
     settings::{DaemonSpec, Mapper, Settings, Source, TimerSpec},
     shared::Shared,
+    status_edit::{RUNTIME_CONDITIONS, StatusEdit, preview},
+    typed_status::Readable,
 };
 pub use self::{
     effects::{Cleanup, Gone},

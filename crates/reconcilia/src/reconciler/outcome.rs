@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::context::Context;
-use crate::runtime::{AuthorStatus, Condition, Effects, status_of};
+use crate::runtime::{Condition, Effects, Readable, StatusEdit, preview};
 
 /// What a pass or a tick asks for.
+///
+/// Changes to the status take effect in the order of the calls, and those of `on_error` after those of `reconcile`.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -35,8 +37,9 @@ impl<P> Outcome<P> {
 
     /// Changes fields of the status, and leaves the rest to whichever handler set them.
     ///
-    /// `update` gets the latest status, or the default if there is none. The result goes into one write with the
-    /// runtime's conditions, which is sent only on a change.
+    /// `update` gets the latest status, with defaults for what that lacks. Only the fields and conditions that it
+    /// changes are set, on whichever status is the newest at the time of the write. Any other list counts as one
+    /// value. The result goes into one write with the runtime's conditions, which is sent only on a change.
     ///
     /// ```
     /// # use reconcilia::prelude::*;
@@ -49,32 +52,36 @@ impl<P> Outcome<P> {
     ///     Outcome::done().update_status(cx, |status| status.bytes = bytes)
     /// }
     /// ```
-    pub fn update_status(self, cx: &Context<P>, update: impl FnOnce(&mut P::Status)) -> Self
+    pub fn update_status(mut self, cx: &Context<P>, update: impl FnOnce(&mut P::Status)) -> Self
     where
         P: HasStatus<Status: Default + Serialize + DeserializeOwned>,
     {
-        let latest = match &self.0.status {
-            Some(Ok(earlier)) if earlier.known.is_some() => earlier.fields.clone(),
-            _ => status_of(&cx.backend.latest()),
-        };
-        let mut status = P::Status::deserialize(latest).unwrap_or_default();
+        let stored = preview(&cx.backend.status(), &self.0.status);
+        let defaults = serde_json::to_value(P::Status::default()).unwrap_or_default();
+        let shown = Readable::of(&stored, &defaults, round_trip::<P::Status>);
+        let mut status = P::Status::deserialize(&shown.fields).unwrap_or_default();
+        let before = serde_json::to_value(&status).unwrap_or_default();
         update(&mut status);
-        self.replace_status(status)
+        self.0.status.push(serde_json::to_value(status).map(|after| StatusEdit::update(stored, &shown, before, after)));
+        self
     }
 
     /// Sets the whole status. A field that `status` leaves empty is removed, even if another handler set it.
+    ///
+    /// If its type has `conditions`, those that it no longer has are removed, but never the runtime's. After this
+    /// process's first such write to a primary, that spares any condition that no typed status has held.
     pub fn replace_status(mut self, status: P::Status) -> Self
     where
         P: HasStatus<Status: Serialize + DeserializeOwned>,
     {
-        let whole = |fields| AuthorStatus { fields, known: Some(known_part::<P::Status>) };
-        self.0.status = Some(serde_json::to_value(status).map(whole));
+        let whole = |fields| StatusEdit::Replace { fields, round_trip: round_trip::<P::Status> };
+        self.0.status.push(serde_json::to_value(status).map(whole));
         self
     }
 
-    /// Sets these top-level fields of the status, in place of a typed one. `null` removes a field.
+    /// Sets these top-level fields of the status, without a type. `null` removes a field.
     pub fn status_fields(mut self, fields: Value) -> Self {
-        self.0.status = Some(Ok(AuthorStatus { fields, known: None }));
+        self.0.status.push(Ok(StatusEdit::Fields(fields)));
         self
     }
 
@@ -97,6 +104,6 @@ impl<P> Outcome<P> {
     }
 }
 
-fn known_part<S: Serialize + DeserializeOwned>(stored: &Value) -> Value {
-    S::deserialize(stored).and_then(serde_json::to_value).unwrap_or_default()
+fn round_trip<S: Serialize + DeserializeOwned>(status: &Value) -> Option<Value> {
+    S::deserialize(status).and_then(serde_json::to_value).ok()
 }

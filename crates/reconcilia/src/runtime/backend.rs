@@ -20,6 +20,8 @@ pub(crate) trait Backend: Send + Sync {
     fn previous(&self) -> Option<&Object>;
     /// The primary as it is now.
     fn latest(&self) -> Arc<Object>;
+    /// The latest status, with what an earlier handler of this job has asked to change.
+    fn status(&self) -> Value;
     /// Whether that is a later state than the handler was given.
     fn has_changed(&self) -> bool;
 

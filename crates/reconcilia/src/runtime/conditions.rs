@@ -1,8 +1,13 @@
 //! Works out a primary's status from the old one, the author's part and the runtime's conditions.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
-use super::effects::{AuthorStatus, Condition};
+use super::{
+    effects::Condition,
+    status_edit::{Reach, StatusEdit, edited, name_of, set_condition},
+};
 use crate::{
     environment::Environment,
     failure::{Failure, When},
@@ -20,7 +25,8 @@ pub(super) enum Verdict<'a> {
     Terminating(&'a str),
 }
 
-const OURS: [&str; 4] = ["Ready", "Reconciling", "Stalled", "Paused"];
+/// A condition's message is cut after so many bytes, and then gets an ellipsis.
+pub(crate) const LONGEST_MESSAGE: usize = 4000;
 
 impl Verdict<'_> {
     /// As kstatus has it, `Reconciling` and `Stalled` are there only while true.
@@ -51,9 +57,11 @@ pub(super) fn shorten(text: &str, most: usize) -> String {
 
 /// What a handler has to say of a primary.
 #[derive(Default)]
-pub(super) struct Authored {
-    pub status: Option<AuthorStatus>,
-    pub conditions: Vec<Condition>,
+pub(super) struct Authored<'a> {
+    pub edits: &'a [StatusEdit],
+    pub conditions: &'a [Condition],
+    /// The only conditions that a replacement of the status may remove, if it may not remove all.
+    pub removable: Option<&'a BTreeSet<String>>,
 }
 
 /// The status that `old` becomes. `generation` is the one that the handler saw, and is set only for our own kinds.
@@ -64,53 +72,45 @@ pub(super) fn compose(
     generation: Option<i64>,
     now: &str,
 ) -> Value {
-    let mut status = old.as_object().cloned().unwrap_or_default();
-    let mut conditions = items(&old["conditions"]).to_vec();
-    let mut updates = Vec::new();
-    if let Some(AuthorStatus { fields: Value::Object(fields), known }) = &authored.status {
-        let known = known.map(|known| known(old)).unwrap_or_default();
-        let is_ours = |name: &str| name == "conditions" || name == "observedGeneration" && generation.is_some();
-        status.retain(|name, _| is_ours(name) || known.get(name).is_none());
-        status.extend(fields.clone().into_iter().filter(|(name, _)| !is_ours(name)));
-        updates.extend(
-            fields.get("conditions").map(items).unwrap_or_default().iter().filter(|new| new.is_object()).cloned(),
-        );
-    }
-    let written = |condition: &Condition| {
-        let Condition { name, holds, reason, message } = condition;
-        let (status, message) = (if *holds { "True" } else { "False" }, shorten(message, 4000));
-        json!({"type": name, "status": status, "reason": reason, "message": message, "observedGeneration": generation})
-    };
-    updates.extend(authored.conditions.iter().map(written));
-    let is_reserved = |condition: &Value| OURS.iter().any(|name| condition["type"] == *name);
-    updates.retain(|condition| generation.is_none() || !is_reserved(condition));
+    let reach = Reach { keeps_status: generation.is_some(), removable: authored.removable };
+    let mut status = edited(old, authored.edits, reach);
+    let mut conditions = items(&status["conditions"]).to_vec();
+    let mut updates = Vec::from_iter(authored.conditions.iter().filter(|new| reach.has_condition(&new.name)).cloned());
     if let Some(verdict) = verdict.filter(|_| generation.is_some()) {
         let ours = verdict.conditions();
         if !matches!(verdict, Verdict::Paused) {
-            conditions.retain(|old| !is_reserved(old) || ours.iter().any(|new| old["type"] == new.name));
-            status.insert("observedGeneration".into(), json!(generation));
+            conditions
+                .retain(|old| reach.has_condition(name_of(old)) || ours.iter().any(|new| old["type"] == new.name));
+            status["observedGeneration"] = json!(generation);
         }
-        updates.extend(ours.iter().map(written));
+        updates.extend(ours);
     }
-    for mut new in updates {
-        let position = conditions.iter().position(|old| old["type"] == new["type"]);
-        let unchanged = position.map(|position| &conditions[position]).filter(|old| old["status"] == new["status"]);
-        new["lastTransitionTime"] =
-            unchanged.and_then(|old| old.get("lastTransitionTime")).cloned().unwrap_or(json!(now));
-        match position {
-            Some(position) => conditions[position] = new,
-            None => conditions.push(new),
-        }
+    for Condition { name, holds, reason, message } in updates {
+        let (status, message) = (if holds { "True" } else { "False" }, shorten(&message, LONGEST_MESSAGE));
+        let new = json!({
+            "type": name, "status": status, "reason": reason, "message": message, "observedGeneration": generation,
+        });
+        set_condition(&mut conditions, new);
     }
     if !conditions.is_empty() {
-        status.insert("conditions".into(), conditions.into());
+        status["conditions"] = continued(items(&old["conditions"]), conditions, now).into();
     }
-    let mut status = Value::Object(status);
     drop_nulls(&mut status);
     status
 }
 
-pub(crate) fn status_of(object: &Object) -> Value {
+/// Gives each condition its old place, and its old transition time unless its status has changed.
+fn continued(old: &[Value], mut conditions: Vec<Value>, now: &str) -> Vec<Value> {
+    for new in conditions.iter_mut().filter(|new| new.is_object() && !old.contains(new)) {
+        let unchanged = old.iter().find(|old| old["type"] == new["type"] && old["status"] == new["status"]);
+        new["lastTransitionTime"] =
+            unchanged.and_then(|old| old.get("lastTransitionTime")).cloned().unwrap_or(json!(now));
+    }
+    conditions.sort_by_key(|new| old.iter().position(|old| old["type"] == new["type"]).unwrap_or(old.len()));
+    conditions
+}
+
+pub(super) fn status_of(object: &Object) -> Value {
     #[derive(Default, serde::Deserialize)]
     struct WithStatus {
         status: Option<serde_json::Map<String, Value>>,
@@ -144,9 +144,18 @@ mod tests {
 
     #[test]
     fn a_field_that_the_author_stops_setting_goes_and_a_strangers_stays() {
-        let status = AuthorStatus { fields: json!({"a": 2}), known: Some(|_| json!({"a": 1, "b": 1})) };
-        let authored = Authored { status: Some(status), ..Authored::default() };
+        let edits = [StatusEdit::Replace { fields: json!({"a": 2}), round_trip: |_| Some(json!({"a": 1, "b": 1})) }];
+        let authored = Authored { edits: &edits, ..Authored::default() };
         let new = compose(&json!({"a": 1, "b": 1, "theirs": 1}), &authored, Some(Verdict::Ready), None, "t");
         assert_eq!(new, json!({"a": 2, "theirs": 1}));
+    }
+
+    #[test]
+    fn a_replacement_leaves_a_condition_of_the_same_outcome_as_it_was() {
+        let edits = [StatusEdit::Replace { fields: json!({"conditions": []}), round_trip: |all| Some(all.clone()) }];
+        let conditions = [Condition { name: "Own".into(), holds: true, reason: "A".into(), message: "b".into() }];
+        let authored = Authored { edits: &edits, conditions: &conditions, removable: None };
+        let first = compose(&json!({}), &authored, Some(Verdict::Ready), Some(1), "t1");
+        assert_eq!(compose(&first, &authored, Some(Verdict::Ready), Some(1), "t2"), first);
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::OnceCell;
 
 use super::{
     backend::{Backend, PrimaryPatch},
+    conditions::status_of,
     controller::Controller,
     period::Period,
     settings::TimerSpec,
@@ -46,6 +47,7 @@ impl JobContext {
             previous,
             report: OnceCell::new(),
             workflow_env: OnceLock::new(),
+            unwritten_status: OnceLock::new(),
         })
     }
 }
@@ -59,6 +61,8 @@ pub(super) struct PassContext {
     report: OnceCell<Report>,
     /// This is set only in a pass, since nothing else may run the workflow.
     workflow_env: OnceLock<Weak<Env>>,
+    /// The status with the edits of `reconcile`, from which `on_error` goes on.
+    pub unwritten_status: OnceLock<Value>,
 }
 
 impl PassContext {
@@ -216,6 +220,10 @@ impl Backend for PassContext {
 
     fn latest(&self) -> Arc<Object> {
         self.inbox().latest()
+    }
+
+    fn status(&self) -> Value {
+        self.unwritten_status.get().cloned().unwrap_or_else(|| status_of(&self.latest()))
     }
 
     fn has_changed(&self) -> bool {

@@ -2,24 +2,19 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
+use super::status_edit::StatusEdit;
 
 /// What a pass or a tick asks for.
 #[derive(Default)]
 pub(crate) struct Effects {
     pub again: Option<Duration>,
-    pub status: Option<serde_json::Result<AuthorStatus>>,
+    /// The edits in the order in which they were made. An error is a status that did not serialise.
+    pub status: Vec<serde_json::Result<StatusEdit>>,
     pub conditions: Vec<Condition>,
     pub waiting: Option<String>,
     pub reconcile: bool,
     /// A hash of what a poll saw. A pass follows if that has changed.
     pub polled: Option<u64>,
-}
-
-pub(crate) struct AuthorStatus {
-    pub fields: Value,
-    /// The part of a stored status that the author's type, if any, knows. What it no longer sets of that is removed.
-    pub known: Option<fn(&Value) -> Value>,
 }
 
 #[derive(Debug, Clone)]

@@ -16,6 +16,7 @@ use super::{
     schedule::{Done, Next, Timers},
     state::{Phase, PrimaryState},
     status::{report_failure, write_status},
+    status_edit::preview,
     teardown::finalise_terminating,
 };
 use crate::{
@@ -202,9 +203,10 @@ async fn fail(
     failure: &Failure,
 ) -> Done {
     if failure.when != When::Stale {
+        let _ = cx.unwritten_status.set(preview(&cx.status(), &effects.status));
         match cx.controller.handlers.on_error(env, error) {
             Ok(more) => {
-                effects.status = more.status.or(effects.status);
+                effects.status.extend(more.status);
                 effects.conditions.extend(more.conditions);
             }
             Err(panic) => tracing::warn!("on_error: {}", cx.pass.failure(&panic).message),

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::daemon_group::DaemonGroup;
+use super::{daemon_group::DaemonGroup, status_edit::TypedConditions};
 use crate::{apply::Inbox, cluster::Change, object::Object};
 
 /// docs/architecture.md has the diagram.
@@ -44,6 +44,7 @@ pub(super) struct PrimaryState {
     pub daemons: Option<Arc<DaemonGroup>>,
     /// A digest of a status write that the server did not keep as sent, and of what it kept.
     pub futile_status: Option<String>,
+    pub typed_conditions: TypedConditions,
     /// A hash of what each poll last saw, by the number of its timer.
     pub polled: BTreeMap<usize, u64>,
     /// Whether teardown has looked for dependents that have lost their labels.
@@ -62,6 +63,7 @@ impl PrimaryState {
             previous: None,
             daemons: None,
             futile_status: None,
+            typed_conditions: TypedConditions::default(),
             polled: BTreeMap::new(),
             probed: false,
             moved_at: None,

@@ -27,12 +27,15 @@ pub(super) async fn write_status(
 ) -> anyhow::Result<()> {
     let (controller, primary) = (&cx.controller, &cx.pass.primary);
     let generation = cx.object().generation.filter(|_| controller.keeps_status());
-    if verdict.zip(generation).is_none() && effects.status.is_none() && effects.conditions.is_empty() {
+    if verdict.zip(generation).is_none() && effects.status.is_empty() && effects.conditions.is_empty() {
         return Ok(());
     }
-    let status = effects.status.transpose().context("the status does not serialise")?;
-    let (authored, now) =
-        (Authored { status, conditions: effects.conditions }, timestamp(controller.shared.environment()));
+    let edits: Vec<_> =
+        effects.status.into_iter().collect::<Result<_, _>>().context("the status does not serialise")?;
+    state.typed_conditions.note_attempt(&edits);
+    let removable = state.typed_conditions.removable();
+    let authored = Authored { edits: &edits, conditions: &effects.conditions, removable };
+    let now = timestamp(controller.shared.environment());
     let wanted = |old: &Value, now: &str| compose(old, &authored, verdict, generation, now);
     let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
     let patch = |object: &Object| {
@@ -50,6 +53,7 @@ pub(super) async fn write_status(
     // What the server prunes or rewrites would differ in every pass.
     let rest = merge_patch(&stored, &wanted(&stored, &now));
     state.futile_status = rest.as_ref().map(|_| fingerprint(&stored));
+    state.typed_conditions.note_written(&edits, &stored);
     if let Some(Value::Object(rest)) = rest
         && !controller.told_of_pruning.swap(true, SeqCst)
     {
