@@ -129,3 +129,35 @@ async fn the_contexts_writes_show_in_its_caches_at_once() {
     t.here(WIDGET, "w").create(json!({"metadata": {"annotations": {"drop": "me"}}, "spec": {}})).await.ready().await;
     assert_eq!(t.journal.count("pass"), 1);
 }
+
+#[tokio::test]
+async fn a_remote_object_comes_before_its_local_namesake_and_each_side_can_be_read_alone() {
+    let (t, far) = (World::new().await, reconcilia_test::Cluster::start(&[]).await.unwrap());
+    let client = far.client().await.unwrap();
+    Obj::new(&client, NAMESPACE, "", &t.home).create(json!({})).await;
+    let original = Obj::new(&client, CONFIG_MAP, &t.home, "w").create(json!({"data": {"k": "far"}})).await;
+    let script = t.script().flow(|flow| _ = flow.one("copy", map_named("w"))).with(move |setup| {
+        setup.index::<ConfigMap>("name", |map| vec![map.name_any()]);
+        setup.watch::<ConfigMap>(Watch::new().through(client.clone()).fields("metadata.name=w"), |old, new, _| {
+            Ok(Vec::from_iter(new.or(old).map(Key::of)))
+        });
+    });
+    let script = script.pass(|_, widget, cx| {
+        Box::pin(async move {
+            let mut seen = Vec::new();
+            for cache in [cx.cache().clone(), cx.cache().remote(), cx.cache().local()] {
+                let map = cache.get::<ConfigMap>(&Key::of(widget))?;
+                ensure!(cache.list::<ConfigMap>()? == map.as_slice());
+                ensure!(cache.indexed::<ConfigMap>("name", "w")? == map.as_slice());
+                seen.push(map.and_then(|map| map.data?.remove("k")).unwrap_or("none".into()));
+            }
+            ensure!(cx.cache().remote().keys::<Widget>().unwrap_err().to_string().contains("Watch::through"));
+            Ok(Outcome::done().status_fields(json!({"note": seen.join(" ")})))
+        })
+    });
+    let _operator = t.run(script).await;
+    let widget = t.widget("w", json!({})).await;
+    widget.has("/status/note", json!("far far v")).await;
+    original.delete().await;
+    widget.has("/status/note", json!("v none v")).await;
+}

@@ -10,7 +10,30 @@ use super::{
     index::Index,
     store::Indexer,
 };
-use crate::object::Kind;
+use crate::object::{ClusterId, Kind};
+
+/// Which caches a read goes to. Remote ones are those of `Watch::through`.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Any,
+    Local,
+    Remote,
+}
+
+impl Origin {
+    fn includes(self, cache: &Cache) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Local => cache.cluster == ClusterId::HOME,
+            Self::Remote => cache.cluster != ClusterId::HOME,
+        }
+    }
+}
+
+/// Whole objects come before metadata, and then a remote object comes before the local copy that may bear its name.
+fn precedence(cache: &Cache) -> impl Ord + use<> {
+    (cache.spec.content == Content::Metadata, Origin::Local.includes(cache))
+}
 
 /// An index that an author has declared.
 pub(crate) struct IndexSpec {
@@ -28,7 +51,7 @@ pub(crate) struct CacheSet {
 
 #[derive(Default)]
 struct Members {
-    /// Caches of whole objects come before caches of metadata.
+    /// Both lists are in the order of their precedence.
     caches: Vec<Arc<Cache>>,
     indexes: Vec<Arc<Index>>,
 }
@@ -47,28 +70,33 @@ impl CacheSet {
         let mut members = self.members.write();
         members.indexes.extend(indexes);
         members.caches.push(cache.clone());
-        members.caches.sort_by_key(|cache| cache.spec.content == Content::Metadata);
+        members.caches.sort_by_key(|cache| precedence(cache));
+        members.indexes.sort_by_key(|index| precedence(&index.cache));
     }
 
     /// Fails if an index is declared on a kind that is not cached.
     pub fn check_indexes(&self) -> anyhow::Result<()> {
-        self.declared.iter().try_for_each(|index| self.of(&index.kind).map(drop))
+        self.declared.iter().try_for_each(|index| self.of(Origin::Any, &index.kind).map(drop))
     }
 
     pub fn caches(&self) -> Vec<Arc<Cache>> {
         self.members.read().caches.clone()
     }
 
-    pub(super) fn of(&self, kind: &Kind) -> anyhow::Result<Vec<Arc<Cache>>> {
+    pub(super) fn of(&self, origin: Origin, kind: &Kind) -> anyhow::Result<Vec<Arc<Cache>>> {
         let mut caches = self.caches();
         caches.retain(|cache| cache.spec.kind == *kind);
         ensure!(!caches.is_empty(), "{kind} is not cached; observe it in the workflow or declare `Setup::watch`");
+        caches.retain(|cache| origin.includes(cache));
+        let wanted = if matches!(origin, Origin::Remote) { "with" } else { "without" };
+        ensure!(!caches.is_empty(), "{kind} is not cached from there; watch it {wanted} `Watch::through`");
         Ok(caches)
     }
 
-    pub(super) fn indexes(&self, kind: &Kind, name: &str) -> anyhow::Result<Vec<Arc<Index>>> {
+    pub(super) fn indexes(&self, origin: Origin, kind: &Kind, name: &str) -> anyhow::Result<Vec<Arc<Index>>> {
+        self.of(origin, kind)?;
         let mut indexes = self.members.read().indexes.clone();
-        indexes.retain(|index| index.name == name && index.cache.spec.kind == *kind);
+        indexes.retain(|index| index.name == name && index.cache.spec.kind == *kind && origin.includes(&index.cache));
         ensure!(!indexes.is_empty(), "{kind} has no index {name:?}; declare it with `Setup::index`");
         Ok(indexes)
     }

@@ -2,34 +2,38 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::cache_set::CacheSet;
+use super::cache_set::{CacheSet, Origin};
 use crate::object::{Key, Kind, KubeObject, Object};
 
 /// Reads the caches of one reconciler, at no cost to the server. They reflect the operator's own writes.
 ///
 /// It holds the primaries, the dependents, the observed kinds and those given to `Setup::watch`. Reading another
-/// kind is an error.
+/// kind is an error. Of a local and a remote object with one key it gives the remote one, unless only the metadata of
+/// that is cached.
 #[derive(Clone)]
-pub struct Reader(Arc<dyn Objects>);
+pub struct Reader {
+    objects: Arc<dyn Objects>,
+    origin: Origin,
+}
 
 /// What stands behind a [`Reader`]. An object may be given more than once, and then the first counts.
 pub(crate) trait Objects: Send + Sync {
-    fn get(&self, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>>;
-    fn all(&self, kind: &Kind) -> anyhow::Result<Vec<Arc<Object>>>;
-    fn indexed(&self, kind: &Kind, index: &str, value: &str) -> anyhow::Result<Vec<Arc<Object>>>;
+    fn get(&self, origin: Origin, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>>;
+    fn all(&self, origin: Origin, kind: &Kind) -> anyhow::Result<Vec<Arc<Object>>>;
+    fn indexed(&self, origin: Origin, kind: &Kind, index: &str, value: &str) -> anyhow::Result<Vec<Arc<Object>>>;
 }
 
 impl Objects for CacheSet {
-    fn get(&self, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>> {
-        Ok(self.of(kind)?.iter().find_map(|cache| cache.get(key)))
+    fn get(&self, origin: Origin, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>> {
+        Ok(self.of(origin, kind)?.iter().find_map(|cache| cache.get(key)))
     }
 
-    fn all(&self, kind: &Kind) -> anyhow::Result<Vec<Arc<Object>>> {
-        Ok(self.of(kind)?.iter().flat_map(|cache| cache.all()).collect())
+    fn all(&self, origin: Origin, kind: &Kind) -> anyhow::Result<Vec<Arc<Object>>> {
+        Ok(self.of(origin, kind)?.iter().flat_map(|cache| cache.all()).collect())
     }
 
-    fn indexed(&self, kind: &Kind, index: &str, value: &str) -> anyhow::Result<Vec<Arc<Object>>> {
-        Ok(self.indexes(kind, index)?.iter().flat_map(|index| index.get(value)).collect())
+    fn indexed(&self, origin: Origin, kind: &Kind, index: &str, value: &str) -> anyhow::Result<Vec<Arc<Object>>> {
+        Ok(self.indexes(origin, kind, index)?.iter().flat_map(|index| index.get(value)).collect())
     }
 }
 
@@ -41,28 +45,39 @@ impl Default for Reader {
 
 impl Reader {
     pub(crate) fn new(objects: Arc<dyn Objects>) -> Self {
-        Self(objects)
+        Self { objects, origin: Origin::Any }
+    }
+
+    /// Reads only what is watched with [`Watch::through`](crate::Watch::through). A remote object that is gone is then
+    /// absent, although its local copy exists.
+    pub fn remote(&self) -> Self {
+        Self { origin: Origin::Remote, ..self.clone() }
+    }
+
+    /// Reads only what is watched through the operator's own client.
+    pub fn local(&self) -> Self {
+        Self { origin: Origin::Local, ..self.clone() }
     }
 
     /// One object, if it is cached.
     pub fn get<K: KubeObject>(&self, key: &Key) -> anyhow::Result<Option<K>> {
         let kind = Kind::of::<K>();
-        Ok(self.0.get(&kind, key)?.map(|object| object.decode(&kind)).transpose()?)
+        Ok(self.objects.get(self.origin, &kind, key)?.map(|object| object.decode(&kind)).transpose()?)
     }
 
     /// The keys of all cached objects of a kind, in order, those that do not decode included.
     pub fn keys<K: KubeObject>(&self) -> anyhow::Result<Vec<Key>> {
-        Ok(distinct(self.0.all(&Kind::of::<K>())?).into_keys().collect())
+        Ok(distinct(self.objects.all(self.origin, &Kind::of::<K>())?).into_keys().collect())
     }
 
     /// All cached objects of a kind, in order. Those that do not decode are left out.
     pub fn list<K: KubeObject>(&self) -> anyhow::Result<Vec<K>> {
-        Ok(decoded(self.0.all(&Kind::of::<K>())?))
+        Ok(decoded(self.objects.all(self.origin, &Kind::of::<K>())?))
     }
 
     /// The objects for which the index that `Setup::index` declared gives `value`, in order.
     pub fn indexed<K: KubeObject>(&self, index: &str, value: &str) -> anyhow::Result<Vec<K>> {
-        Ok(decoded(self.0.indexed(&Kind::of::<K>(), index, value)?))
+        Ok(decoded(self.objects.indexed(self.origin, &Kind::of::<K>(), index, value)?))
     }
 }
 
