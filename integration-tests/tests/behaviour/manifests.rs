@@ -101,6 +101,24 @@ async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restor
 }
 
 #[tokio::test]
+async fn a_node_that_comes_to_be_retained_may_remove_its_owner_reference_where_that_is_enforced() {
+    let flags = ["--enable-admission-plugins=OwnerReferencesPermissionEnforcement".to_owned()];
+    let cluster = reconcilia_test::Cluster::start(&flags).await.unwrap();
+    let t = World::in_cluster(&cluster).await;
+    let deleting = cluster.run(operator(t.copier()), &t.home).await.unwrap();
+    t.widget("w", json!({"targets": [t.home]})).await.ready().await;
+    let copy = t.here(CONFIG_MAP, "w");
+    assert!(copy.get().await["metadata"]["ownerReferences"].is_array());
+    deleting.stop().await.unwrap();
+
+    let retaining = || operator(t.script().flow(|flow| _ = flow.many("copies", copies).retain()));
+    let granted = rules(&retaining().manifests("none", &t.home, &t.options()).unwrap());
+    assert!(granted.contains(&"ClusterRole configmaps create,delete,get,list,patch,watch".into()));
+    let _operator = cluster.run(retaining(), &t.home).await.unwrap();
+    copy.lacks("/metadata/ownerReferences").await;
+}
+
+#[tokio::test]
 async fn logs_can_be_json_with_a_span_per_pass_and_the_dashboard_asks_only_for_real_metrics() {
     let t = World::new().await;
     let operator = t

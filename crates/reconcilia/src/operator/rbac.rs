@@ -76,10 +76,9 @@ impl Grants {
         for node in &blueprint.declared.nodes {
             match &node.sort {
                 Sort::Managed(managed) => {
-                    self.add(&managed.kind, "", &["get", "list", "watch", "create", "patch"], &reach);
-                    if !node.retain {
-                        self.add(&managed.kind, "", &["delete"], &reach);
-                    }
+                    // A retained node deletes nothing, but OwnerReferencesPermissionEnforcement asks for `delete`
+                    // from whoever removes an ownerReference.
+                    self.add(&managed.kind, "", &["get", "list", "watch", "create", "patch", "delete"], &reach);
                 }
                 Sort::Observed(observed) => {
                     self.add_watch(&observed.kind, &observed.watch, watched, observed.watch.is_metadata_only())
