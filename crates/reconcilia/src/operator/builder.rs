@@ -55,6 +55,8 @@ impl Operator {
     }
 
     /// Declares a custom resource as this operator's own: `crds` prints it, and the runtime keeps its conditions.
+    ///
+    /// Several versions of one kind are printed as one CRD, which stores the version that is reconciled.
     pub fn crd<K: CustomResourceExt>(mut self) -> Self {
         self.0.crds.push(K::crd());
         self
@@ -159,12 +161,16 @@ impl Operator {
         run(self.0, client, LeaseClient::Shared, options, Box::pin(shutdown)).await
     }
 
-    /// The CRDs, as `crds` prints them.
+    /// One CRD for each call of [`crd`](Self::crd), with what the runtime adds to it.
+    ///
+    /// The commands and [`manifests`](Self::manifests) also merge the versions of a kind, and check the result.
     pub fn crds(&self) -> Vec<CustomResourceDefinition> {
         self.0.installed_crds()
     }
 
     /// The objects that `manifests` prints, for an installation in `namespace`.
+    ///
+    /// It fails on a CRD that the server is known to refuse.
     pub fn manifests(&self, image: &str, namespace: &str, options: &Options) -> Result<Vec<Value>, Error> {
         self.0.check()?;
         let installation = manifests::Installation { operator: &self.0, options, image, namespace, flags: Vec::new() };

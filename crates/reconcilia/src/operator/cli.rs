@@ -60,7 +60,7 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
     let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
     match command {
         Command::Run(flags) => run(operator, flags).await,
-        Command::Crds => print(yaml(operator.installed_crds().iter().map(|crd| serde_json::json!(crd)))?),
+        Command::Crds => print(yaml(operator.printable_crds()?)?),
         Command::Manifests { image, namespace, scope } => {
             let options = scope.options();
             print(yaml(

@@ -1,159 +1,40 @@
-//! Adds to a CRD what the runtime's status needs.
+//! Turns the CRDs that an author has declared into those that are installed.
+//!
+//! `status` adds the runtime's fields, and `guards` keeps the author's constraints from refusing them. `versions`
+//! makes one CRD of each kind. `names` and `schema` find what the server would refuse.
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceColumnDefinition, CustomResourceDefinition, CustomResourceDefinitionVersion,
-    CustomResourceSubresourceStatus, JSON, JSONSchemaProps, JSONSchemaPropsOrArray,
+mod cel;
+mod guards;
+mod names;
+mod schema;
+mod status;
+mod versions;
+
+use anyhow::ensure;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use serde_json::{Value, json};
+
+pub(super) use self::status::with_conditions;
+use crate::{
+    json::{drop_nulls, items},
+    object::Kind,
 };
-use serde_json::json;
 
 pub(super) fn qualified(crd: &CustomResourceDefinition) -> String {
     format!("{}.{}", crd.spec.names.kind, crd.spec.group)
 }
 
-pub(super) fn with_conditions(crd: &CustomResourceDefinition) -> CustomResourceDefinition {
-    let mut crd = crd.clone();
-    crd.spec.versions.iter_mut().for_each(extend_version);
-    crd
-}
-
-fn extend_version(version: &mut CustomResourceDefinitionVersion) {
-    let subresource = &mut version.subresources.get_or_insert_default().status;
-    if !subresource.as_ref().is_some_and(|status| status.0.is_object()) {
-        *subresource = Some(CustomResourceSubresourceStatus(json!({})));
+/// One CRD for each kind, as JSON. It fails with all that the server is known to refuse of them.
+pub(super) fn printable(crds: Vec<CustomResourceDefinition>, primaries: &[&Kind]) -> anyhow::Result<Vec<Value>> {
+    let mut crds = Vec::from_iter(versions::merged(crds, primaries)?.iter().map(|crd| json!(crd)));
+    crds.iter_mut().for_each(drop_nulls);
+    let mut refusals = Vec::new();
+    for crd in &crds {
+        let mut mistakes = names::mistakes(crd);
+        mistakes.extend(items(&crd["spec"]["versions"]).iter().flat_map(schema::mistakes));
+        let name = crd["metadata"]["name"].as_str().unwrap_or_default();
+        refusals.extend(mistakes.iter().map(|mistake| format!("the server would refuse the CRD {name}: {mistake}")));
     }
-    let schema = version.schema.get_or_insert_default().open_api_v3_schema.get_or_insert_default();
-    extend_status(property(schema, "status"));
-    extend_columns(version.additional_printer_columns.get_or_insert_default());
-}
-
-fn extend_status(status: &mut JSONSchemaProps) {
-    // The runtime writes a status before the author has, so none of the author's fields can be required.
-    status.required = None;
-    status.nullable = None;
-    status.type_ = Some("object".into());
-    // Without this, a new object has no status at all, which kstatus reads as ready.
-    status.default = Some(JSON(json!({"observedGeneration": -1})));
-    *property(status, "observedGeneration") = scalar("integer", Some("int64"));
-
-    let conditions = property(status, "conditions");
-    let mut condition = match conditions.items.take() {
-        Some(JSONSchemaPropsOrArray::Schema(declared)) => declared,
-        Some(JSONSchemaPropsOrArray::Schemas(_)) | None => Box::default(),
-    };
-    extend_condition(&mut condition);
-    conditions.type_ = Some("array".into());
-    conditions.items = Some(JSONSchemaPropsOrArray::Schema(condition));
-}
-
-fn extend_condition(condition: &mut JSONSchemaProps) {
-    condition.type_ = Some("object".into());
-    condition.required = None;
-    for name in ["type", "status", "reason", "message"] {
-        *property(condition, name) = scalar("string", None);
-    }
-    *property(condition, "observedGeneration") = scalar("integer", Some("int64"));
-    *property(condition, "lastTransitionTime") = scalar("string", Some("date-time"));
-}
-
-fn extend_columns(columns: &mut Vec<CustomResourceColumnDefinition>) {
-    for (name, type_, path) in [
-        ("Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#),
-        ("Reason", "string", r#".status.conditions[?(@.type=="Ready")].reason"#),
-        ("Age", "date", ".metadata.creationTimestamp"),
-    ] {
-        if !columns.iter().any(|column| column.name == name) {
-            columns.push(CustomResourceColumnDefinition {
-                name: name.into(),
-                type_: type_.into(),
-                json_path: path.into(),
-                ..Default::default()
-            });
-        }
-    }
-}
-
-/// The schema of an object's field, which is added if the author has not declared it.
-fn property<'a>(object: &'a mut JSONSchemaProps, name: &str) -> &'a mut JSONSchemaProps {
-    object.properties.get_or_insert_default().entry(name.into()).or_default()
-}
-
-fn scalar(type_: &str, format: Option<&str>) -> JSONSchemaProps {
-    JSONSchemaProps { type_: Some(type_.into()), format: format.map(Into::into), ..Default::default() }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::Value;
-
-    use super::*;
-
-    /// What becomes of this version, which is the second of its CRD.
-    fn extended(mut version: Value) -> Value {
-        version["name"] = json!("v2");
-        let mut crd = CustomResourceDefinition::default();
-        crd.spec.versions = vec![Default::default(), serde_json::from_value(version).unwrap()];
-        json!(with_conditions(&crd).spec.versions[1])
-    }
-
-    fn with_status(status: Value) -> Value {
-        json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}})
-    }
-
-    fn status(version: &mut Value) -> &mut Value {
-        &mut version["schema"]["openAPIV3Schema"]["properties"]["status"]
-    }
-
-    #[test]
-    fn a_bare_version_gets_the_subresource_the_status_and_the_columns() {
-        let (text, number) = (json!({"type": "string"}), json!({"type": "integer", "format": "int64"}));
-        let fields = json!({
-            "type": text, "status": text, "reason": text, "message": text, "observedGeneration": number,
-            "lastTransitionTime": {"type": "string", "format": "date-time"},
-        });
-        let conditions = json!({"type": "array", "items": {"type": "object", "properties": fields}});
-        let status = json!({
-            "type": "object",
-            "default": {"observedGeneration": -1},
-            "properties": {"observedGeneration": number, "conditions": conditions},
-        });
-        let expected = json!({
-            "name": "v2", "served": false, "storage": false,
-            "subresources": {"status": {}},
-            "schema": with_status(status)["schema"],
-            "additionalPrinterColumns": [
-                {"name": "Ready", "type": "string", "jsonPath": r#".status.conditions[?(@.type=="Ready")].status"#},
-                {"name": "Reason", "type": "string", "jsonPath": r#".status.conditions[?(@.type=="Ready")].reason"#},
-                {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
-            ],
-        });
-        assert_eq!(extended(json!({})), expected);
-    }
-
-    #[test]
-    fn what_the_author_declared_stays_but_is_not_required() {
-        let text = json!({"type": "string"});
-        let condition = json!({"required": ["type"], "properties": {"severity": text, "status": {"enum": ["True"]}}});
-        let fields = json!({"url": text, "conditions": {"maxItems": 8, "items": condition}});
-        let mut version = with_status(json!({"nullable": true, "required": ["url"], "properties": fields}));
-        let scale = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"});
-        let column = json!({"name": "Ready", "type": "integer", "jsonPath": ".status.replicas"});
-        version["subresources"] = json!({"scale": scale});
-        version["additionalPrinterColumns"] = json!([column]);
-
-        let mut expected = extended(json!({}));
-        expected["subresources"]["scale"] = scale;
-        expected["additionalPrinterColumns"][0] = column;
-        let fields = &mut status(&mut expected)["properties"];
-        fields["url"] = text.clone();
-        fields["conditions"]["maxItems"] = json!(8);
-        fields["conditions"]["items"]["properties"]["severity"] = text;
-        assert_eq!(extended(version), expected);
-    }
-
-    #[test]
-    fn conditions_of_another_shape_are_replaced() {
-        for conditions in [json!({"type": "string"}), json!({"type": "array", "items": [{"type": "string"}]})] {
-            assert_eq!(extended(with_status(json!({"properties": {"conditions": conditions}}))), extended(json!({})));
-        }
-    }
+    ensure!(refusals.is_empty(), "{}", refusals.join("\n"));
+    Ok(crds)
 }

@@ -54,6 +54,11 @@ impl Definition {
         self.crds.iter().map(|crd| if is_reconciled(crd) { crd::with_conditions(crd) } else { crd.clone() }).collect()
     }
 
+    /// What `crds` and `manifests` print. Only they fail on a CRD's mistakes, since `run` may use one from elsewhere.
+    pub fn printable_crds(&self) -> anyhow::Result<Vec<Value>> {
+        crd::printable(self.installed_crds(), &Vec::from_iter(self.blueprints.iter().map(|blueprint| &blueprint.kind)))
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         let mut mistakes = Vec::from_iter(check_dns_label("operator name", &self.name).err());
         for (position, blueprint) in self.blueprints.iter().enumerate() {

@@ -23,7 +23,7 @@ impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
         self.options.check().and(check_dns_label("namespace", self.namespace)).map_err(anyhow::Error::msg)?;
         let (name, home) = (self.name(), Some(self.namespace));
-        let mut objects: Vec<Value> = self.operator.installed_crds().iter().map(|crd| json!(crd)).collect();
+        let mut objects = self.operator.printable_crds()?;
         objects.push(self.object("v1", "ServiceAccount", home, json!({})));
         for (place, rules) in rbac::rules(self.operator, self.options, self.namespace) {
             let (group, role) = ("rbac.authorization.k8s.io", if place.is_some() { "Role" } else { "ClusterRole" });
