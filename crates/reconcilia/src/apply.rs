@@ -48,6 +48,7 @@ pub(crate) use self::{
     owned_objects::OwnedObjects,
     pass::{Notice, Output, Pass},
     prepare::{find_handed_over, prepare},
+    primary::StatusChange,
     secrets::Secrets,
     sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},
     teardown::{probe, tear_down},

@@ -221,3 +221,16 @@ async fn a_command_fails_when_the_followed_namespaces_end_without_a_set() {
     }
     assert_eq!(t.proxy.writes().len(), writes);
 }
+
+#[tokio::test]
+async fn uninstall_hands_over_what_it_made_for_another_instances_primary() {
+    let t = World::new().await;
+    let operator = t.spawn("mirror", &[]).await;
+    let (mirror, copy) = t.copied(MIRROR, "m").await;
+    operator.process.signal("TERM").unwrap();
+    operator.process.exited().await.unwrap();
+    mirror.label("holder.reconcilia.dev/mirror", "other").await;
+    run(&t, "mirror", &["uninstall", "--dependents=delete", "--yes"], "").await.success();
+    assert_eq!(mirror.get().await["metadata"]["finalizers"], json!(["reconcilia.dev/mirror"]));
+    assert_eq!(copy.get().await["metadata"]["labels"]["reconcilia.dev/managed-by"], "mirror.other");
+}

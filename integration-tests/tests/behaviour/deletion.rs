@@ -234,3 +234,27 @@ async fn a_change_that_takes_a_primary_out_of_the_selector_is_not_overwritten() 
     until("the conflict and the departure have each been read", async || reads() >= 2).await;
     assert_eq!(widget.get().await, left);
 }
+
+#[tokio::test]
+async fn teardown_finds_an_unlabelled_child_whose_condition_reads_its_unlabelled_parent() {
+    const PARENT: NodeName<Secret> = NodeName::new("parent");
+    let t = World::new().await;
+    let script = || {
+        t.script().flow(|flow| {
+            let parent = flow.one(PARENT, |_| Secret::default());
+            flow.many("copies", copies)
+                .after(parent)
+                .when_with(async |_: &Script, _: &Widget, cx: &Cx| cx.live(PARENT).map(|_| true));
+        })
+    };
+    let operator = t.run(script()).await;
+    let (widget, copy) = t.copied(WIDGET, "w").await;
+    operator.kill().await;
+    for dependent in [&copy, &t.here(SECRET, "w")] {
+        dependent.patch(json!({"metadata": {"labels": null}})).await;
+    }
+    widget.delete().await;
+    let _operator = t.run(script()).await;
+    widget.gone().await;
+    assert!(!copy.exists().await);
+}

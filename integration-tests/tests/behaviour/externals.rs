@@ -68,6 +68,8 @@ impl External for Cloud {
     }
 
     async fn delete(&self, claim: &Claim) -> anyhow::Result<()> {
+        self.1.note("delete");
+        self.1.pause_while("slow delete").await;
         self.0.lock().remove(claim.id().unwrap());
         Ok(())
     }
@@ -213,4 +215,30 @@ async fn cascade_orphan_keeps_things_across_a_restart_and_in_the_sweep() {
     t.here(CONFIG_MAP, "swept").lacks("/metadata/labels").await;
     let is_retained = |thing: &Thing| thing.tag.as_ref().unwrap().contains(r#""retain":true"#);
     assert_eq!(cloud.0.lock().values().filter(|thing| is_retained(thing)).count(), 2);
+}
+
+#[tokio::test]
+async fn retention_that_is_asked_for_during_a_delete_saves_the_things_after_it() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let journal = t.journal.clone();
+    let note = move |setup: &mut Setup<Script>| {
+        let journal = journal.clone();
+        setup.filter(move |_, widget| {
+            journal.note(format!("seen {}", widget.annotations().contains_key("heard")));
+            true
+        });
+    };
+    let _operator = t.run(things(&t, &cloud, false).with(note)).await;
+    let widget = t.widget("w", json!({"targets": ["a", "b"], "count": 1})).await;
+    widget.ready().await;
+    cloud.1.set("slow delete", true);
+    widget.delete().await;
+    cloud.1.reaches("delete", 1).await;
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    // Changes are handled in order, so once the filter sees this one, the one before is known.
+    widget.annotate("heard", "yes").await;
+    t.journal.reaches("seen true", 1).await;
+    cloud.1.set("slow delete", false);
+    widget.gone().await;
+    assert_eq!(cloud.names(), ["b 1"]);
 }

@@ -98,3 +98,14 @@ async fn a_primary_that_does_not_decode_is_let_in_under_a_filter_so_that_its_pas
     widget.unready("spec.name").await;
     assert!(t.events("w").await.iter().all(|event| !event.contains("filter")));
 }
+
+#[tokio::test]
+async fn retention_is_written_down_although_the_filter_panics() {
+    let t = World::new().await;
+    let _operator = t.run(t.mourner(panicking_filter)).await;
+    let (widget, copy) = t.copied(WIDGET, "w").await;
+    widget
+        .patch(json!({"metadata": {"annotations": {"reconcilia.dev/on-delete": "retain"}}, "spec": {"count": UNLUCKY}}))
+        .await;
+    copy.until("marked as retained", |copy| marker(copy)["retain"] == true).await;
+}

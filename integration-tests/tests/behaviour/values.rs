@@ -94,3 +94,40 @@ async fn a_handlers_patch_of_a_status_reaches_the_subresource() {
     assert!(widget["status"]["note"] == "patched" && widget["metadata"]["labels"]["a"] == "b");
     assert_eq!(pod.get().await["status"]["message"], "patched");
 }
+
+#[tokio::test]
+async fn a_null_in_the_free_form_json_of_a_status_is_kept() {
+    #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
+    #[kube(
+        group = "tests.reconcilia.dev",
+        version = "v1",
+        kind = "Echo",
+        plural = "echoes",
+        namespaced,
+        status = "EchoStatus"
+    )]
+    struct EchoSpec {
+        json: String,
+    }
+    #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+    struct EchoStatus {
+        #[schemars(schema_with = "free_form")]
+        heard: Option<Value>,
+        absent: Option<u8>,
+    }
+    fn free_form(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+    }
+    let t = World::new().await;
+    let script = Script::<Echo>::new(&t.journal).pass(|_, echo, cx| {
+        let heard = serde_json::from_str(&echo.spec.json).ok();
+        std::future::ready(Ok(Outcome::done().update_status(cx, |status| status.heard = heard))).boxed()
+    });
+    let _operator = t.cluster.run(Operator::new("echoes").crd::<Echo>().reconcile(script), &t.home).await.unwrap();
+    let echo = t.here(("tests.reconcilia.dev/v1", "Echo", "echoes"), "e").create(json!({"spec": {"json": "{}"}})).await;
+    for heard in [json!({"a": null, "list": [{"b": null}]}), json!({"a": 1}), json!({"a": null}), json!({"b": 1})] {
+        echo.set_spec(json!({"json": heard.to_string()})).await;
+        let status = echo.ready().await["status"].take();
+        assert_eq!((&status["heard"], status.get("absent")), (&heard, None));
+    }
+}

@@ -24,10 +24,32 @@ pub(crate) struct Primary {
     executor: Arc<dyn Executor>,
 }
 
-#[derive(Clone, Copy)]
-enum Subresource {
-    None,
-    Status,
+pub(crate) enum StatusChange {
+    Patch(Value),
+    Whole(Value),
+}
+
+/// The body of a write, and how it is sent.
+struct Change {
+    body: Value,
+    write: for<'a> fn(&'a Value) -> Write<'a>,
+}
+
+impl Change {
+    fn merge(body: Value) -> Self {
+        Self { body, write: |body| Write::Merge(body) }
+    }
+
+    fn of_status(change: StatusChange) -> Self {
+        match change {
+            StatusChange::Patch(patch) => {
+                Self { body: json!({"status": patch}), write: |body| Write::MergeStatus(body) }
+            }
+            StatusChange::Whole(status) => {
+                Self { body: json!({"status": status}), write: |body| Write::SetStatus(body) }
+            }
+        }
+    }
 }
 
 /// Each method that edits sends the merge patch that its function computes from the latest state, if there is one.
@@ -54,12 +76,19 @@ impl Primary {
     }
 
     pub async fn edit(&self, patch: impl Fn(&Object, &Meta) -> Option<Value>) -> anyhow::Result<Option<Arc<Object>>> {
-        if self.inbox.takes_writes() { self.write(Subresource::None, patch).await } else { Ok(None) }
+        if self.inbox.takes_writes() {
+            self.write(|object, meta| patch(object, meta).map(Change::merge)).await
+        } else {
+            Ok(None)
+        }
     }
 
-    pub async fn edit_status(&self, patch: impl Fn(&Object) -> Option<Value>) -> anyhow::Result<Option<Arc<Object>>> {
+    pub async fn edit_status(
+        &self,
+        change: impl Fn(&Object) -> Option<StatusChange>,
+    ) -> anyhow::Result<Option<Arc<Object>>> {
         if self.inbox.takes_writes() {
-            self.write(Subresource::Status, |object, _| patch(object)).await
+            self.write(|object, _| change(object).map(Change::of_status)).await
         } else {
             Ok(None)
         }
@@ -79,7 +108,7 @@ impl Primary {
 
     /// Removes our finalizer.
     pub async fn release(&self) -> anyhow::Result<()> {
-        self.write(Subresource::None, |_, meta| self.inbox.finalizer.release(meta)).await.map(drop)
+        self.write(|_, meta| self.inbox.finalizer.release(meta).map(Change::merge)).await.map(drop)
     }
 
     /// Fails if another instance has taken the primary over since the job began.
@@ -94,25 +123,17 @@ impl Primary {
     }
 
     /// The resourceVersion guards every write. A uid alone would not do, because the status subresource ignores it.
-    async fn write(
-        &self,
-        subresource: Subresource,
-        patch: impl Fn(&Object, &Meta) -> Option<Value>,
-    ) -> anyhow::Result<Option<Arc<Object>>> {
+    async fn write(&self, change: impl Fn(&Object, &Meta) -> Option<Change>) -> anyhow::Result<Option<Arc<Object>>> {
         let _alone = self.inbox.writing.lock().await;
         let mut tries = 0;
         while !self.inbox.is_gone() {
             let object = self.inbox.latest();
             let meta = object.meta();
-            let Some(mut body) = patch(&object, &meta) else { return Ok(Some(object)) };
+            let Some(Change { mut body, write }) = change(&object, &meta) else { return Ok(Some(object)) };
             self.check_holder(&meta)?;
             object.guard(&mut body, &meta);
-            let write = match subresource {
-                Subresource::None => Write::Merge(&body),
-                Subresource::Status => Write::MergeStatus(&body),
-            };
             tries += 1;
-            match self.executor.write_primary(&self.address, &object, write).await {
+            match self.executor.write_primary(&self.address, &object, write(&body)).await {
                 Ok(Answer::Stored(stored)) => {
                     let stored = stored.without_managed_fields().map_or(stored, Arc::new);
                     self.inbox.post_written(object.version, &stored);

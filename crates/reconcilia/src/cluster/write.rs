@@ -24,6 +24,8 @@ pub(crate) enum Write<'a> {
     Apply(&'a Value),
     Merge(&'a Value),
     MergeStatus(&'a Value),
+    /// Sets the status to the body's, nulls included, under the body's resourceVersion.
+    SetStatus(&'a Value),
     Delete {
         uid: &'a str,
         version: Option<&'a str>,
@@ -64,7 +66,7 @@ impl Write<'_> {
     pub fn base(&self) -> Option<&str> {
         match self {
             Self::Create(_) => None,
-            Self::Apply(body) | Self::Merge(body) | Self::MergeStatus(body) => {
+            Self::Apply(body) | Self::Merge(body) | Self::MergeStatus(body) | Self::SetStatus(body) => {
                 body["metadata"]["resourceVersion"].as_str()
             }
             Self::Delete { version, .. } => *version,
@@ -75,7 +77,7 @@ impl Write<'_> {
         match self {
             Self::Create(_) => "create",
             Self::Apply(_) | Self::Merge(_) => "patch",
-            Self::MergeStatus(_) => "patch the status of",
+            Self::MergeStatus(_) | Self::SetStatus(_) => "patch the status of",
             Self::Delete { .. } => "delete",
         }
     }
@@ -114,7 +116,7 @@ async fn try_send(
     let query =
         format!("fieldManager={}{}", escape(manager), if dry_run { "&dryRun=All&fieldValidation=Strict" } else { "" });
     let path = kind.path(key.namespace(), (!matches!(write, Write::Create(_))).then(|| key.name()));
-    let options;
+    let made_body;
     let (method, url, content_type, body) = match write {
         // An unknown field would be dropped, and then look like drift for ever.
         Write::Create(body) => (Method::POST, format!("{path}?{query}&fieldValidation=Strict"), JSON, body),
@@ -123,13 +125,20 @@ async fn try_send(
         }
         Write::Merge(body) => (Method::PATCH, format!("{path}?{query}"), MERGE, body),
         Write::MergeStatus(body) => (Method::PATCH, format!("{path}/status?{query}"), MERGE, body),
+        Write::SetStatus(body) => {
+            made_body = json!([
+                {"op": "replace", "path": "/metadata/resourceVersion", "value": write.base()},
+                {"op": "add", "path": "/status", "value": body["status"]},
+            ]);
+            (Method::PATCH, format!("{path}/status?{query}"), "application/json-patch+json", &made_body)
+        }
         Write::Delete { uid, version, propagation } => {
-            options = json!({
+            made_body = json!({
                 "preconditions": {"uid": uid, "resourceVersion": version},
                 "propagationPolicy": propagation,
                 "dryRun": dry_run.then_some(["All"]),
             });
-            (Method::DELETE, path, JSON, &options)
+            (Method::DELETE, path, JSON, &made_body)
         }
     };
     let body = serde_json::to_string(body).map_err(|error| Cause::NotSent(error.to_string()))?;

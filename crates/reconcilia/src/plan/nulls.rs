@@ -29,6 +29,13 @@ enum Additional {
 }
 
 impl Schema {
+    /// A status without each `null` that is not a value, under the schema of its object.
+    pub fn drop_absent_in_status(&self, status: Value) -> Value {
+        let mut object = serde_json::json!({"status": status});
+        self.drop_absent(&mut object);
+        object["status"].take()
+    }
+
     /// Drops each `null` that is not a value under this schema.
     pub fn drop_absent(&self, value: &mut Value) {
         match value {

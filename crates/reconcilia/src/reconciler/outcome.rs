@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::context::Context;
-use crate::runtime::{Condition, Effects, Readable, StatusEdit, preview};
+use crate::{
+    plan::to_json_without_nones,
+    runtime::{Condition, Effects, Readable, StatusEdit, preview},
+};
 
 /// What a pass or a tick asks for.
 ///
@@ -57,12 +60,14 @@ impl<P> Outcome<P> {
         P: HasStatus<Status: Default + Serialize + DeserializeOwned>,
     {
         let stored = preview(&cx.backend.status(), &self.0.status);
-        let defaults = serde_json::to_value(P::Status::default()).unwrap_or_default();
+        let defaults = to_json_without_nones(&P::Status::default()).unwrap_or_default();
         let shown = Readable::of(&stored, &defaults, round_trip::<P::Status>);
         let mut status = P::Status::deserialize(&shown.fields).unwrap_or_default();
-        let before = serde_json::to_value(&status).unwrap_or_default();
+        let before = to_json_without_nones(&status).unwrap_or_default();
         update(&mut status);
-        self.0.status.push(serde_json::to_value(status).map(|after| StatusEdit::update(stored, &shown, before, after)));
+        self.0
+            .status
+            .push(to_json_without_nones(&status).map(|after| StatusEdit::update(stored, &shown, before, after)));
         self
     }
 
@@ -75,7 +80,7 @@ impl<P> Outcome<P> {
         P: HasStatus<Status: Serialize + DeserializeOwned>,
     {
         let whole = |fields| StatusEdit::Replace { fields, round_trip: round_trip::<P::Status> };
-        self.0.status.push(serde_json::to_value(status).map(whole));
+        self.0.status.push(to_json_without_nones(&status).map(whole));
         self
     }
 

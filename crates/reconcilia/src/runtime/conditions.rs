@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     environment::Environment,
-    failure::{Failure, When},
-    json::{drop_nulls, items},
+    failure::{Failure, When, shorten},
+    json::items,
     object::Object,
 };
 
@@ -51,10 +51,6 @@ pub(super) fn timestamp(environment: &Environment) -> String {
     format!("{:.0}", environment.now())
 }
 
-pub(super) fn shorten(text: &str, most: usize) -> String {
-    if text.len() <= most { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(most)]) }
-}
-
 /// What a handler has to say of a primary.
 #[derive(Default)]
 pub(super) struct Authored<'a> {
@@ -87,15 +83,13 @@ pub(super) fn compose(
     }
     for Condition { name, holds, reason, message } in updates {
         let (status, message) = (if holds { "True" } else { "False" }, shorten(&message, LONGEST_MESSAGE));
-        let new = json!({
-            "type": name, "status": status, "reason": reason, "message": message, "observedGeneration": generation,
-        });
+        let mut new = json!({"type": name, "status": status, "reason": reason, "message": message});
+        generation.into_iter().for_each(|generation| new["observedGeneration"] = json!(generation));
         set_condition(&mut conditions, new);
     }
     if !conditions.is_empty() {
         status["conditions"] = continued(items(&old["conditions"]), conditions, now).into();
     }
-    drop_nulls(&mut status);
     status
 }
 
@@ -115,9 +109,7 @@ pub(super) fn status_of(object: &Object) -> Value {
     struct WithStatus {
         status: Option<serde_json::Map<String, Value>>,
     }
-    let mut status = Value::Object(object.part::<WithStatus>().status.unwrap_or_default());
-    drop_nulls(&mut status);
-    status
+    Value::Object(object.part::<WithStatus>().status.unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use super::{
     state::PrimaryState,
 };
 use crate::{
-    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Report, run_workflow},
+    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Report, StatusChange, run_workflow},
     cluster::{ApiError, Cause, Reader, Write},
     failure::{Retry, guarded},
     json::{map_at, merge_patch},
@@ -167,10 +167,10 @@ impl PassContext {
         live: Arc<Object>,
         status: &Value,
     ) -> anyhow::Result<Option<Arc<Object>>> {
-        let mut patch = json!({"status": status});
         let written = if live.uid == self.inbox().uid {
-            self.pass.primary.edit_status(|_| Some(patch.clone())).await
+            self.pass.primary.edit_status(|_| Some(StatusChange::Patch(status.clone()))).await
         } else {
+            let mut patch = json!({"status": status});
             live.guard(&mut patch, &live.meta());
             self.write(address, Write::MergeStatus(&patch)).await.map_err(anyhow::Error::from)
         };

@@ -7,12 +7,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{
-    conditions::{shorten, timestamp},
-    shared::Shared,
-};
+use super::{conditions::timestamp, shared::Shared};
 use crate::{
     cluster::{Permit, Write},
+    failure::shorten,
     json::digest,
     object::{Key, Kind, Object},
 };

@@ -1,6 +1,6 @@
 //! Writes the status: the author's part and the runtime's conditions, in one write that is sent only on a change.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use anyhow::Context;
 use serde_json::{Value, json};
@@ -13,10 +13,12 @@ use super::{
     state::PrimaryState,
 };
 use crate::{
+    apply::StatusChange,
     cluster::{ApiError, Cause},
     failure::{Failure, When},
-    json::{digest_of, merge_patch},
+    json::{digest_of, merge_patch, same},
     object::Object,
+    plan::has_null_fields,
 };
 
 pub(super) async fn write_status(
@@ -36,13 +38,27 @@ pub(super) async fn write_status(
     let removable = state.typed_conditions.removable();
     let authored = Authored { edits: &edits, conditions: &effects.conditions, removable };
     let now = timestamp(controller.shared.environment());
-    let wanted = |old: &Value, now: &str| compose(old, &authored, verdict, generation, now);
+    let composed = |old: &Value, now: &str| compose(old, &authored, verdict, generation, now);
+    let (kind, latest) = (controller.kind(), status_of(&cx.inbox().latest()));
+    let schema = match !kind.is_built_in() && (has_null_fields(&latest) || has_null_fields(&composed(&latest, &now))) {
+        true => Box::pin(controller.shared.clusters.home().schema(kind)).await?,
+        false => Arc::default(),
+    };
+    let status_of = |object: &Object| schema.drop_absent_in_status(status_of(object));
+    let wanted = |old: &Value, now: &str| schema.drop_absent_in_status(composed(old, now));
     let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
     let patch = |object: &Object| {
         let old = status_of(object);
-        let patch = merge_patch(&old, &wanted(&old, &now))?;
-        let is_futile = state.futile_status.as_ref().is_some_and(|futile| *futile == fingerprint(&old));
-        (!is_futile).then(|| json!({"status": patch}))
+        let new = wanted(&old, &now);
+        if same(&old, &new) || state.futile_status.as_ref().is_some_and(|futile| *futile == fingerprint(&old)) {
+            return None;
+        }
+        // A merge patch cannot carry a null as a value.
+        if has_null_fields(&new) {
+            Some(StatusChange::Whole(new))
+        } else {
+            merge_patch(&old, &new).map(StatusChange::Patch)
+        }
     };
     let has_no_subresource = |error: &ApiError| matches!(error.cause, Cause::NotServed | Cause::NotFound);
     let stored = match primary.edit_status(patch).await {
@@ -51,8 +67,9 @@ pub(super) async fn write_status(
     };
     let Some(stored) = stored.map(|stored| status_of(&stored)) else { return Ok(()) };
     // What the server prunes or rewrites would differ in every pass.
-    let rest = merge_patch(&stored, &wanted(&stored, &now));
-    state.futile_status = rest.as_ref().map(|_| fingerprint(&stored));
+    let still_wanted = wanted(&stored, &now);
+    let rest = merge_patch(&stored, &still_wanted);
+    state.futile_status = (!same(&stored, &still_wanted)).then(|| fingerprint(&stored));
     state.typed_conditions.note_written(&edits, &stored);
     if let Some(Value::Object(rest)) = rest
         && !controller.told_of_pruning.swap(true, SeqCst)

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 
 use super::typed_status::{Readable, RoundTrip};
-use crate::json::{drop_nulls, items, same};
+use crate::json::{items, same};
 
 /// The conditions that the runtime keeps on the operator's own kinds.
 pub(crate) const RUNTIME_CONDITIONS: [&str; 4] = ["Ready", "Reconciling", "Stalled", "Paused"];
@@ -42,8 +42,6 @@ impl Reach<'_> {
 impl StatusEdit {
     /// The edit of a closure that was shown `shown` of `stored`, as `before`, and left `after`.
     pub fn update(stored: Value, shown: &Readable, mut before: Value, mut after: Value) -> Self {
-        drop_nulls(&mut before);
-        drop_nulls(&mut after);
         if let (Value::Object(before), Value::Object(after)) = (&mut before, &mut after) {
             // The closure saw a default in place of such a field, and the two must not be mixed.
             for name in &shown.unreadable {
@@ -105,9 +103,8 @@ impl StatusEdit {
 pub(super) fn edited<'a>(old: &Value, edits: impl IntoIterator<Item = &'a StatusEdit>, reach: Reach) -> Value {
     let mut status = old.as_object().cloned().unwrap_or_default();
     edits.into_iter().for_each(|edit| edit.apply(&mut status, reach));
-    let mut status = Value::Object(status);
-    drop_nulls(&mut status);
-    status
+    status.retain(|_, field| !field.is_null());
+    Value::Object(status)
 }
 
 /// The status that a closure starts from when `earlier` edits are still to be written.
