@@ -271,3 +271,47 @@ async fn what_admission_filled_in_at_the_create_survives_an_update() {
         assert_eq!(container(&mut live)["resources"], json!({"limits": {"cpu": "1"}}));
     }
 }
+
+#[tokio::test]
+async fn a_repair_keeps_what_others_have_put_into_a_struct_that_we_left_empty() {
+    let t = World::new().await;
+    let _operator = t.keeping(workloads).await;
+    t.have(&[deployment(json!({"readinessProbe": {"httpGet": {"port": 80}}}))]).await;
+    let (live, limits) = (t.here(DEPLOYMENT, "it"), json!({"limits": {"cpu": "1"}}));
+    live.edit("someone", |live| {
+        container(live)["resources"] = limits.clone();
+        container(live)["readinessProbe"] = json!({"tcpSocket": {"port": 80}});
+    })
+    .await;
+    let mut after = live.lacks(&format!("{CONTAINER}/readinessProbe/tcpSocket")).await;
+    assert_eq!(container(&mut after)["resources"], limits);
+}
+
+#[tokio::test]
+async fn a_repair_removes_the_one_field_that_a_custom_rule_excludes() {
+    let t = World::new().await;
+    let group = format!("{}.example.com", t.home);
+    let rules = ["!(has(self.tea) && has(self.coffee))", "!has(oldSelf.owner) || has(self.owner)"]
+        .map(|rule| json!({"rule": rule}));
+    let text = json!({"type": "string"});
+    let spec = json!({"type": "object", "properties": {"tea": text, "coffee": text, "owner": text}, "x-kubernetes-validations": rules});
+    let schema = json!({"type": "object", "properties": {"spec": spec}});
+    let crd = with(loose_crd(&group, "Cup"), "/spec/versions/0/schema/openAPIV3Schema", schema);
+    t.at(CRD, "", &format!("cups.{group}")).create(crd).await;
+    let version = format!("{group}/v1");
+    let live = t.here_at(&version, "Cup", "it");
+    let _operator = t.keeping(move |flow| _ = keep(flow, (&version, "Cup", "cups")).recreate_if_immutable()).await;
+    t.have(&[object(("", "Cup", ""), "it", json!({"spec": {"tea": "green"}}))]).await;
+    live.edit("someone", |live| live["spec"] = json!({"coffee": "black", "owner": "them"})).await;
+    live.has("/spec", json!({"tea": "green", "owner": "them"})).await;
+}
+
+#[tokio::test]
+async fn an_exclusive_list_tells_a_port_from_its_twin_of_another_protocol() {
+    let t = World::new().await;
+    let _operator = t.keeping(|flow| _ = keep(flow, SERVICE).exclusive("/spec/ports")).await;
+    t.have(&[service(json!({}))]).await;
+    let (live, twin) = (t.here(SERVICE, "it"), json!({"name": "quic", "port": 80, "protocol": "UDP"}));
+    live.edit("someone", |live| live["spec"]["ports"].as_array_mut().unwrap().push(twin.clone())).await;
+    assert_eq!(live.lacks("/spec/ports/1").await["spec"]["ports"][0]["protocol"], "TCP");
+}

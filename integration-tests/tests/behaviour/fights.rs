@@ -55,3 +55,17 @@ async fn a_rival_that_strips_our_labels_is_braked() {
         async |live: &Obj| _ = live.edit("rival", |live| live["metadata"]["labels"] = json!({"only": "theirs"})).await;
     fight(strip, "keeps changing /metadata").await;
 }
+
+#[tokio::test]
+async fn a_fight_that_takes_a_recreation_each_time_is_braked() {
+    let t = World::new().await;
+    let _operator = t.keeping(|flow| _ = keep(flow, CONFIG_MAP).recreate_if_immutable()).await;
+    t.have(&[object(CONFIG_MAP, "it", json!({"data": {"k": "ours"}}))]).await;
+    let live = t.here(CONFIG_MAP, "it");
+    // The pauses grow, so a slow machine only needs more rounds.
+    for _ in 0..8 {
+        live.edit("rival", |live| (live["data"]["k"], live["immutable"]) = (json!("theirs"), json!(true))).await;
+        live.has("/data/k", json!("ours")).await;
+    }
+    t.warned("w", r#""rival" keeps changing /data"#).await;
+}

@@ -10,7 +10,10 @@ fn brief(image: &str) -> Value {
 
 fn jobs(flow: &Workflow<Script>) {
     let job = keep(flow, JOB).recreate_if_immutable();
-    keep(flow, CONFIG_MAP).after(job);
+    let has_run = async |_: &Script, _: &Widget, cx: &Cx| {
+        Ok(!cx.live_all(NodeName::<kube::api::DynamicObject>::new("Job"))?.is_empty())
+    };
+    keep(flow, CONFIG_MAP).after(job).when_with(has_run);
 }
 
 #[tokio::test]
@@ -81,4 +84,18 @@ async fn an_operator_that_may_not_write_its_primaries_records_nothing() {
     t.end_pod("Succeeded").await;
     live.until("made again", |job| uid(job) != uid(&first)).await;
     assert!(widget.get().await["metadata"]["annotations"][RUNS].is_null());
+}
+
+#[tokio::test]
+async fn a_change_to_a_finished_job_runs_once_that_is_gone() {
+    let t = World::new().await;
+    let _operator = t.keeping(jobs).await;
+    let (widget, live) = (t.want(&[job("localhost/1")]).await, t.here(JOB, "it"));
+    t.end_pod("Failed").await;
+    widget.unready("it failed").await;
+    t.want(&[with(job("localhost/1"), "/spec/backoffLimit", json!(3))]).await;
+    let failed = live.has("/spec/backoffLimit", json!(3)).await;
+    t.full_pass().await;
+    live.delete().await;
+    live.until("made again", |job| uid(job) != uid(&failed)).await;
 }

@@ -60,13 +60,14 @@ async fn a_pod_that_admission_has_changed_is_updated_in_place() {
         {"op": "add", "path": "/spec/schedulerName", "value": "special"},
         {"op": "add", "path": "/spec/nodeSelector/pool", "value": "tenant"},
     ]);
-    let _webhook = Webhook::start(&t, &["CREATE"], "pods", Some(rewrite)).await;
+    let webhook = Webhook::start(&t, &["CREATE"], "pods", Some(rewrite)).await;
     let pod = |version: &str| {
         let pod = with(object(POD, "it", pod_template()), "/metadata/labels/version", json!(version));
         with(pod, "/spec/nodeSelector", json!({"disk": "ssd"}))
     };
     let (live, dry) = (t.here(POD, "it"), kube::api::PostParams { dry_run: true, field_manager: None });
-    let body = serde_json::from_value(with(pod("0"), "/apiVersion", json!("v1"))).unwrap();
+    let body: kube::api::DynamicObject = serde_json::from_value(with(pod("0"), "/apiVersion", json!("v1"))).unwrap();
+    let renamed = serde_json::from_value(with(json!(body), "/metadata/name", json!("probe"))).unwrap();
     until("admission is in force", async || {
         let spec = &json!(live.api.create(&dry, &body).await.unwrap())["spec"];
         spec["schedulerName"] == "special" && spec["containers"][0]["resources"]["limits"].is_object()
@@ -77,9 +78,23 @@ async fn a_pod_that_admission_has_changed_is_updated_in_place() {
         t.have(&[pod(version)]).await;
         assert_eq!(live.get().await["metadata"]["labels"]["version"], version);
     }
-    assert_eq!(t.made(POD), 1);
+    // No dry run explains the Pod once admission has changed.
+    drop(webhook);
+    t.at(
+        ("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
+        "",
+        &t.home,
+    )
+    .delete()
+    .await;
+    until("admission has changed", async || {
+        json!(live.api.create(&dry, &renamed).await.unwrap())["spec"]["schedulerName"] != "special"
+    })
+    .await;
+    t.have(&[pod("4")]).await;
+    assert_eq!((t.made(POD), &live.get().await["metadata"]["labels"]["version"]), (1, &json!("4")));
     t.assert_quiet(POD).await;
-    t.have(&[with(pod("3"), "/spec/nodeSelector/disk", json!("hdd"))]).await;
+    t.have(&[with(pod("4"), "/spec/nodeSelector/disk", json!("hdd"))]).await;
     assert_eq!(t.made(POD), 2);
 }
 
@@ -138,6 +153,10 @@ async fn a_stateful_set_is_made_again_around_its_pods_and_claims() {
     t.want(&[with(relabelled, "/spec/selector/matchLabels/app", json!("b"))]).await;
     widget.unready("would delete its claims").await;
     assert_eq!(uid(&set.get().await), uid(&new));
+    set.set_spec(json!({"replicas": 0})).await;
+    widget.ready().await;
+    assert_eq!(set.get().await["spec"]["selector"]["matchLabels"]["app"], "b");
+    assert!(data.get().await["metadata"]["deletionTimestamp"].is_null());
 }
 
 #[tokio::test]

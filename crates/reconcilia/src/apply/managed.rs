@@ -59,7 +59,10 @@ pub(super) async fn apply_objects(pass: &Pass, node: usize, managed: &Managed, e
     for (target, applied) in targets.iter().zip(stream::iter(work).buffered(CONCURRENCY).collect::<Vec<_>>().await) {
         results.push(match applied {
             Ok(Applied::Terminating(why)) => Ok(Progress::Waiting(why)),
-            Ok(Applied::Finished(run)) => result_of(target, run),
+            Ok(Applied::Finished(run)) => target.finished_job(&run).and_then(|job| {
+                live.push(Arc::new(job));
+                result_of(target, run)
+            }),
             Ok(Applied::Live(object)) => {
                 pass.secrets.note(kind, || object.value());
                 let progress = progress_of(pass, node, target, &object);
@@ -96,7 +99,8 @@ fn progress_of(pass: &Pass, node: usize, target: &Target, object: &Object) -> an
 fn result_of(target: &Target, run: RecordedRun) -> anyhow::Result<Progress> {
     let Some(failure) = run.failure else { return Ok(Progress::Done) };
     let (address, record) = (&target.address, target.identity.key("runs"));
-    let way_out = format!("it runs again when its desired state changes, or the annotation {record} is removed");
+    let way_out =
+        format!("it runs again when its desired state changes, or its entry is taken out of the annotation {record}");
     Err(Retry::never(anyhow!("{address}: {failure}; {way_out}")))
 }
 

@@ -256,14 +256,18 @@ impl ObjectApply<'_> {
             return Ok(braked);
         }
         let attempt = Box::pin(self.mend(&live, &value)).await?;
-        let Attempt::Ended(Applied::Live(mended)) = attempt else { return Ok(attempt) };
-        // A write that changed nothing was no repair: a webhook, or the author's test, sees drift where none is.
+        let is_repaired = match &attempt {
+            // A write that changed nothing was no repair: a webhook, or the author's test, sees drift where none is.
+            Attempt::Ended(Applied::Live(mended)) => mended.version != live.version,
+            Attempt::Ended(_) | Attempt::Next(_) => true,
+            Attempt::Outdated => false,
+        };
         if let Drift::Undone(undoing) = drift
-            && mended.version != live.version
+            && is_repaired
         {
             self.count_repair(undoing);
         }
-        Ok(ended(self.settle_run(mended).await?))
+        Ok(attempt)
     }
 
     /// Updates an object that has drifted, or deletes it where no update will do.

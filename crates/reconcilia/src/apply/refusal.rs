@@ -71,6 +71,9 @@ impl Inquiry<'_> {
             Err(refusal) if refusal.invalid_fields().is_empty() => return Err(refusal.into()),
             Err(refusal) => refusal,
         };
+        if let Some(action) = update.metadata_only() {
+            return Ok(Finding::Rewrite(action));
+        }
         self.check_creatable().await?;
         Ok(Finding::Immutable(refusal.into()))
     }
@@ -94,6 +97,15 @@ impl Inquiry<'_> {
         let mut found = loop {
             match attempt(repair.candidate()).await {
                 Err(refusal) if widenings < WIDENINGS && repair.widen(refusal.invalid_fields()) => widenings += 1,
+                Err(refusal) if !refusal.invalid_fields().is_empty() => {
+                    for candidate in repair.single_cuts().take(GIVE_BACKS) {
+                        match attempt(candidate).await {
+                            Err(refusal) if refusal.is_final() => {}
+                            result => return result,
+                        }
+                    }
+                    return Err(refusal);
+                }
                 result => break result?,
             }
         };

@@ -32,11 +32,13 @@ pub(super) async fn record(
         histories.edit(address, |history| history.was_running = true);
         return Ok(false);
     };
+    let earlier = pass.inventory().runs()?.iter().find(|run| run.key() == address.key).cloned();
     let is_needed = is_going
+        || hash != target.hash()
         || has_ttl(&value)
         || has_ttl(&target.desired.body)
         || histories.find(address, |history| Some(history.was_running)) == Some(true)
-        || pass.inventory().runs()?.iter().any(|run| run.key() == address.key);
+        || earlier.is_some();
     if !is_needed {
         return Ok(false);
     }
@@ -48,7 +50,9 @@ pub(super) async fn record(
     let run = RecordedRun {
         namespace: address.key.namespace().unwrap_or_default().into(),
         name: address.key.name().into(),
-        hash: hash.into(),
+        uid: job.uid.to_string(),
+        // An update changes the hash of a Job that has finished, but does not run it.
+        hash: earlier.filter(|run| *run.uid == *job.uid).map_or(hash.into(), |run| run.hash),
         failure: failure.map(|failure| shorten(&failure, 200)),
     };
     pass.primary.edit_inventory(target.identity, |inventory| inventory.record_run(&run)).await?;

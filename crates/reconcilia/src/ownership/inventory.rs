@@ -34,6 +34,7 @@ pub(crate) struct Inventory {
 pub(crate) struct RecordedRun {
     pub namespace: String,
     pub name: String,
+    pub uid: String,
     /// The hash of the desired state that it ran for.
     pub hash: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -176,10 +177,18 @@ mod tests {
 
     #[test]
     fn only_the_latest_run_of_a_job_is_written_and_as_documented() {
-        let run =
-            |hash: &str| RecordedRun { namespace: "a".into(), name: "j".into(), hash: hash.into(), failure: None };
+        let run = |hash: &str| RecordedRun {
+            namespace: "a".into(),
+            name: "j".into(),
+            uid: "u".into(),
+            hash: hash.into(),
+            failure: None,
+        };
         let written = patch(json!({}), |inventory| ["1", "2"].iter().for_each(|hash| inventory.record_run(&run(hash))));
-        assert_eq!(written, json!({"runs.reconcilia.dev/op": r#"[{"namespace":"a","name":"j","hash":"2"}]"#}));
+        assert_eq!(
+            written,
+            json!({"runs.reconcilia.dev/op": r#"[{"namespace":"a","name":"j","uid":"u","hash":"2"}]"#})
+        );
         assert_eq!(patch(written, |inventory| inventory.record_run(&run("2"))), json!({}));
     }
 

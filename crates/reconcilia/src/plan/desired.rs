@@ -150,7 +150,7 @@ fn drop_ties_of_source(metadata: &mut Value, primary_uid: Option<&String>) {
     }
 }
 
-fn is_bookkeeping(name: &str) -> bool {
+pub(super) fn is_bookkeeping(name: &str) -> bool {
     let Some((prefix, name)) = name.split_once('/') else { return false };
     match prefix.strip_suffix("reconcilia.dev") {
         Some("") => matches!(name, "marker" | "hash" | "managed-by" | "owner-uid" | "refused"),

@@ -146,6 +146,21 @@ pub(super) fn alike(set: &Value, a: &Value, b: &Value) -> Value {
     Value::Object(rest.collect())
 }
 
+/// `dropped` without the maps in which others hold fields. An apply leaves those fields, and so their map.
+pub(super) fn unshared(dropped: &Value, theirs: &Value) -> Value {
+    let rest = members(dropped).filter_map(|(name, inner)| {
+        let is_shared = members(&theirs[name]).next().is_some();
+        let rest = match name.starts_with("f:") {
+            _ if !is_shared => inner.clone(),
+            // A list's item goes as a whole if its key is dropped.
+            false if inner.get(".").is_some() || is_leaf(inner) => inner.clone(),
+            _ => Some(unshared(inner, &theirs[name])).filter(is_filled)?,
+        };
+        Some((name.clone(), rest))
+    });
+    Value::Object(rest.collect())
+}
+
 /// Takes `dropped` out of `set`, and says whether any of it was there.
 pub(super) fn subtract(set: &mut Value, dropped: &Value) -> bool {
     let Value::Object(set) = set else { return false };

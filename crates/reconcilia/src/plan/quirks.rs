@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{
-    field_set::{nested, unite},
+    field_set::{NOTHING, is_filled, is_leaf, members, named, nested, unite},
     fields::Fields,
-    pointer::set_at,
+    pointer::{is_within, set_at},
 };
 use crate::{
     json::{items, remove_at},
@@ -26,7 +26,7 @@ pub(super) fn controlled_field(kind: &Kind, desired: &Value) -> Option<&'static 
 }
 
 /// Adds to `body` what keeps the server from putting a dropped field back, and returns the fields that must go too.
-pub(super) fn prevent_survivors(kind: &Kind, body: &mut Value, fields: &Fields) -> Value {
+pub(super) fn prevent_survivors(kind: &Kind, body: &mut Value, ignored: &[&str], fields: &Fields) -> Value {
     let mut seized = json!({});
     for pointer in POD_SPECS.into_iter().filter(|_| kind.is_built_in()) {
         let Some(spec) = body.pointer_mut(pointer).filter(|spec| spec["containers"].is_array()) else { continue };
@@ -35,7 +35,10 @@ pub(super) fn prevent_survivors(kind: &Kind, body: &mut Value, fields: &Fields) 
             spec[name] = spec[alias].clone();
         }
         let is_held = ACCOUNT_FIELDS.iter().any(|field| fields.holds(&format!("{pointer}/{field}")));
-        if let Some(place) = fields.place(pointer, &Value::Null).filter(|_| is_held && !is_set(&spec[name])) {
+        let name_pointer = format!("{pointer}/{name}");
+        let is_theirs = ignored.iter().any(|outer| is_within(&name_pointer, outer))
+            || fields.place(&name_pointer, NOTHING).is_some_and(|place| !place.is_ours && !place.theirs.is_null());
+        if let Some(place) = fields.place(pointer, NOTHING).filter(|_| is_held && !is_theirs && !is_set(&spec[name])) {
             let both = ACCOUNT_FIELDS.map(|field| (format!("f:{field}"), json!({})));
             unite(&mut seized, &nested(&place.names, Value::from_iter(both)));
         }
@@ -48,6 +51,23 @@ pub(super) fn prevent_survivors(kind: &Kind, body: &mut Value, fields: &Fields) 
         set_at(body, policy, json!("SingleStack"));
     }
     seized
+}
+
+/// The part of `dropped` that a create recorded as an empty struct, and that somebody has filled since.
+///
+/// Only these two structs of built-in kinds are both recorded so and commonly filled. Neither is atomic.
+pub(super) fn filled_structs(dropped: &Value, live: &Value) -> Value {
+    let filled = members(dropped).filter_map(|(name, inner)| {
+        let value = named(live, name);
+        let is_struct = is_leaf(inner) && value.is_object() && matches!(&**name, "f:resources" | "f:securityContext");
+        let part = if is_struct && is_filled(value) {
+            inner.clone()
+        } else {
+            Some(filled_structs(inner, value)).filter(is_filled)?
+        };
+        Some((name.clone(), part))
+    });
+    Value::Object(filled.collect())
 }
 
 fn is_external(service_spec: &Value) -> bool {

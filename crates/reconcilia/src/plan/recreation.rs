@@ -52,13 +52,16 @@ pub(crate) fn deletion(target: &Target, live: &Value) -> anyhow::Result<Propagat
     if !kind.is("apps", "StatefulSet") || !has_claims && status["replicas"].as_i64().unwrap_or(0) == 0 {
         return Ok(usual);
     }
-    if spec["selector"] == target.desired.body["spec"]["selector"] {
+    let is_seen = status["observedGeneration"] == live["metadata"]["generation"];
+    let has_no_pods = is_seen && spec["replicas"] == 0 && status["replicas"].as_i64().unwrap_or(0) == 0;
+    if has_no_pods || spec["selector"] == target.desired.body["spec"]["selector"] {
         return Ok(Propagation::Orphan);
     }
     // The new set would not adopt the old Pods, and could not make its own while those bear their names.
-    if has_claims && spec["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete" && !may_lose_data {
+    let may_own_claims = spec["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete" || !is_seen;
+    if has_claims && may_own_claims && !may_lose_data {
         bail!(
-            "the selector is immutable, and making the set again would delete its claims; first set `whenDeleted: Retain`"
+            "the selector is immutable, and making the set again would delete its claims; scale it to 0 with `whenScaled: Retain`"
         );
     }
     Ok(usual)

@@ -74,6 +74,15 @@ impl Repair {
         if cuts.len() > 1 { cuts } else { Vec::new() }
     }
 
+    /// The candidates that each lack one of the other managers' fields that are cut. Cutting all may go too far.
+    pub fn single_cuts(&self) -> impl Iterator<Item = Value> {
+        self.doubtful_cuts().into_iter().filter(|&number| self.extras[number].is_theirs).map(|number| {
+            let mut candidate = self.whole.clone();
+            remove(&mut candidate, &self.extras[number].path);
+            candidate
+        })
+    }
+
     pub fn set_cut(&mut self, number: usize, is_cut: bool) {
         self.extras[number].is_cut = is_cut;
     }

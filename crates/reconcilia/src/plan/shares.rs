@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use super::{
-    field_set::{NOTHING, is_filled, is_leaf, members, nested, pair},
+    field_set::{ListKey, NOTHING, is_filled, is_leaf, members, named, nested},
     fields::Fields,
     pointer::{child, is_within, set_at},
 };
-use crate::json::{items, remove_at};
+use crate::json::remove_at;
 
 /// Makes `body` leave each ignored field as it is, whether or not that is desired.
 ///
@@ -36,10 +36,10 @@ pub(super) fn intruders(pointer: &str, desired: &Value, ignored: &[&str], fields
     if is_leaf(place.theirs) && wanted.is_null() && is_filled(place.live) {
         return nested(&place.names, json!({}));
     }
-    let desired_items = pair(place.theirs, items(wanted));
+    let key = ListKey::of(place.theirs);
     let is_intruder = |name: &str| match name.strip_prefix("f:") {
         Some(field) => wanted.get(field).is_none() && !ignored.iter().any(|it| is_within(it, &child(pointer, field))),
-        None => !desired_items.contains(&Some(name)),
+        None => key.as_ref().is_some_and(|key| key.find(wanted, named(place.live, name)).is_none()),
     };
     let added = members(place.theirs).filter(|(name, _)| is_intruder(name));
     let added: Value = added.map(|(name, inner)| (name.clone(), inner.clone())).collect();

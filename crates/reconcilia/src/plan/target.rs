@@ -16,7 +16,7 @@ use super::{
 use crate::{
     json::{digest_of, items, remove_at},
     object::{Address, Kind, Meta, Object},
-    ownership::{Identity, MARKER, Marker, Owned, Reading},
+    ownership::{Identity, MARKER, Marker, Owned, Reading, RecordedRun},
 };
 
 /// It gets the desired object and the live one.
@@ -178,6 +178,17 @@ impl Target<'_> {
         let mut patch = Value::Null;
         set_at(&mut patch, TTL, ttl.clone());
         (!is_set_once || !has_ttl(value)).then(|| self.action(Operation::Mark { live: live.clone(), patch }))
+    }
+
+    /// What stands in for a Job that has run and is gone, so that those who read its node go on as before.
+    pub fn finished_job(&self, run: &RecordedRun) -> anyhow::Result<Object> {
+        let mut job = self.manifest()?;
+        job["metadata"]["uid"] = json!(run.uid);
+        job["status"] = match &run.failure {
+            None => json!({"succeeded": 1, "conditions": [{"type": "Complete", "status": "True"}]}),
+            Some(why) => json!({"conditions": [{"type": "Failed", "status": "True", "message": why}]}),
+        };
+        Ok(Object::parse(&job.to_string())?)
     }
 
     pub fn action(&self, operation: Operation) -> Action {

@@ -6,17 +6,21 @@ use serde_json::{Value, json};
 
 use super::{
     action::{Action, Operation},
+    desired::{Desired, HASH, is_bookkeeping},
     field_set::{
         ListKey, NOTHING, alike, cut, is_filled, is_leaf, members, named, of_field, of_item, pair, subtract, undesired,
-        unite,
+        unite, unshared,
     },
     fields::{Fields, Surplus},
-    quirks::{prevent_survivors, unremovable_field},
+    quirks::{filled_structs, prevent_survivors, unremovable_field},
     repair::Repair,
     shares::{intruders, spare_ignored},
     target::Target,
 };
-use crate::{json::merge_patch, object::Object};
+use crate::{
+    json::{map_at, merge_patch, remove_at},
+    object::Object,
+};
 
 pub(crate) struct Update<'a> {
     target: &'a Target<'a>,
@@ -35,11 +39,14 @@ impl<'a> Update<'a> {
         let (fields, manifest, ignored) = (target.fields(value), target.manifest()?, target.ignored());
         let mut body = manifest.clone();
         spare_ignored(&mut body, &ignored, &fields);
-        let mut seized = prevent_survivors(&target.address.kind, &mut body, &fields);
+        let mut seized = prevent_survivors(&target.address.kind, &mut body, &ignored, &fields);
         for pointer in &target.rules.exclusive {
             unite(&mut seized, &intruders(pointer, &manifest, &ignored, &fields));
         }
-        let surplus = Surplus { dropped: undesired(&fields.held(), &body), seized, admitted: json!({}) };
+        let mut dropped = undesired(&fields.held(), &body);
+        let admitted = if target.address.kind.is_built_in() { filled_structs(&dropped, value) } else { json!({}) };
+        subtract(&mut dropped, &admitted);
+        let surplus = Surplus { dropped, seized, admitted };
         Ok(Self { target, live, fields, manifest, body, surplus })
     }
 
@@ -56,13 +63,18 @@ impl<'a> Update<'a> {
     /// Whether a map is to go that may have been empty when we created it, and was then filled by admission. In
     /// `managedFields` that looks like an atomic map which we set.
     pub fn may_remove_admitted(&self) -> bool {
-        self.fields.unapplied().any(|set| has_filled_leaf(&undesired(set, &self.body), self.fields.live))
+        self.fields.unapplied().any(|set| {
+            let mut dropped = undesired(set, &self.body);
+            subtract(&mut dropped, &self.surplus.admitted);
+            has_filled_leaf(&dropped, self.fields.live)
+        })
     }
 
     /// Leaves alone whatever is already as in `fresh`, the server's answer to a dry-run create of the desired object.
     pub fn admit(&mut self, fresh: &Value) {
         let (live, surplus) = (self.fields.live, &mut self.surplus);
-        surplus.admitted = alike(&surplus.dropped, live, fresh);
+        let admitted = alike(&surplus.dropped, live, fresh);
+        unite(&mut surplus.admitted, &admitted);
         subtract(&mut surplus.dropped, &surplus.admitted);
         subtract(&mut surplus.seized, &surplus.admitted);
         take_admitted_values(&mut self.body, &self.fields.all(), live, fresh);
@@ -82,9 +94,33 @@ impl<'a> Update<'a> {
     /// The search for a patch that does what the apply cannot.
     pub fn repair(&self) -> Repair {
         let mut rest = self.fields.live.clone();
-        cut(&mut rest, &self.surplus.dropped, &self.body);
+        cut(&mut rest, &unshared(&self.surplus.dropped, self.fields.theirs()), &self.body);
         cut(&mut rest, &self.surplus.seized, &self.body);
         Repair::new(rest, &self.body, &self.manifest, &self.target.ignored(), &self.fields)
+    }
+
+    /// A patch of the metadata alone, if nothing else has changed since our last write, in our desire or by a rival.
+    ///
+    /// Admission may have changed since the create, so that no dry run explains the rest of the object any more.
+    pub fn metadata_only(&self) -> Option<Action> {
+        let (live, held, target) = (self.fields.live, self.fields.held(), self.target);
+        let mut earlier = Desired::clone(target.desired);
+        for map in ["labels", "annotations"] {
+            let is_authors =
+                |name: &String| !is_bookkeeping(name) && !of_field(of_field(&held["f:metadata"], map), name).is_null();
+            let entries = live["metadata"][map].as_object().into_iter().flatten().filter(|(name, _)| is_authors(name));
+            let entries: Value = entries.map(|(name, value)| (name.clone(), value.clone())).collect();
+            match is_filled(&entries) {
+                true => map_at(&mut earlier.body, "metadata")[map] = entries,
+                false => remove_at(&mut earlier.body, &format!("/metadata/{map}")),
+            }
+        }
+        let is_rest_alike = !target.address.kind.is_secret()
+            && live["metadata"]["annotations"][HASH] == earlier.hash(&target.address.kind, &target.rules.ignored)
+            && !is_filled(&self.surplus.seized)
+            && self.fields.missing(&self.body).iter().all(|pointer| is_about_metadata(pointer));
+        let patch = merge_patch(&live["metadata"], &self.repair().candidate()["metadata"]).filter(|_| is_rest_alike)?;
+        Some(target.action(Operation::Mark { live: self.live.clone(), patch: json!({"metadata": patch}) }))
     }
 
     /// The merge patch that turns the live object into `candidate`.
@@ -102,6 +138,10 @@ impl<'a> Update<'a> {
     fn action(&self, first: Option<Value>, body: Value) -> Action {
         self.target.action(Operation::Update { live: self.live.clone(), first, body })
     }
+}
+
+fn is_about_metadata(pointer: &str) -> bool {
+    pointer.starts_with("/metadata/") || pointer == "/apiVersion" || pointer == "/kind"
 }
 
 fn has_filled_leaf(set: &Value, live: &Value) -> bool {
