@@ -99,6 +99,26 @@ async fn a_pod_that_admission_has_changed_is_updated_in_place() {
 }
 
 #[tokio::test]
+async fn a_pod_whose_list_admission_has_reordered_is_left_alone() {
+    let t = World::new().await;
+    let swap = json!([{"op": "move", "from": "/spec/containers/0/env/1", "path": "/spec/containers/0/env/0"}]);
+    let _webhook = Webhook::start(&t, &["CREATE"], "pods", Some(swap)).await;
+    let env = json!([{"name": "B", "value": "1"}, {"name": "A", "value": "2"}]);
+    let pod = with(with(object(POD, "it", pod_template()), "/spec/containers/0/env", env), "/apiVersion", json!("v1"));
+    let (live, dry) = (t.here(POD, "it"), kube::api::PostParams { dry_run: true, field_manager: None });
+    let body = serde_json::from_value(pod.clone()).unwrap();
+    until("the webhook is in force", async || {
+        live.api.create(&dry, &body).await.is_ok() && t.journal.count("admit") > 0
+    })
+    .await;
+    let _operator = t.keeping(recreating(POD)).await;
+    t.have(&[pod]).await;
+    t.full_pass().await;
+    t.assert_quiet(POD).await;
+    assert_eq!((t.made(POD), &live.get().await["spec"]["containers"][0]["env"][0]["name"]), (1, &json!("A")));
+}
+
+#[tokio::test]
 async fn an_object_whose_successor_fails_is_put_back_until_the_desire_changes() {
     let t = World::new().await;
     let operator = t.keeping(recreating(SERVICE)).await;

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::{
     object::{Address, Object},
-    plan::Fight,
+    plan::{Drift, Fight, Target, Undoing},
 };
 
 #[derive(Default)]
@@ -15,6 +15,7 @@ pub(crate) struct History {
     pub departed: Option<Arc<Object>>,
     pub(super) predecessor: Option<Predecessor>,
     pub(super) fight: Option<Fight>,
+    pub(super) futile: Option<Futile>,
     /// Whether it is a Job that was seen before it had finished.
     pub(super) was_running: bool,
 }
@@ -24,6 +25,28 @@ impl History {
     pub(super) fn note_presence(&mut self, live: &Object) {
         self.predecessor = None;
         self.departed.take_if(|last| last.version <= live.version);
+    }
+}
+
+/// A drift that an update has not changed, because admission, or the author's own test, will have it so.
+#[derive(PartialEq)]
+pub(super) struct Futile {
+    uid: Box<str>,
+    /// The generation, or the version where a change may leave that as it is.
+    revision: u64,
+    desire: String,
+    drift: Drift,
+}
+
+impl Futile {
+    pub fn new(target: &Target, live: &Object, drift: &Drift) -> Self {
+        let is_in_spec = |field: &String| field.starts_with("/spec/");
+        let generation = live.generation.filter(|_| match drift {
+            Drift::Undone(Undoing::Changed { fields, .. }) => !fields.is_empty() && fields.iter().all(is_in_spec),
+            _ => false,
+        });
+        let revision = generation.map_or(live.version, i64::unsigned_abs);
+        Self { uid: live.uid.clone(), revision, desire: target.private_digest(), drift: drift.clone() }
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     applier::CONFLICT_TRIES,
     brake::{braked, count_repair},
     declaration::NodeSpec,
-    history::History,
+    history::{Futile, History},
     inbox::Ticket,
     pass::Pass,
     recreation::{check_not_put_back, give_up, make_way, restoration, return_of_fields},
@@ -252,20 +252,21 @@ impl ObjectApply<'_> {
         let Some(live) = self.settle_run(live).await? else { return Ok(Attempt::Outdated) };
         let value = live.value();
         let Some(drift) = drift(target, &live, &value)? else { return Ok(ended(Some(live))) };
+        let futile = || Futile::new(target, &live, &drift);
+        if self.recall(|history| Some(*history.futile.as_ref()? == futile())) == Some(true) {
+            return Ok(ended(Some(live)));
+        }
         if let Some(braked) = self.braked() {
             return Ok(braked);
         }
         let attempt = Box::pin(self.mend(&live, &value)).await?;
-        let is_repaired = match &attempt {
-            // A write that changed nothing was no repair: a webhook, or the author's test, sees drift where none is.
-            Attempt::Ended(Applied::Live(mended)) => mended.version != live.version,
-            Attempt::Ended(_) | Attempt::Next(_) => true,
-            Attempt::Outdated => false,
-        };
-        if let Drift::Undone(undoing) = drift
-            && is_repaired
-        {
-            self.count_repair(undoing);
+        match (&attempt, &drift) {
+            (Attempt::Ended(Applied::Live(mended)), _) if mended.version == live.version && live.version != 0 => {
+                let futile = futile();
+                pass.inbox().histories.edit(&target.address, |history| history.futile = Some(futile));
+            }
+            (Attempt::Outdated, _) | (_, Drift::Desired) => {}
+            (_, Drift::Undone(undoing)) => self.count_repair(undoing.clone()),
         }
         Ok(attempt)
     }

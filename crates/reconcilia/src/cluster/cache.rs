@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
 };
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -80,6 +83,7 @@ pub(crate) struct Cache {
     /// The health of each watch, by its namespace. No other lock is taken under this one.
     watches: RwLock<BTreeMap<String, Health>>,
     health_changed: watch::Sender<()>,
+    served_changes: AtomicU64,
     pub(super) retry: Notify,
 }
 
@@ -92,6 +96,7 @@ impl Cache {
             store: RwLock::default(),
             watches: RwLock::default(),
             health_changed,
+            served_changes: AtomicU64::new(0),
             retry: Notify::new(),
         }
     }
@@ -177,6 +182,11 @@ impl Cache {
         self.watches.read().values().any(|health| health.unserved)
     }
 
+    /// How often the kind has come or gone. The server's first answer does not count, since no job starts before it.
+    pub fn served_changes(&self) -> u64 {
+        self.served_changes.load(SeqCst)
+    }
+
     /// Cuts short the backoff of the watches that are failing.
     pub fn retry_now(&self) {
         self.retry.notify_waiters();
@@ -220,6 +230,9 @@ impl Cache {
         let Some(health) = watches.get_mut(namespace) else { return Health::default() };
         let before = health.clone();
         update(health);
+        if before.listed_in.is_some() && health.unserved != before.unserved {
+            self.served_changes.fetch_add(1, SeqCst);
+        }
         if *health != before {
             self.health_changed.send_replace(());
         }

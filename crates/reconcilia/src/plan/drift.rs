@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Why an object needs an update.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Drift {
     /// The desired state has changed, or how we hold it has.
     Desired,

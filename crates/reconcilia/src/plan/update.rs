@@ -18,7 +18,7 @@ use super::{
     target::Target,
 };
 use crate::{
-    json::{map_at, merge_patch, remove_at},
+    json::{items, map_at, merge_patch, remove_at},
     object::Object,
 };
 
@@ -151,7 +151,7 @@ fn has_filled_leaf(set: &Value, live: &Value) -> bool {
     })
 }
 
-/// Where admission rewrites a desired value to what is there already, this asks for what is there.
+/// Where admission rewrites a desired value, or the order of a list, to what is there already, this asks for what is there.
 fn take_admitted_values(body: &mut Value, set: &Value, live: &Value, fresh: &Value) {
     match (body, ListKey::of(set)) {
         (Value::Object(fields), _) if !is_leaf(set) => {
@@ -160,6 +160,18 @@ fn take_admitted_values(body: &mut Value, set: &Value, live: &Value, fresh: &Val
             }
         }
         (Value::Array(list), Some(key)) => {
+            let order_in = |other: &Value, item: &Value| items(other).iter().position(|it| key.matches(item, it));
+            let [as_live, as_fresh] = [live, fresh].map(|other| {
+                let mut sorted = list.clone();
+                sorted.sort_by_key(|item| order_in(other, item));
+                sorted
+            });
+            let is_in_both = |item: &Value| {
+                !key.is_repeated(list, item) && order_in(live, item).and(order_in(fresh, item)).is_some()
+            };
+            if as_live == as_fresh && list.iter().all(is_in_both) {
+                *list = as_live;
+            }
             for position in 0..list.len() {
                 if !key.is_repeated(list, &list[position]) {
                     let [live, fresh] = [live, fresh].map(|other| key.find(other, &list[position]).unwrap_or(NOTHING));

@@ -152,13 +152,10 @@ async fn announce_first_list(controller: &Controller, permit: &Permit) {
 
 /// Runs a pass for every primary when the CRD of a dependent's kind appears or goes.
 async fn follow_served_kinds(controller: &Controller) {
-    let unserved = || {
-        let caches = controller.readable.caches().into_iter().filter(|cache| cache.is_unserved());
-        caches.map(|cache| cache.spec.kind.clone()).collect::<Vec<_>>()
-    };
+    let changes = || controller.readable.caches().iter().map(|cache| cache.served_changes()).sum::<u64>();
     loop {
-        let before = unserved();
-        controller.shared.clusters.until(|| unserved() != before).await;
+        let before = changes();
+        controller.shared.clusters.until(|| changes() != before).await;
         controller.queue.keys().iter().for_each(|key| controller.queue.trigger(key, false));
     }
 }

@@ -2,6 +2,7 @@
 
 use kube::api::DynamicObject;
 use reconcilia::Declared;
+use reconcilia_test::Request;
 
 use super::*;
 
@@ -98,7 +99,9 @@ impl World<'_> {
 
     /// Checks that further passes send nothing to objects of this kind, not even a dry run.
     pub async fn assert_quiet(&self, (_, _, plural): (&str, &str, &str)) {
-        let writes = || Vec::from_iter(self.proxy.writes().into_iter().filter(|write| write.resource == plural));
+        let is_sent =
+            |request: &Request| request.resource == plural && !["get", "list", "watch"].contains(&request.verb);
+        let writes = || Vec::from_iter(self.proxy.requests().into_iter().filter(is_sent));
         self.full_pass().await;
         let before = writes().len();
         self.full_pass().await;
@@ -107,8 +110,7 @@ impl World<'_> {
 
     /// How many objects of a kind have really been created.
     pub fn made(&self, (_, _, plural): Type) -> usize {
-        let is_it = |write: &&reconcilia_test::Request| write.resource == plural && !write.url.contains("dryRun");
-        self.proxy.writes().iter().filter(is_it).filter(|write| write.code == Some(201)).count()
+        self.proxy.writes().iter().filter(|write| write.resource == plural && write.code == Some(201)).count()
     }
 
     /// Ends a Pod that has not ended, as a kubelet would report it.
