@@ -3,7 +3,7 @@
 //! A plan is filled in node by node, because a node's desired function may read what its parents made.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::Arc,
 };
 
@@ -12,7 +12,7 @@ use anyhow::anyhow;
 use super::desired::Desired;
 use crate::{
     failure::Retry,
-    object::{Address, ClusterId, Kind},
+    object::{Address, ClusterId, Key, Kind},
     ownership::Owned,
 };
 
@@ -33,18 +33,25 @@ enum Stage {
     HeldBack,
 }
 
+/// The node that desires an object, and where in its list that first stands.
+#[derive(Clone, Copy)]
+struct Claim {
+    node: usize,
+    position: usize,
+}
+
 pub(crate) struct Plan {
     nodes: Arc<[PlannedNode]>,
     stages: Vec<Stage>,
-    /// The node that desires each object.
-    claims: BTreeMap<Address, usize>,
-    over_quota: Vec<Address>,
+    claims: BTreeMap<Address, Claim>,
+    /// The kinds that a quota has refused, each with the namespace and an empty name.
+    over_quota: BTreeSet<Address>,
 }
 
 impl Plan {
     /// Parents come before their children in `nodes`.
     pub fn new(nodes: Arc<[PlannedNode]>) -> Self {
-        Self { stages: vec![Stage::Pending; nodes.len()], nodes, claims: BTreeMap::new(), over_quota: Vec::new() }
+        Self { stages: vec![Stage::Pending; nodes.len()], nodes, claims: BTreeMap::new(), over_quota: BTreeSet::new() }
     }
 
     /// Whether every earlier node of the same kind has had its say. Of two nodes that desire one object the earlier
@@ -69,13 +76,13 @@ impl Plan {
             let twice = |how: &str| Err(Retry::never(anyhow!("{address} is desired twice, {how}")));
             match self.claims.entry(address.clone()) {
                 Entry::Vacant(free) => {
-                    free.insert(node);
+                    free.insert(Claim { node, position });
                     claimed.push(Ok((address, object)));
                 }
-                Entry::Occupied(taken) if *taken.get() != node => {
-                    claimed.push(twice(&format!("also by node {}", self.nodes[*taken.get()].name)));
+                Entry::Occupied(taken) if taken.get().node != node => {
+                    claimed.push(twice(&format!("also by node {}", self.nodes[taken.get().node].name)));
                 }
-                Entry::Occupied(_) if desired[..position].contains(object) => {}
+                Entry::Occupied(taken) if desired.get(taken.get().position) == Some(object) => {}
                 Entry::Occupied(_) => claimed.push(twice("with different content")),
             }
         }
@@ -103,18 +110,16 @@ impl Plan {
 
     /// Takes note that a quota has refused an object, so that a surplus one of its kind is in its way.
     pub fn note_full_quota(&mut self, refused: &Address) {
-        self.over_quota.push(refused.clone());
+        self.over_quota.insert(quota_of(refused));
     }
 
     /// A node whose Pods may still use a surplus object, because it comes after the object's node and is `unsettled`.
     pub fn consumer(&self, owned: &Owned, unsettled: &[bool]) -> Option<&str> {
         const CONSUMED: [&str; 4] = ["ConfigMap", "Secret", "PersistentVolumeClaim", "ServiceAccount"];
-        let Address { cluster, kind, key } = &owned.address;
-        let is_displaced =
-            |it: &Address| it.cluster == *cluster && it.kind == *kind && it.key.namespace() == key.namespace();
+        let kind = &owned.address.kind;
         if !CONSUMED.iter().any(|name| kind.is("", name))
             || owned.object.deleting
-            || self.over_quota.iter().any(is_displaced)
+            || self.over_quota.contains(&quota_of(&owned.address))
         {
             return None;
         }
@@ -144,6 +149,10 @@ impl Plan {
             && node.is_none_or(|node| !excluded[node])
             && self.undecided(&owned.address.kind, excluded).is_none()
     }
+}
+
+fn quota_of(address: &Address) -> Address {
+    Address { key: Key::at(address.key.namespace(), ""), ..address.clone() }
 }
 
 #[cfg(test)]

@@ -39,13 +39,43 @@ impl Progress {
                 Err(error) => failures.push(Failure::of(&error)),
             }
         }
-        if let Some(failure) = Failure::join(failures) {
-            return Err(failure);
+        if let Some(when) = failures.iter().map(|failure| failure.when).min() {
+            return Err(Failure { message: summary(&failures), when });
         }
         if waits.len() > SHOWN {
             let more = waits.split_off(SHOWN).len();
             waits.push(format!("and {more} more"));
         }
         Ok(if waits.is_empty() { Self::Done } else { Self::Waiting(waits.join("; ")) })
+    }
+}
+
+/// As many whole messages as leave room in a condition, and how many more there are.
+fn summary(failures: &[Failure]) -> String {
+    const ROOM: usize = 3000;
+    let mut length = 0;
+    let fits = |failure: &&Failure| {
+        length += failure.message.len() + 2;
+        length <= ROOM
+    };
+    let shown = failures.iter().take_while(fits).count().max(1);
+    let mut messages = Vec::from_iter(failures[..shown].iter().map(|failure| failure.message.clone()));
+    messages.extend((shown < failures.len()).then(|| format!("and {} more", failures.len() - shown)));
+    messages.join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+    use crate::failure::{Retry, When};
+
+    #[test]
+    fn a_thousand_failures_give_a_bounded_message_that_counts_the_rest() {
+        let permanent = (0..999).map(|number| Err(Retry::never(anyhow!("{number:098}"))));
+        let failure = Progress::of_all(permanent.chain([Err(anyhow!("the only passing one"))]).collect()).unwrap_err();
+        assert!(failure.message.ends_with("029; and 970 more") && failure.message.len() < 3100, "{}", failure.message);
+        assert_eq!(failure.when, When::Backoff);
     }
 }
