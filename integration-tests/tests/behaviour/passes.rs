@@ -296,3 +296,19 @@ async fn no_dependent_is_made_while_a_webhook_drops_the_finalizer() {
     widget.unready("the server did not keep our finalizer").await;
     assert!(!t.copy("w").exists().await);
 }
+
+#[tokio::test]
+async fn a_label_that_admission_strips_from_the_primary_is_named() {
+    let t = World::new().await;
+    let strip = json!([{"op": "add", "path": "/metadata/labels", "value": {}}]);
+    let _webhook = Webhook::start(&t, &["UPDATE"], "widgets", Some(strip)).await;
+    let widget = t.widget("w", json!({"targets": [t.away]})).await;
+    until("the webhook is in force", async || {
+        widget.force_pass().await;
+        t.journal.count("admit") > 0
+    })
+    .await;
+    let _operator = t.run(t.copier()).await;
+    let status = widget.unready("did not keep the label holder.reconcilia.dev/widgets;").await["status"].to_string();
+    assert!(!status.contains("finalizer") && !t.copy("w").exists().await, "{status}");
+}

@@ -52,6 +52,19 @@ impl Finalizer {
         })
     }
 
+    /// Names what [`add`](Self::add) would still have to write.
+    pub fn lacking(&self, meta: &Meta, kinds: &BTreeSet<String>) -> Vec<String> {
+        let mut lacking = Vec::from_iter((!meta.finalizers.contains(&self.name)).then(|| format!("finalizer {}", self.name)));
+        if meta.labels.get(&self.holder_label) != Some(&self.identity.instance) {
+            lacking.push(format!("label {}", self.holder_label));
+        }
+        let annotations = Inventory::patch(&self.identity, meta, |it| it.kinds.extend(kinds.iter().cloned()));
+        lacking.extend(annotations.keys().map(|name| format!("annotation {name}")));
+        let former = meta.finalizers.iter().filter(|finalizer| self.former.contains(finalizer));
+        lacking.extend(former.map(|name| format!("removal of the finalizer {name}")));
+        lacking
+    }
+
     /// The patch that makes this instance the holder. Unlike [`add`](Self::add), it suits a terminating primary.
     pub fn take_over(&self, meta: &Meta) -> Option<Value> {
         self.other_holder(meta).map(|_| json!({"metadata": {"labels": {&self.holder_label: self.identity.instance}}}))

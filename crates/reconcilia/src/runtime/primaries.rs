@@ -98,6 +98,11 @@ impl Primaries {
         self.finalizer.add(meta, &self.kinds_to_record)
     }
 
+    /// Names what a primary lacks of that patch.
+    pub(super) fn lacking(&self, meta: &Meta) -> Vec<String> {
+        self.finalizer.lacking(meta, &self.kinds_to_record)
+    }
+
     pub(super) fn has_filter(&self) -> bool {
         self.filter.is_some()
     }
