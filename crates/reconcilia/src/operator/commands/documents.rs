@@ -71,20 +71,35 @@ fn parse(file: &str, text: &str) -> anyhow::Result<Vec<Document>> {
 
 /// One or more JSON values, back to back.
 fn json(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
-    let (mut stream, mut parsed, mut start) =
-        (serde_json::Deserializer::from_str(text).into_iter::<Value>(), Vec::new(), 0);
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let (mut parsed, mut start, mut lines_before) = (Vec::new(), 0, 0);
     while let Some(value) = stream.next() {
         let value = value.map_err(|error| anyhow!("{file}:{}: {error}", error.line()))?;
-        let padded = "\n".repeat(text[..start].matches('\n').count()) + &text[start..stream.byte_offset()];
-        parsed.push((value, lines_of(&padded).into_iter().next().unwrap_or_default()));
+        let own_text = &text[start..stream.byte_offset()];
+        let mut lines = lines_of(own_text).into_iter().next().unwrap_or_default();
+        lines.shift(lines_before);
+        parsed.push((value, lines));
+        lines_before += own_text.matches('\n').count() as u64;
         start = stream.byte_offset();
     }
     Ok(parsed)
 }
 
+/// The parser's own bounds refuse files that kubectl reads. These still keep an alias bomb from using up the memory.
+fn options() -> serde_saphyr::Options {
+    let mut options = yaml_options();
+    options.budget = serde_saphyr::budget! {
+        max_documents: 100_000,
+        max_nodes: 3_000_000,
+        max_events: 6_000_000,
+        enforce_alias_anchor_ratio: false,
+    };
+    options
+}
+
 fn yaml(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
     // The parser's own message quotes the file, which may hold a Secret.
-    let values: Vec<Value> = serde_saphyr::from_multiple_with_options(text, yaml_options()).map_err(|error| {
+    let values: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options()).map_err(|error| {
         anyhow!("{file}:{}: {}", error.location().map_or(1, |place| place.line()), error.without_snippet())
     })?;
     Ok(values.into_iter().zip(lines_of(text).into_iter().chain(std::iter::repeat_with(Lines::default))).collect())
@@ -102,11 +117,10 @@ fn unwrap_lists(mut document: Document, all: &mut Vec<Document>) -> anyhow::Resu
         all.push(document);
         return Ok(());
     }
-    for (position, value) in
-        document.value["items"].as_array_mut().map(std::mem::take).unwrap_or_default().into_iter().enumerate()
-    {
-        let lines =
-            document.lines.get("items").and_then(|items| items.get(&position.to_string())).cloned().unwrap_or_default();
+    let items = document.value["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
+    let places = document.lines.inner.0.into_iter().find(|(name, _)| name == "items").unwrap_or_default().1.inner.0;
+    let places = places.into_iter().map(|(_, lines)| lines).chain(std::iter::repeat_with(Lines::default));
+    for (value, lines) in items.into_iter().zip(places) {
         unwrap_lists(Document { value, file: document.file.clone(), lines }, all)?;
     }
     Ok(())
@@ -123,6 +137,11 @@ struct Lines {
 struct Inner(Vec<(String, Lines)>);
 
 impl Lines {
+    fn shift(&mut self, by: u64) {
+        self.line += by;
+        self.inner.0.iter_mut().for_each(|(_, lines)| lines.shift(by));
+    }
+
     fn get(&self, step: &str) -> Option<&Self> {
         self.inner.0.iter().find_map(|(name, lines)| (name == step).then_some(lines))
     }
@@ -135,7 +154,7 @@ impl From<Spanned<Inner>> for Lines {
 }
 
 fn lines_of(text: &str) -> Vec<Lines> {
-    serde_saphyr::from_multiple::<Spanned<Inner>>(text).unwrap_or_default().into_iter().map(Lines::from).collect()
+    serde_saphyr::from_multiple_with_options::<Spanned<Inner>>(text, options()).unwrap_or_default().into_iter().map(Lines::from).collect()
 }
 
 impl<'de> Deserialize<'de> for Inner {
@@ -235,6 +254,25 @@ mod tests {
             let documents = parse("f", &decode("f", &bytes).unwrap()).unwrap();
             assert_eq!(documents.len(), 2);
             assert_eq!([&documents[0].value["name"], &documents[1].value["kind"]], [name, "B"]);
+        }
+    }
+
+    #[test]
+    fn many_documents_a_long_list_and_a_much_used_anchor_are_read() {
+        let object = "{kind: A, apiVersion: v1, data: {a: 1, b: 2, c: 3, d: 4, e: 5, f: 6}}";
+        let last_of = |text: String| read(text.as_bytes()).unwrap().pop().unwrap().1;
+        assert_eq!(last_of(format!("---\n{object}\n").repeat(2000)), "f:4000");
+        assert_eq!(last_of(format!("kind: List\nitems:\n{}", format!("- {object}\n").repeat(15_000))), "f:15002");
+        assert_eq!(last_of(format!("kind: A\napiVersion: v1\na: &a x\nb: [{}]", "*a, ".repeat(200))), "f:1");
+    }
+
+    #[test]
+    fn an_alias_bomb_is_refused() {
+        let level = |n: u8| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9));
+        let nested = format!("a0: &a0 x\n{}", String::from_iter((1..12).map(level)));
+        let long = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a, ".repeat(1000));
+        for bomb in [nested, long] {
+            assert!(read(format!("kind: A\napiVersion: v1\n{bomb}").as_bytes()).is_err());
         }
     }
 

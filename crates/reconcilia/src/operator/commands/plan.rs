@@ -15,6 +15,7 @@ use crate::{
     cluster::{Answer, Write},
     json::{drop_nulls, map_at, merge_patch, remove_at},
     object::{Key, Object, group_of},
+    plan::has_null_fields,
     runtime::{
         Controller,
         inspect::{self, Forecast},
@@ -67,8 +68,9 @@ pub(in crate::operator) async fn plan(
 async fn as_stored(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
     let (kind, cluster) = (controller.kind(), controller.owned().clusters.home());
     let mut body = document.value.clone();
-    drop_nulls(&mut body);
     remove_at(&mut body, "/status");
+    let may_hold_nulls = !kind.is_built_in() && has_null_fields(&body);
+    if may_hold_nulls { cluster.schema(kind).await? } else { Arc::default() }.drop_absent(&mut body);
     let metadata = map_at(&mut body, "metadata").take();
     let name = metadata["name"]
         .as_str()
@@ -81,7 +83,7 @@ async fn as_stored(controller: &Arc<Controller>, document: &Document, namespace:
     };
     let key = Key::at(kind.is_namespaced().then_some(namespace), name);
     body["metadata"] = json!({"name": name, "labels": metadata["labels"], "annotations": metadata["annotations"]});
-    drop_nulls(&mut body);
+    drop_nulls(&mut body["metadata"]);
 
     let patch = cluster.get(kind, &key).await.with_context(|| document.place("metadata"))?.map(|live| {
         let mut live = live.value();
