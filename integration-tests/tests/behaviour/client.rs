@@ -138,3 +138,33 @@ async fn writes_share_one_connection_and_a_dead_one_is_replaced() {
     lines.lock().iter().for_each(CancellationToken::cancel);
     t.copied(MIRROR, "later").await;
 }
+
+#[tokio::test]
+async fn a_request_that_a_goaway_turns_away_fails_no_pass() {
+    let cluster = reconcilia_test::Cluster::start(&["--goaway-chance=0.02".into()]).await.unwrap();
+    cluster.install(&tools::crds(&example("mirror")).unwrap()).await.unwrap();
+    let (t, mut mirrors) = (World::in_cluster(&cluster).await, Vec::new());
+    for number in 0..100 {
+        let spec = json!({"spec": {"targets": [t.home, t.away]}});
+        mirrors.push(t.here(MIRROR, &format!("m{number}")).create(spec).await);
+    }
+    let operator = Binary::ready(t.command("mirror", &["run"]).env("KUBECONFIG", cluster.kubeconfig())).await;
+    for mirror in &mirrors {
+        mirror.ready().await;
+    }
+    assert_eq!(operator.metric("controller_runtime_reconcile_errors_total", "").await, 0.0);
+}
+
+#[tokio::test]
+async fn the_probe_port_closes_its_oldest_idle_connections() {
+    let t = World::new().await;
+    let operator = t.spawn("mirror", &[]).await;
+    let mut idle = Vec::new();
+    for _ in 0..100 {
+        idle.push(TcpStream::connect(&operator.address).await.unwrap());
+    }
+    operator.readiness("200 OK").await;
+    let is_closed = |stream: &&TcpStream| matches!(stream.try_read(&mut [0]), Ok(0));
+    until("the oldest are closed", async || idle.iter().filter(is_closed).count() >= 36).await;
+    assert!(!is_closed(&&idle[99]));
+}

@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
 use kube::client::Body;
+use tokio::time::Instant;
 
 use super::{
     connect::SingleObject,
@@ -22,6 +23,10 @@ use crate::{
 };
 
 pub(super) const JSON: &str = "application/json";
+
+const MOST_REPEATS: u32 = 3;
+/// Priority and fairness asks for no more than this.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(32);
 
 pub(super) struct Client {
     pub inner: kube::Client,
@@ -92,38 +97,45 @@ impl Client {
     /// Sends a request and reads the whole answer.
     pub async fn fetch(&self, call: &Call<'_>) -> Result<Response<Bytes>, Cause> {
         let fetch = async || {
-            let response = self.open(call).await?;
+            let (response, deadline) = self.open(call, DEADLINE).await?;
             self.limiter.note(response.version());
             let (head, body) = response.into_parts();
-            Ok(Response::from_parts(head, body.collect_bytes().await.map_err(Cause::unanswered)?))
+            let body = deadline.bound(async { body.collect_bytes().await.map_err(Cause::unanswered) }).await?;
+            Ok(Response::from_parts(head, body))
         };
-        self.limiter.run(|| within(DEADLINE, fetch())).await
+        self.limiter.run(fetch).await
     }
 
-    /// Sends a request and returns a successful answer with its body unread.
-    pub async fn open(&self, call: &Call<'_>) -> Result<Response<Body>, Cause> {
+    /// Sends a request and returns a successful answer with its body unread, and the deadline for reading that.
+    ///
+    /// Each try has so much `time`. The waits that the server asks for between them do not count.
+    pub async fn open(&self, call: &Call<'_>, time: Duration) -> Result<(Response<Body>, Deadline), Cause> {
         let mut repeats = 0;
         loop {
-            let response = self.send(call).await?;
+            let (deadline, may_repeat) = (Deadline::after(time), repeats < MOST_REPEATS);
+            repeats += 1;
+            let response = match deadline.bound(self.send(call)).await {
+                Err(Cause::TurnedAway) if may_repeat => continue,
+                response => response?,
+            };
             let code = response.status().as_u16();
             if response.status().is_success() {
                 // A warning about a write may quote a Secret's value, so the job that sent it passes it on.
                 if call.method.is_safe() {
                     warnings::read(response.headers()).iter().for_each(|warning| self.log_warning(warning));
                 }
-                return Ok(response);
+                return Ok((response, deadline));
             }
             let wait = response.headers().get(header::RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse().ok());
-            let body = response.into_body().collect_bytes().await.unwrap_or_default();
+            let body = deadline.bound(async { Ok(response.into_body().collect_bytes().await.unwrap_or_default()) }).await?;
             // A 429 is sent before anything happens. After a 5xx a write may have happened, so it is not repeated.
             let repeatable = code == 429 || code >= 500 && call.method.is_safe();
             if let Some(seconds) = wait {
-                tokio::time::sleep(Duration::from_secs(seconds).min(DEADLINE)).await;
+                tokio::time::sleep(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER)).await;
             }
-            if wait.is_none() || !repeatable || repeats == 3 {
+            if wait.is_none() || !repeatable || !may_repeat {
                 return Err(Cause::read(Some(code), &body, call.kind, call.name));
             }
-            repeats += 1;
         }
     }
 
@@ -155,13 +167,34 @@ impl Client {
         };
         let code = response.as_ref().map_or("<error>".into(), |response| response.status().as_str().to_owned());
         self.metrics.requests.get_or_create(&[("code", code), ("method", call.method.to_string())]).inc();
-        response.map_err(Cause::unanswered)
+        response.map_err(|error| if is_turned_away(&error) { Cause::TurnedAway } else { Cause::unanswered(error) })
     }
 }
 
-pub(super) async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T, Cause>>) -> Result<T, Cause> {
-    let late = |_| Cause::Unanswered(format!("nothing within {}", humantime::format_duration(deadline)));
-    tokio::time::timeout(deadline, call).await.map_err(late)?
+/// Whether the server closed an HTTP/2 connection in good order before it took the request up, as it does to spread load.
+fn is_turned_away(error: &kube::Error) -> bool {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    causes.filter_map(|cause| cause.downcast_ref::<h2::Error>()).any(|error| {
+        let is_orderly = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
+        error.is_remote() && (is_orderly || error.reason() == Some(h2::Reason::REFUSED_STREAM))
+    })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Deadline {
+    time: Duration,
+    end: Instant,
+}
+
+impl Deadline {
+    fn after(time: Duration) -> Self {
+        Self { time, end: Instant::now() + time }
+    }
+
+    pub async fn bound<T>(self, work: impl Future<Output = Result<T, Cause>>) -> Result<T, Cause> {
+        let late = |_| Cause::Unanswered(format!("nothing within {}", humantime::format_duration(self.time)));
+        tokio::time::timeout_at(self.end, work).await.map_err(late)?
+    }
 }
 
 pub(super) fn parse(body: &[u8]) -> Result<Object, Cause> {
@@ -175,7 +208,25 @@ pub(super) fn text(bytes: &[u8]) -> Result<&str, Cause> {
 
 #[cfg(test)]
 mod tests {
+    use std::{convert::Infallible, sync::atomic::{AtomicBool, Ordering::SeqCst}};
+
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_retry_after_is_waited_out_although_it_is_longer_than_the_deadline() {
+        for (asked, waited) in [(32, 32), (u64::MAX, 32), (2, 2)] {
+            let is_busy = AtomicBool::new(true);
+            let answer = move |_: Request<Body>| {
+                let code = if is_busy.swap(false, SeqCst) { 429 } else { 200 };
+                let response = Response::builder().status(code).header(header::RETRY_AFTER, asked).body(Body::empty());
+                std::future::ready(Ok::<_, Infallible>(response.unwrap()))
+            };
+            let client = Client::new(kube::Client::new(tower::service_fn(answer), "a"), 1, Arc::new(Metrics::new()));
+            let began = Instant::now();
+            client.fetch(&Call::get("/api".into(), None, None)).await.unwrap();
+            assert_eq!(began.elapsed().as_secs(), waited);
+        }
+    }
 
     #[test]
     fn an_answer_that_is_not_utf_8_is_an_error() {

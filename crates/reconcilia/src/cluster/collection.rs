@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{
-    client::{Call, Client, parse, text, within},
+    client::{Call, Client, parse, text},
     error::{ApiError, Cause},
     page::Page,
     permit::DEADLINE,
@@ -70,11 +70,12 @@ pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Ob
     let mut parameters = format!("limit={PAGE}");
     loop {
         let read = async {
-            let (body, mut page) = (client.open(&query.call(&parameters, PARTIAL)).await?, Page::default());
-            read_chunks(body.into_body(), |bytes| page.read(bytes, &mut item)).await?;
+            let (response, deadline) = client.open(&query.call(&parameters, PARTIAL), DEADLINE).await?;
+            let mut page = Page::default();
+            deadline.bound(read_chunks(response.into_body(), |bytes| page.read(bytes, &mut item))).await?;
             page.finish().map_err(|error| Cause::garbled(&error))
         };
-        let page = within(DEADLINE, read).await.map_err(|cause| query.error("list", cause))?;
+        let page = read.await.map_err(|cause| query.error("list", cause))?;
         if page.r#continue.is_empty() {
             return Ok(page.resource_version);
         }
@@ -98,7 +99,8 @@ pub(super) async fn watch(
     let parameters =
         format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
     let watch = async {
-        let body = client.open(&query.call(&parameters, PARTIAL)).await?.into_body();
+        let time = Duration::from_secs(seconds + 1 + seconds / 5);
+        let (response, deadline) = client.open(&query.call(&parameters, PARTIAL), time).await?;
         opened();
         let mut line = Vec::new();
         let read = |mut bytes: &[u8]| {
@@ -111,9 +113,9 @@ pub(super) async fn watch(
             line.extend_from_slice(bytes);
             Ok(())
         };
-        read_chunks(body, read).await
+        deadline.bound(read_chunks(response.into_body(), read)).await
     };
-    within(Duration::from_secs(seconds + 1 + seconds / 5), watch).await.map_err(|cause| query.error("watch", cause))
+    watch.await.map_err(|cause| query.error("watch", cause))
 }
 
 async fn read_chunks(mut body: Body, mut each: impl FnMut(&[u8]) -> Result<(), Cause>) -> Result<(), Cause> {

@@ -25,6 +25,8 @@ pub(crate) enum Cause {
     /// A write that ends so may have happened.
     #[error("no answer: {0}")]
     Unanswered(String),
+    #[error("the server closed its connection before it took the request up")]
+    TurnedAway,
     #[error("{0}")]
     NotSent(String),
 }

@@ -3,7 +3,7 @@
 mod grammar;
 mod logging;
 
-use std::{io::Write, net::SocketAddr, process::ExitCode};
+use std::{io::Write, net::{Ipv6Addr, SocketAddr}, process::ExitCode};
 
 use anyhow::Context;
 use clap::{Args, FromArgMatches};
@@ -110,7 +110,8 @@ async fn run(operator: Definition, flags: Run) -> anyhow::Result<()> {
 /// Outside a cluster, several operators may run side by side, so a taken port is no error there.
 fn default_address() -> SocketAddr {
     if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
-        return ([0, 0, 0, 0], 8080).into();
+        let has_ipv6 = std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
+        return if has_ipv6 { (Ipv6Addr::UNSPECIFIED, 8080).into() } else { ([0, 0, 0, 0], 8080).into() };
     }
     let usual = SocketAddr::from(([127, 0, 0, 1], 8080));
     if std::net::TcpListener::bind(usual).is_ok() { usual } else { ([127, 0, 0, 1], 0).into() }

@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, future::{AbortHandle, abortable}, stream::FuturesUnordered};
 use http::{Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 
 use super::{controllers::Controllers, error::Error};
@@ -13,6 +14,9 @@ use crate::{
     cluster::{Cache, Cluster},
     runtime::{Controller, Shared},
 };
+
+/// Beyond so many connections the oldest is closed, so that idle clients cannot use up the process's descriptors.
+const MOST_CONNECTIONS: usize = 64;
 
 pub(super) struct Probes {
     shared: Arc<Shared>,
@@ -24,8 +28,16 @@ pub(super) struct Probes {
 /// The listener belongs to the tokio runtime that this is called in.
 pub(super) fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
     let bind = || {
-        let listener = std::net::TcpListener::bind(address)?;
-        listener.set_nonblocking(true)?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        // `[::]` is to cover IPv4 too, whatever the node's default is.
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(1024)?;
+        socket.set_nonblocking(true)?;
+        let listener = std::net::TcpListener::from(socket);
         tracing::info!("listening on {}", listener.local_addr()?);
         TcpListener::from_std(listener)
     };
@@ -42,12 +54,23 @@ impl Probes {
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new());
         let mut connections = FuturesUnordered::new();
+        let mut open = BTreeMap::<u64, AbortHandle>::new();
+        let mut accepted_so_far = 0;
         loop {
             tokio::select! {
                 biased;
-                Some(_) = connections.next() => {}
+                Some(number) = connections.next() => drop(open.remove(&number)),
                 accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => connections.push(server.serve_connection(TokioIo::new(stream), service_fn(answer))),
+                    Ok((stream, _)) => {
+                        if open.len() >= MOST_CONNECTIONS && let Some((_, oldest)) = open.pop_first() {
+                            oldest.abort();
+                        }
+                        let (serve, handle) = abortable(server.serve_connection(TokioIo::new(stream), service_fn(answer)));
+                        let number = accepted_so_far;
+                        accepted_so_far += 1;
+                        open.insert(number, handle);
+                        connections.push(serve.map(move |_| number));
+                    }
                     // The process is most likely out of file descriptors.
                     Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
                 },

@@ -243,7 +243,7 @@ pub async fn output(command: &mut Command, input: &str) -> Output {
 /// A running example.
 pub struct Binary {
     pub process: Process,
-    address: String,
+    pub address: String,
 }
 
 impl Binary {
