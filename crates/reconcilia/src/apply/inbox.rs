@@ -109,7 +109,10 @@ impl Inbox {
             let first = run.as_ref().filter(|run| *run.end() == base).map_or(base, |run| *run.start());
             *run = (stored.version != 0).then_some(first..=stored.version);
         }
-        self.post(stored);
+        // The echo may have come first, and the watch's copy is the smaller.
+        if stored.version == 0 || stored.version != self.latest().version {
+            self.post(stored);
+        }
     }
 
     /// Remembers what the finalizers of any one state of this uid show.

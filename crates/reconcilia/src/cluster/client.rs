@@ -127,7 +127,8 @@ impl Client {
                 return Ok((response, deadline));
             }
             let wait = response.headers().get(header::RETRY_AFTER).and_then(|wait| wait.to_str().ok()?.parse().ok());
-            let body = deadline.bound(async { Ok(response.into_body().collect_bytes().await.unwrap_or_default()) }).await?;
+            let body =
+                deadline.bound(async { Ok(response.into_body().collect_bytes().await.unwrap_or_default()) }).await?;
             // A 429 is sent before anything happens. After a 5xx a write may have happened, so it is not repeated.
             let repeatable = code == 429 || code >= 500 && call.method.is_safe();
             if let Some(seconds) = wait {
@@ -208,7 +209,10 @@ pub(super) fn text(bytes: &[u8]) -> Result<&str, Cause> {
 
 #[cfg(test)]
 mod tests {
-    use std::{convert::Infallible, sync::atomic::{AtomicBool, Ordering::SeqCst}};
+    use std::{
+        convert::Infallible,
+        sync::atomic::{AtomicBool, Ordering::SeqCst},
+    };
 
     use super::*;
 

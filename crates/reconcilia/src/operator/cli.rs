@@ -3,7 +3,11 @@
 mod grammar;
 mod logging;
 
-use std::{io::Write, net::{Ipv6Addr, SocketAddr}, process::ExitCode};
+use std::{
+    io::Write,
+    net::{Ipv6Addr, SocketAddr},
+    process::ExitCode,
+};
 
 use anyhow::Context;
 use clap::{Args, FromArgMatches};

@@ -2,7 +2,10 @@
 
 use std::thread::JoinHandle;
 
-use tokio::{runtime::Handle, sync::oneshot};
+use tokio::{
+    runtime::{Handle, LocalOptions},
+    sync::oneshot,
+};
 
 use super::error::Error;
 
@@ -17,7 +20,11 @@ impl ReservedThread {
     pub async fn start() -> Result<Self, Error> {
         let ((stop, stopped), (started, start)) = (oneshot::channel::<()>(), oneshot::channel());
         // The runtime is built and dropped on its own thread, because it must not be dropped within another.
-        let run = move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        // A call of `build` would link the multi-threaded scheduler and libm into an operator that uses neither.
+        let run = move || match tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build_local(LocalOptions::default())
+        {
             Ok(runtime) => {
                 let _ = started.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(stopped);

@@ -54,7 +54,8 @@ impl Finalizer {
 
     /// Names what [`add`](Self::add) would still have to write.
     pub fn lacking(&self, meta: &Meta, kinds: &BTreeSet<String>) -> Vec<String> {
-        let mut lacking = Vec::from_iter((!meta.finalizers.contains(&self.name)).then(|| format!("finalizer {}", self.name)));
+        let mut lacking =
+            Vec::from_iter((!meta.finalizers.contains(&self.name)).then(|| format!("finalizer {}", self.name)));
         if meta.labels.get(&self.holder_label) != Some(&self.identity.instance) {
             lacking.push(format!("label {}", self.holder_label));
         }

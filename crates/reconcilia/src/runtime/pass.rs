@@ -130,7 +130,11 @@ async fn add_finalizer(cx: &PassContext) -> anyhow::Result<Option<Arc<Object>>> 
         return Err(Retry::stale("the primary changed"));
     }
     let is_held = primaries.finalizer_patch(&meta).is_none();
-    ensure!(is_held, "the server did not keep the {}; does a webhook or a policy undo that?", primaries.lacking(&meta).join(" and the "));
+    ensure!(
+        is_held,
+        "the server did not keep the {}; does a webhook or a policy undo that?",
+        primaries.lacking(&meta).join(" and the ")
+    );
     Ok(Some(held))
 }
 

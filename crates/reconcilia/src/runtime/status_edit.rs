@@ -176,7 +176,7 @@ impl TypedConditions {
     /// Forgets the conditions that are gone, since whoever sets one again owns it.
     pub fn note_written(&mut self, edits: &[StatusEdit], stored: &Value) {
         self.has_replaced |= edits.iter().any(|edit| matches!(edit, StatusEdit::Replace { .. }));
-        self.held = &self.held & &condition_names(stored);
+        self.held.retain(|name| items(&stored["conditions"]).iter().any(|condition| name_of(condition) == name));
     }
 }
 

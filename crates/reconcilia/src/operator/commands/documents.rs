@@ -154,7 +154,11 @@ impl From<Spanned<Inner>> for Lines {
 }
 
 fn lines_of(text: &str) -> Vec<Lines> {
-    serde_saphyr::from_multiple_with_options::<Spanned<Inner>>(text, options()).unwrap_or_default().into_iter().map(Lines::from).collect()
+    serde_saphyr::from_multiple_with_options::<Spanned<Inner>>(text, options())
+        .unwrap_or_default()
+        .into_iter()
+        .map(Lines::from)
+        .collect()
 }
 
 impl<'de> Deserialize<'de> for Inner {
