@@ -12,6 +12,7 @@ mod daemon_group;
 mod daemons;
 mod effects;
 mod events;
+mod handler_writes;
 pub(crate) mod inspect;
 mod isolation;
 mod lane;

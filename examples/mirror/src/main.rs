@@ -38,7 +38,7 @@ fn copies(mirror: &Mirror) -> Vec<ConfigMap> {
     mirror.spec.targets.iter().map(copy).collect()
 }
 
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main(flavor = "local")]
 async fn main() -> ExitCode {
     Operator::new("mirror").crd::<Mirror>().reconcile(Mirrors).main().await
 }

@@ -20,7 +20,7 @@ impl ReservedThread {
     pub async fn start() -> Result<Self, Error> {
         let ((stop, stopped), (started, start)) = (oneshot::channel::<()>(), oneshot::channel());
         // The runtime is built and dropped on its own thread, because it must not be dropped within another.
-        // A call of `build` would link the multi-threaded scheduler and libm into an operator that uses neither.
+        // A call of `build` would link the multi-threaded scheduler and libm into an operator whose own runtime is local.
         let run = move || match tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build_local(LocalOptions::default())

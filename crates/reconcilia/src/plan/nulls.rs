@@ -31,7 +31,7 @@ enum Additional {
 impl Schema {
     /// A status without each `null` that is not a value, under the schema of its object.
     pub fn drop_absent_in_status(&self, status: Value) -> Value {
-        let mut object = serde_json::json!({"status": status});
+        let mut object = Value::from_iter([("status", status)]);
         self.drop_absent(&mut object);
         object["status"].take()
     }

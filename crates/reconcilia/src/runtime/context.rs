@@ -13,15 +13,16 @@ use super::{
     backend::{Backend, PrimaryPatch},
     conditions::status_of,
     controller::Controller,
+    handler_writes::HandlerWrites,
     period::Period,
     settings::TimerSpec,
     state::PrimaryState,
 };
 use crate::{
-    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Report, StatusChange, run_workflow},
-    cluster::{ApiError, Cause, Reader, Write},
+    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Report, run_workflow},
+    cluster::{Reader, Write},
     failure::{Retry, guarded},
-    json::{map_at, merge_patch},
+    json::map_at,
     object::{Address, ClusterId, Key, Kind, Object},
     plan::Propagation,
 };
@@ -116,77 +117,8 @@ impl PassContext {
         }
     }
 
-    async fn write(&self, address: &Address, write: Write<'_>) -> Result<Option<Arc<Object>>, ApiError> {
-        let manager = self.controller.shared.identity.manager_for("handler");
-        Ok(self.pass.applier.executor.write(&self.inbox().key, address, &manager, write).await?.stored())
-    }
-
-    /// Sends a handler's apply or patch so that its echo starts no pass.
-    ///
-    /// An answer is known to be our own doing only if the write was based on a version. So the cached one is tried
-    /// first. If that is out of date, somebody else has written, and a pass is due in any case.
-    async fn write_quietly(
-        &self,
-        address: &Address,
-        write: for<'a> fn(&'a Value) -> Write<'a>,
-        body: &Value,
-    ) -> Result<Option<Arc<Object>>, ApiError> {
-        let cached = self.controller.shared.clusters.get(address.cluster).cached(&address.kind, &address.key);
-        if let Some(cached) = cached.filter(|cached| cached.version != 0 && write(body).base().is_none()) {
-            let mut based = body.clone();
-            map_at(&mut based, "metadata")["resourceVersion"] = json!(cached.version.to_string());
-            match self.write(address, write(&based)).await {
-                Err(error) if error.code() == Some(409) => {}
-                answer => return answer,
-            }
-        }
-        self.write(address, write(body)).await
-    }
-
-    /// Sends a handler's merge patch to the object of this uid, without regard for a status subresource.
-    async fn merge(&self, address: &Address, uid: &str, patch: &Value) -> anyhow::Result<Option<Arc<Object>>> {
-        if *uid == *self.inbox().uid {
-            return self.pass.primary.edit(|_, _| Some(patch.clone())).await;
-        }
-        let mut patch = patch.clone();
-        map_at(&mut patch, "metadata")["uid"] = json!(uid);
-        match self.write_quietly(address, |patch| Write::Merge(patch), &patch).await {
-            // A namesake's uid makes the patch invalid (422) before it can conflict.
-            Err(error) if error.is_outdated() || error.code() == Some(422) => {
-                let now = self.controller.owned().refresh(address).await?;
-                if now.is_some_and(|now| *now.uid == *uid) { Err(error.into()) } else { Ok(None) }
-            }
-            answer => Ok(answer?),
-        }
-    }
-
-    /// Sends a patch of the status to the subresource, if there is one. `live` is the answer to the same patch elsewhere.
-    async fn merge_status(
-        &self,
-        address: &Address,
-        live: Arc<Object>,
-        status: &Value,
-    ) -> anyhow::Result<Option<Arc<Object>>> {
-        let written = if live.uid == self.inbox().uid {
-            self.pass.primary.edit_status(|_| Some(StatusChange::Patch(status.clone()))).await
-        } else {
-            let mut patch = json!({"status": status});
-            live.guard(&mut patch, &live.meta());
-            self.write(address, Write::MergeStatus(&patch)).await.map_err(anyhow::Error::from)
-        };
-        let has_no_subresource = |error: &ApiError| matches!(error.cause, Cause::NotServed | Cause::NotFound);
-        match written {
-            Err(error) if error.downcast_ref().is_some_and(has_no_subresource) => Ok(Some(live)),
-            written => written,
-        }
-    }
-}
-
-/// Whether a merge patch would change nothing in `value`.
-fn is_merged(value: &Value, patch: &Value) -> bool {
-    match patch {
-        Value::Object(fields) => fields.iter().all(|(name, patch)| is_merged(&value[name], patch)),
-        _ => merge_patch(value, patch).is_none(),
+    fn writes(&self) -> HandlerWrites<'_> {
+        HandlerWrites { controller: &self.controller, pass: &self.pass }
     }
 }
 
@@ -271,27 +203,24 @@ impl Backend for PassContext {
                 }
                 map_at(&mut body, "metadata")["uid"] = json!(self.inbox().uid);
             }
-            Ok(self.write_quietly(&address, |body| Write::Apply(body), &body).await?)
+            Ok(self.writes().write_quietly(&address, |body| Write::Apply(body), &body).await?)
         })
     }
 
     fn patch<'a>(&'a self, kind: Kind, key: Key, uid: &'a str, patch: Value) -> Call<'a, Option<Arc<Object>>> {
         Box::pin(async move {
             let address = Address { cluster: ClusterId::HOME, kind, key };
-            match (self.merge(&address, uid, &patch).await?, patch.get("status")) {
-                // Where a kind has a status subresource, the server passes over the status of any other write.
-                (Some(live), Some(status)) if !is_merged(&live.value()["status"], status) => {
-                    self.merge_status(&address, live, status).await
-                }
-                (live, _) => Ok(live),
-            }
+            self.writes().patch(&address, uid, &patch).await
         })
     }
 
     fn delete<'a>(&'a self, kind: Kind, key: Key, uid: &'a str) -> Call<'a, ()> {
         Box::pin(async move {
             let address = Address { cluster: ClusterId::HOME, kind, key };
-            match self.write(&address, Write::Delete { uid, version: None, propagation: Propagation::Background }).await
+            match self
+                .writes()
+                .write(&address, Write::Delete { uid, version: None, propagation: Propagation::Background })
+                .await
             {
                 Err(error) if !error.is_outdated() => return Err(error.into()),
                 _ if *uid == *self.inbox().uid => self.inbox().set_deleted_by_handler(),

@@ -39,8 +39,13 @@ pub(super) async fn write_status(
     let authored = Authored { edits: &edits, conditions: &effects.conditions, removable };
     let now = timestamp(controller.shared.environment());
     let composed = |old: &Value, now: &str| compose(old, &authored, verdict, generation, now);
-    let (kind, latest) = (controller.kind(), status_of(&cx.inbox().latest()));
-    let schema = match !kind.is_built_in() && (has_null_fields(&latest) || has_null_fields(&composed(&latest, &now))) {
+    let kind = controller.kind();
+    // Only an author's edit brings a null, or removes one.
+    let has_nulls = || {
+        let latest = status_of(&cx.inbox().latest());
+        has_null_fields(&latest) || has_null_fields(&composed(&latest, &now))
+    };
+    let schema = match !edits.is_empty() && !kind.is_built_in() && has_nulls() {
         true => Box::pin(controller.shared.clusters.home().schema(kind)).await?,
         false => Arc::default(),
     };
