@@ -152,7 +152,8 @@ async fn a_kind_that_a_release_drops_is_removed_whether_or_not_it_is_declared_as
     forgetful.kill().await;
 
     let again = t.run(with_secret(&t)).await;
-    secret.present().await;
+    // The Secret can be read a moment before the proxy has the answer to its create.
+    until("the Secret is made again", async || t.made(SECRET) == 2).await;
     let writes = t.accepted();
     let recorded = writes.iter().rposition(|write| write.json().pointer(record) == Some(&json!("ConfigMap,Secret")));
     assert!(recorded < writes.iter().rposition(|write| write.resource == "secrets") && recorded > Some(0));

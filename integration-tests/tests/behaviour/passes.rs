@@ -309,6 +309,6 @@ async fn a_label_that_admission_strips_from_the_primary_is_named() {
     })
     .await;
     let _operator = t.run(t.copier()).await;
-    let status = widget.unready("did not keep the label holder.reconcilia.dev/widgets;").await["status"].to_string();
+    let status = widget.unready("did not keep our label holder.reconcilia.dev/widgets;").await["status"].to_string();
     assert!(!status.contains("finalizer") && !t.copy("w").exists().await, "{status}");
 }

@@ -132,8 +132,8 @@ async fn add_finalizer(cx: &PassContext) -> anyhow::Result<Option<Arc<Object>>> 
     let is_held = primaries.finalizer_patch(&meta).is_none();
     ensure!(
         is_held,
-        "the server did not keep the {}; does a webhook or a policy undo that?",
-        primaries.lacking(&meta).join(" and the ")
+        "the server did not keep our {}; does a webhook or a policy undo that?",
+        primaries.lacking(&meta).join(" and our ")
     );
     Ok(Some(held))
 }
