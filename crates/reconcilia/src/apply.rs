@@ -40,7 +40,6 @@ pub(crate) use self::{
     declaration::{Declaration, Gate, Managed, NodeSpec, Observed, Sort},
     dependents::Dependents,
     dry_run::{DryRun, Planned, Subject, Verb},
-    executor::Executor,
     external::{ExternalNode, Lister},
     hook::{Call, Env, Hook, Test, call},
     inbox::{Inbox, Subscription},

@@ -12,6 +12,7 @@ mod connect;
 mod denials;
 mod discovery;
 mod error;
+mod health;
 mod index;
 mod limiter;
 mod page;
@@ -20,20 +21,22 @@ mod reader;
 mod reflector;
 mod schemas;
 mod store;
+mod timeline;
 mod warnings;
 mod watch;
 mod write;
 
 pub(crate) use self::{
-    cache::{Cache, CacheSpec, Content, Scope},
+    cache::{Cache, CacheSpec, Content, Reach, Scope},
     cache_set::{CacheSet, IndexSpec},
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
     collection::Query,
     connect::{Protocol, connect, find_cluster},
     error::{ApiError, Cause},
-    permit::{NOT_LEADER, Permit, Term},
+    permit::{NOT_LEADER, Permit, Premise, Term},
     store::{Change, Writer},
+    timeline::Rewinds,
     warnings::Told,
     write::{Answer, Write},
 };

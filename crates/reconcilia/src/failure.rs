@@ -71,6 +71,10 @@ impl Failure {
         Self { message: describe(error), when: marked.map_or(When::Backoff, |retry| retry.when) }
     }
 
+    pub fn into_error(self) -> anyhow::Error {
+        Retry { when: self.when, error: anyhow::Error::msg(self.message) }.into()
+    }
+
     /// This failure and another as one.
     pub fn and(mut self, other: Self) -> Self {
         self.message.extend(["; ", &other.message]);

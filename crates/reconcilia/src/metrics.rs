@@ -30,6 +30,7 @@ pub(crate) struct Metrics {
     pub swept: Counters<1>,
     pub ticks: Counters<3>,
     pub cached: Gauges<1>,
+    pub restores: Counter,
 }
 
 impl Metrics {
@@ -66,6 +67,12 @@ impl Metrics {
             swept: add(r, Family::default(), "reconcilia_swept", "Orphans that the sweep removed"),
             ticks: add(r, Family::default(), "reconcilia_timer_ticks", "Timer ticks, by result"),
             cached: add(r, Family::default(), "reconcilia_cache_objects", "Objects in the caches"),
+            restores: add(
+                r,
+                Counter::default(),
+                "reconcilia_restores",
+                "Times that a cluster was seen to go back in time",
+            ),
             registry,
         }
     }

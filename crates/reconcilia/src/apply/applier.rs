@@ -6,8 +6,9 @@ use anyhow::bail;
 
 use super::{dependents::Dependents, executor::Executor, owned_objects::OwnedObjects};
 use crate::{
-    cluster::{Answer, ApiError, Permit},
+    cluster::{Answer, ApiError, Cache, Permit, Premise, Reach},
     failure::Retry,
+    object::Key,
     ownership::Owned,
     plan::{Action, DeleteOptions, Operation, Progress, removal},
 };
@@ -20,11 +21,21 @@ pub(crate) struct Applier {
     pub dependents: Arc<Dependents>,
     pub executor: Arc<dyn Executor>,
     pub permit: Permit,
+    pub premise: Arc<Premise>,
 }
 
 impl Applier {
     pub fn owned(&self) -> &OwnedObjects {
         &self.dependents.owned
+    }
+
+    /// Fails if a dependent that no cache shows could tell that `owner` was deleted with `--cascade=orphan`.
+    ///
+    /// That evidence is a lost ownerReference, so it lies in the owner's namespace.
+    pub(crate) fn check_evidence_is_visible(&self, owner: &Key) -> anyhow::Result<()> {
+        let can_hold_evidence = |cache: &&Arc<Cache>| owner.namespace().is_none() || cache.spec.kind.is_namespaced();
+        let (caches, home) = (self.owned().caches(), Reach::Namespace(owner.namespace()));
+        caches.iter().filter(can_hold_evidence).try_for_each(|cache| cache.check_current(home))
     }
 
     /// Carries out an action on an object of ours. `None` means that the object is no longer as it was read.
@@ -41,6 +52,7 @@ impl Applier {
     pub(super) async fn remove(&self, owned: &Owned, options: DeleteOptions) -> anyhow::Result<Progress> {
         self.permit.check_fresh()?;
         let (address, mut owned) = (&owned.address, owned.clone());
+        self.owned().check_current(address)?;
         for _ in 0..CONFLICT_TRIES {
             let Some(action) = removal(&owned, options) else { return Ok(terminating(&owned)) };
             match (self.try_on(&owned, &action).await?, &action.operation) {

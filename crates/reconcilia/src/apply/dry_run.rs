@@ -188,7 +188,7 @@ impl Executor for DryRun {
         })
     }
 
-    fn take_warnings(&self, _: &Key) -> Vec<String> {
+    fn take_warnings(&self) -> Vec<String> {
         Vec::new()
     }
 

@@ -46,8 +46,8 @@ pub(crate) trait Executor: Send + Sync {
         write: Write<'a>,
     ) -> Request<'a, Answer>;
 
-    /// The warnings that the server has attached to a lane's writes since the last call.
-    fn take_warnings(&self, lane: &Key) -> Vec<String>;
+    /// The warnings that the server has attached to writes since the last call.
+    fn take_warnings(&self) -> Vec<String>;
 
     /// Whether what is carried out really happens, so that an author's function could see it.
     fn takes_effect(&self) -> bool;

@@ -34,6 +34,8 @@ struct News {
     /// The versions from before our latest run of writes, which nobody else came between, to its end.
     own_writes: Option<RangeInclusive<u64>>,
     existence: Existence,
+    /// Whether the cluster has gone back in time, so that all this may be news of a future that is lost.
+    is_rewound: bool,
     is_admitted: bool,
     was_held: bool,
     is_orphaning: bool,
@@ -72,6 +74,7 @@ impl Inbox {
             latest: object.clone(),
             own_writes: None,
             existence: Existence::Exists,
+            is_rewound: false,
             is_admitted: true,
             was_held: false,
             is_orphaning: false,
@@ -187,7 +190,18 @@ impl Inbox {
     }
 
     pub fn takes_writes(&self) -> bool {
-        self.news.lock().existence == Existence::Exists
+        let news = self.news.lock();
+        news.existence == Existence::Exists && !news.is_rewound
+    }
+
+    pub fn is_rewound(&self) -> bool {
+        self.news.lock().is_rewound
+    }
+
+    /// Takes note that nothing here may be acted on any more, and tells the daemons to stop.
+    pub fn set_rewound(&self) {
+        self.news.lock().is_rewound = true;
+        self.subscription().inspect(|daemons| daemons.stop.cancel());
     }
 
     /// Whether it is gone or on its way.

@@ -1,8 +1,8 @@
-//! The executor that changes things, under a permit.
+//! The executor that changes things, under one job's permit.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::{Arc, OnceLock};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -21,38 +21,30 @@ use crate::{
 pub(crate) struct Live {
     clusters: Arc<Clusters>,
     permit: Permit,
-    client: kube::Client,
+    client: OnceLock<kube::Client>,
     identity: Identity,
     /// The number of the controller whose lanes write.
     controller: usize,
-    /// By lane, the server's warnings that no job has taken yet. No other lock is taken under this one.
-    warnings: Mutex<BTreeMap<Key, Vec<String>>>,
+    /// The server's warnings that have not been taken yet. No other lock is taken under this one.
+    warnings: Mutex<Vec<String>>,
 }
 
 impl Live {
     pub fn new(clusters: &Arc<Clusters>, permit: &Permit, identity: &Identity, controller: usize) -> Self {
-        let client = clusters.home().authors_client(permit);
         Self {
             clusters: clusters.clone(),
             permit: permit.clone(),
-            client,
+            client: OnceLock::new(),
             identity: identity.clone(),
             controller,
             warnings: Mutex::default(),
         }
     }
 
-    fn keep_warnings(&self, lane: &Key, new: Vec<String>) {
-        // The sweep never takes its warnings, and a daemon may not for long.
+    fn keep_warnings(&self, new: Vec<String>) {
+        // A daemon may not take them for long.
         const MOST: usize = 256;
-        if new.is_empty() {
-            return;
-        }
-        let mut warnings = self.warnings.lock();
-        if warnings.len() >= MOST {
-            warnings.pop_first();
-        }
-        let kept = warnings.entry(lane.clone()).or_default();
+        let mut kept = self.warnings.lock();
         kept.extend(new);
         kept.truncate(MOST);
     }
@@ -60,7 +52,7 @@ impl Live {
 
 impl Executor for Live {
     fn client(&self) -> &kube::Client {
-        &self.client
+        self.client.get_or_init(|| self.clusters.home().authors_client(&self.permit))
     }
 
     fn carry_out<'a>(&'a self, lane: &'a Key, action: &'a Action) -> Request<'a, Answer> {
@@ -80,6 +72,7 @@ impl Executor for Live {
     fn carry_out_external<'a>(&'a self, action: ThingAction, thing: Thing<'a>) -> Call<'a, Option<Found<Value>>> {
         let Thing { system, claim, spec, found } = thing;
         Box::pin(async move {
+            self.permit.clear().await.map_err(|reason| anyhow!(reason))?;
             let spec = || spec.context("the thing is not desired");
             match action {
                 ThingAction::Create => system.make(claim, spec()?).await.map(Some),
@@ -108,13 +101,13 @@ impl Executor for Live {
             let cluster = self.clusters.get(address.cluster);
             let written =
                 cluster.write(&self.permit, &address.kind, &address.key, manager, Some(&writer), write).await?;
-            self.keep_warnings(lane, written.warnings);
+            self.keep_warnings(written.warnings);
             Ok(written.answer)
         })
     }
 
-    fn take_warnings(&self, lane: &Key) -> Vec<String> {
-        self.warnings.lock().remove(lane).unwrap_or_default()
+    fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
     }
 
     fn takes_effect(&self) -> bool {

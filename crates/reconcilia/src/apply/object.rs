@@ -61,6 +61,7 @@ impl ObjectApply<'_> {
     async fn run(mut self) -> anyhow::Result<Applied> {
         let (owned, address) = (self.pass.owned(), &self.target.address);
         self.target.check_address(owned.targets.as_ref()).map_err(Retry::never)?;
+        owned.check_current(address)?;
         let mut live = owned.cached(address);
         for _ in 0..CONFLICT_TRIES {
             let attempt = match &live {

@@ -7,7 +7,7 @@ use super::{
     hook::{Env, call},
     pass::{Output, Pass},
 };
-use crate::{failure::Failure, object::Key, plan::Progress};
+use crate::{cluster::Reach, failure::Failure, object::Key, plan::Progress};
 
 pub(super) async fn observe(pass: &Pass, node: usize, observed: &Observed, env: &Env) -> Result<Progress, Failure> {
     let observer = pass.dependents().observers[node].as_ref().context("the node has no watch")?;
@@ -35,6 +35,9 @@ pub(super) async fn observe(pass: &Pass, node: usize, observed: &Observed, env: 
             }
         }));
     }
-    pass.set_output(node, Output::Objects(kind.clone(), live));
+    // Otherwise a handler would take an object that cannot be watched for an absent one.
+    if keys.iter().all(|key| observer.cache.is_current(Reach::Namespace(key.namespace()))) {
+        pass.set_output(node, Output::Objects(kind.clone(), live));
+    }
     Progress::of_all(results)
 }

@@ -9,7 +9,7 @@ use anyhow::{anyhow, ensure};
 use parking_lot::Mutex;
 
 use crate::{
-    cluster::{Cache, Clusters, Content},
+    cluster::{Cache, Clusters, Content, Reach, Rewinds},
     failure::Retry,
     object::{Key, Object},
 };
@@ -31,7 +31,13 @@ struct Interests {
 struct Interest {
     object: Key,
     /// The whole object, where the cache holds only metadata.
-    fetched: Option<Arc<Object>>,
+    fetched: Option<Fetched>,
+}
+
+#[derive(Clone)]
+struct Fetched {
+    whole: Arc<Object>,
+    rewinds: Rewinds,
 }
 
 impl Observer {
@@ -75,17 +81,22 @@ impl Observer {
         key.check().map_err(|why| Retry::never(anyhow!("cannot observe {kind} {key}: {why}")))?;
         ensure!(key.namespace().is_some() || !kind.is_namespaced(), "the observed {kind} {key} needs a namespace");
         ensure!(cache.covers(key.namespace()), "cannot observe {kind} {key}: its namespace is not watched");
-        let Some(cached) = cache.get(key) else { return Ok(None) };
+        cache.check_current(Reach::Namespace(key.namespace()))?;
+        let (rewinds, Some(cached)) = (cache.rewinds(), cache.get(key)) else { return Ok(None) };
         if cache.spec.content != Content::Metadata {
             return Ok(Some(cached));
         }
-        let is_current = |whole: &Arc<Object>| whole.uid == cached.uid && whole.version >= cached.version.max(1);
+        let is_current = |it: &Fetched| {
+            it.rewinds == rewinds && it.whole.uid == cached.uid && it.whole.version >= cached.version.max(1)
+        };
         let known = self.with_interest(primary, position, |interest| interest.fetched.clone());
-        if let Some(whole) = known.flatten().filter(is_current) {
+        if let Some(Fetched { whole, .. }) = known.flatten().filter(is_current) {
             return Ok(Some(whole));
         }
         let whole = clusters.get(cache.cluster).get(kind, key).await?;
-        self.with_interest(primary, position, |interest| interest.fetched = whole.clone());
+        self.with_interest(primary, position, |interest| {
+            interest.fetched = whole.clone().map(|whole| Fetched { whole, rewinds })
+        });
         Ok(whole)
     }
 
@@ -93,12 +104,17 @@ impl Observer {
         self.interests.lock().by_primary.get_mut(primary)?.get_mut(position).map(with)
     }
 
-    /// The objects that a primary named when the node last ran, as far as they exist.
+    /// The objects that a primary named when the node last ran.
+    pub(super) fn last_named(&self, primary: &Key) -> Vec<Key> {
+        self.interests.lock().by_primary.get(primary).into_iter().flatten().map(|it| it.object.clone()).collect()
+    }
+
+    /// The same, as far as they exist.
     pub(super) fn last_read(&self, primary: &Key) -> Vec<Arc<Object>> {
         let interests = self.interests.lock().by_primary.get(primary).cloned().unwrap_or_default();
         let current = |interest: Interest| {
             let cached = self.cache.get(&interest.object)?;
-            if self.cache.spec.content == Content::Metadata { interest.fetched } else { Some(cached) }
+            if self.cache.spec.content == Content::Metadata { Some(interest.fetched?.whole) } else { Some(cached) }
         };
         interests.into_iter().filter_map(current).collect()
     }

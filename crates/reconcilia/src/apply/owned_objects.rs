@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{
-    cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Scope},
+    cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Reach, Scope},
     object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
     ownership::{Identity, Marker, OWNER_UID, Owned, Reading},
 };
@@ -77,6 +77,12 @@ impl OwnedObjects {
     /// The object at `address`, if it is cached. That it has our label does not yet make it ours.
     pub fn cached(&self, address: &Address) -> Option<Arc<Object>> {
         self.cache(address.cluster, &address.kind)?.get(&address.key)
+    }
+
+    /// Fails unless the watch that would show the object at `address` is current.
+    pub fn check_current(&self, address: &Address) -> anyhow::Result<()> {
+        let cache = self.cache(address.cluster, &address.kind);
+        cache.map_or(Ok(()), |cache| cache.check_current(Reach::Namespace(address.key.namespace())))
     }
 
     /// Reads an object from the server, and brings the caches up to the answer.

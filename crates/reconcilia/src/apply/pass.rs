@@ -8,15 +8,11 @@ use serde_json::Value;
 use tokio::sync::{Notify, OnceCell};
 
 use super::{
-    applier::Applier,
-    declaration::{NodeSpec, Sort},
-    dependents::Dependents,
-    inbox::Inbox,
-    owned_objects::OwnedObjects,
-    primary::Primary,
-    secrets::Secrets,
+    applier::Applier, declaration::NodeSpec, dependents::Dependents, inbox::Inbox, owned_objects::OwnedObjects,
+    primary::Primary, secrets::Secrets,
 };
 use crate::{
+    cluster::Reach,
     failure::{Failure, Retry},
     object::{Kind, Object},
     ownership::{Inventory, Marker, ObjectId, Owned},
@@ -161,23 +157,23 @@ impl Pass {
         if let Some(output) = self.results.lock().outputs.get(&node) {
             return Ok(output.clone());
         }
-        Ok(match &spec.sort {
-            Sort::Managed(managed) => {
-                let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind == managed.kind;
-                Output::Objects(
-                    managed.kind.clone(),
-                    self.own().into_iter().filter(is_its).map(|it| it.object).collect(),
-                )
-            }
-            Sort::Observed(observed) => {
-                let observer = self.dependents().observers[node].iter();
-                Output::Objects(
-                    observed.kind.clone(),
-                    observer.flat_map(|it| it.last_read(&self.inbox().key)).collect(),
-                )
-            }
-            Sort::External(_) => Output::States(Vec::new()),
-        })
+        let (Some(cache), primary) = (self.dependents().cache_of(node), &self.inbox().key) else {
+            return Ok(Output::States(Vec::new()));
+        };
+        let kind = &cache.spec.kind;
+        let check = |reach: Reach| self.applier.premise.check_read(&cache, reach);
+        if let Some(observer) = &self.dependents().observers[node] {
+            observer.last_named(primary).iter().try_for_each(|key| check(Reach::Namespace(key.namespace())))?;
+            return Ok(Output::Objects(kind.clone(), observer.last_read(primary)));
+        }
+        let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind == *kind;
+        let objects: Vec<_> = self.own().into_iter().filter(is_its).map(|it| it.object).collect();
+        // A pass has shown where its objects are. Only without one could they be in any namespace.
+        if objects.is_empty() || self.inbox().is_ending() {
+            check(Reach::PrimaryIn(primary.namespace()))?;
+        }
+        objects.iter().try_for_each(|object| check(Reach::Namespace(object.key.namespace())))?;
+        Ok(Output::Objects(kind.clone(), objects))
     }
 
     pub(super) fn wait_aside(&self, node: usize, why: String) {

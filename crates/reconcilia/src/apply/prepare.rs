@@ -24,10 +24,13 @@ pub(crate) async fn prepare(pass: &Pass) -> anyhow::Result<()> {
     write_retention(pass).await
 }
 
-/// Settles each unconfirmed object, but for one whose labels a rival keeps stripping while the primary lives on.
+/// Settles each unconfirmed object, but for one that cannot be watched, or whose labels a rival keeps stripping while
+/// the primary lives on.
 pub(super) async fn confirm_all(pass: &Pass) -> anyhow::Result<()> {
     for ticket in pass.inbox().unconfirmed() {
-        if !pass.inbox().is_ending() && !pass.inbox().retains() && braked(pass, &ticket.address, String::new).is_some()
+        let may_wait = || !pass.inbox().is_ending() && !pass.inbox().retains();
+        if pass.owned().check_current(&ticket.address).is_err()
+            || may_wait() && braked(pass, &ticket.address, String::new).is_some()
         {
             continue;
         }

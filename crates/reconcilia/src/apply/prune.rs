@@ -7,11 +7,12 @@ use anyhow::Context;
 use super::{
     hook::{Env, call},
     pass::{POLL, Pass},
-    removal::{is_collected, removable, remove_objects},
+    removal::{check_nothing_hidden, is_collected, removable, remove_objects},
     report::{NodeState, Report},
     things::{check_recorded_things, remove_things},
 };
 use crate::{
+    cluster::Reach,
     failure::Failure,
     object::ClusterId,
     ownership::{Inventory, Owned},
@@ -26,12 +27,15 @@ pub(super) async fn remove_node(
     env: Option<&Env>,
 ) -> Result<Progress, Failure> {
     let spec = &pass.nodes()[node];
+    let cache = spec.managed().and_then(|_| pass.dependents().cache_of(node));
+    let is_complete = cache.map_or(Ok(()), |cache| check_nothing_hidden(pass, &cache));
     let owned = removable(pass, |owned| owned.marker.node == spec.name && !is_collected(pass, owned)).await?;
     let undecided = |owned: &Owned| pass.plan().undecided(&owned.address.kind, leaving).map(str::to_owned);
     if let Some(other) = owned.iter().find_map(undecided) {
         return Ok(Progress::Waiting(format!("node {other} is held up, and may want the same objects")));
     }
     let mut progress = remove_objects(pass, &owned).await?;
+    is_complete?;
     if let Some(external) = spec.external() {
         progress = progress.and(remove_things(pass, node, external, &BTreeSet::new()).await?);
     }
@@ -76,14 +80,17 @@ async fn remove_dropped_kinds(pass: &Pass) -> Result<Progress, Failure> {
     dropped.retain(|kind| !pass.dependents().declared.managed().any(|node| node.kind.qualified() == *kind));
     let (mut emptied, mut progress) = (BTreeSet::new(), Progress::Done);
     for kind in dropped {
-        let is_empty = if pass.owned().caches().iter().any(|cache| cache.spec.kind.qualified() == kind) {
-            pass.applier.permit.has_fresh_caches() && !pass.own().iter().any(|it| it.address.kind.qualified() == kind)
-        } else {
-            let removed = remove_unwatched_kind(pass, &kind).await?;
-            let is_empty = removed.is_done();
-            progress = progress.and(removed);
-            is_empty
-        };
+        let is_empty =
+            if let Some(cache) = pass.owned().caches().iter().find(|cache| cache.spec.kind.qualified() == kind) {
+                pass.applier.permit.has_fresh_caches()
+                    && cache.is_current(Reach::PrimaryIn(pass.inbox().key.namespace()))
+                    && !pass.own().iter().any(|it| it.address.kind.qualified() == kind)
+            } else {
+                let removed = remove_unwatched_kind(pass, &kind).await?;
+                let is_empty = removed.is_done();
+                progress = progress.and(removed);
+                is_empty
+            };
         emptied.extend(is_empty.then_some(kind));
     }
     if !progress.is_done() {

@@ -1,9 +1,11 @@
 //! Which of a primary's objects may be removed and how, and their removal.
 
+use anyhow::Context;
 use futures::{StreamExt, stream};
 
 use super::{dependents::CONCURRENCY, pass::Pass};
 use crate::{
+    cluster::{Cache, Reach},
     failure::Failure,
     ownership::Owned,
     plan::{DeleteOptions, Progress},
@@ -18,6 +20,23 @@ pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> a
         owned.retain(is_own);
     }
     Ok(owned)
+}
+
+/// Fails if a teardown cannot tell from `cache` whether a dependent is left. This must come before the cache is read.
+///
+/// A primary that is gone has no finalizer to keep, so there the sweep removes what turns up later.
+pub(super) fn check_nothing_hidden(pass: &Pass, cache: &Cache) -> anyhow::Result<()> {
+    let (inbox, kind) = (pass.inbox(), cache.spec.kind.qualified());
+    let reach = Reach::PrimaryIn(inbox.key.namespace());
+    if cache.is_current(reach) || !inbox.is_ending() || inbox.is_gone() {
+        return Ok(());
+    }
+    // What the inventory lacks was never made, or is the garbage collector's unless it is to be retained.
+    let recorded = pass.inventory().kinds;
+    if !recorded.is_empty() && !recorded.contains(&kind) && !inbox.retains() {
+        return Ok(());
+    }
+    cache.check_current(reach).with_context(|| format!("a dependent of kind {kind} cannot be ruled out"))
 }
 
 pub(super) fn delete_options(pass: &Pass, owned: &Owned) -> DeleteOptions {

@@ -2,7 +2,10 @@
 
 use std::{fmt, time::Duration};
 
-use crate::{failure::Failure, plan::Progress};
+use crate::{
+    failure::{Failure, When},
+    plan::Progress,
+};
 
 /// Where one node stands.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -94,6 +97,11 @@ impl Report {
 
     pub(crate) fn failure(&self) -> Option<Failure> {
         Failure::join(self.failures.iter().cloned())
+    }
+
+    /// Whether what the pass knew was out of date.
+    pub(crate) fn is_stale(&self) -> bool {
+        self.failures.iter().any(|failure| failure.when == When::Stale)
     }
 
     /// What is being waited for, if anything is.

@@ -11,7 +11,7 @@ use super::{
     pass::Pass,
     prepare::{confirm_all, prepare},
     prune::prune,
-    removal::is_collected,
+    removal::{check_nothing_hidden, is_collected},
     report::{NodeState, Report},
     workflow::{Nodes, record},
 };
@@ -27,6 +27,11 @@ pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
     prune(pass, |owned| pass.dependents().declared.node(&owned.marker.node).is_none(), &mut report).await;
     let states = pass.dependents().graph.remove(&Nodes { pass, env }, CONCURRENCY).await;
     record(pass, states, &mut report);
+    if report.is_ready()
+        && let Err(error) = pass.owned().caches().iter().try_for_each(|cache| check_nothing_hidden(pass, cache))
+    {
+        report.fail("markers", pass.failure(&error));
+    }
     if report.is_ready() && is_anything_left(pass) {
         report.set("markers", NodeState::Removing("a dependent changed meanwhile".into()));
         pass.poll_within(Duration::from_millis(50));
@@ -39,18 +44,23 @@ async fn begin(pass: &Pass) -> anyhow::Result<()> {
     pass.applier.permit.check_fresh()?;
     prepare(pass).await?;
     let inbox = pass.inbox();
-    if !inbox.retains() && !inbox.was_deleted_plainly() && pass.own().iter().any(Owned::shows_orphaning) {
-        inbox.retain_all();
-        prepare(pass).await?;
+    if inbox.retains() || inbox.was_deleted_plainly() {
+        return Ok(());
     }
-    Ok(())
+    let (is_visible, own) = (pass.applier.check_evidence_is_visible(&inbox.key), pass.own());
+    if own.iter().any(Owned::shows_orphaning) {
+        inbox.retain_all();
+        return prepare(pass).await;
+    }
+    let has_externals = pass.dependents().declared.externals().next().is_some();
+    if has_externals || own.iter().any(|owned| !is_collected(pass, owned)) { is_visible } else { Ok(()) }
 }
 
 fn is_anything_left(pass: &Pass) -> bool {
     let is_cached = pass.own().iter().any(|owned| !is_collected(pass, owned));
     // An object leaves its cache a moment before the listener reports it as unconfirmed.
     pass.owned().caches().iter().for_each(|cache| cache.wait_for_listeners());
-    is_cached || !pass.inbox().unconfirmed().is_empty()
+    is_cached || pass.inbox().unconfirmed().iter().any(|ticket| pass.owned().check_current(&ticket.address).is_ok())
 }
 
 /// Reads the observed objects for the hooks of teardown. With `seek_unlabelled`, it also reports each desired object

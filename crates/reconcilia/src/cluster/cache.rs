@@ -8,11 +8,19 @@ use std::{
     },
 };
 
+use anyhow::anyhow;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::{Notify, watch};
+use tokio::{sync::Notify, time::Instant};
 
-use super::store::{ALL_NAMESPACES, Change, Indexer, Store};
-use crate::object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector};
+use super::{
+    health::{Absence, Activity, Epoch, Health, Sight},
+    store::{ALL_NAMESPACES, Change, Indexer, Store},
+    timeline::{Rewinds, Timeline},
+};
+use crate::{
+    failure::Retry,
+    object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
+};
 
 /// What a cache holds. Those who ask a cluster for the same get the same cache.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -57,17 +65,17 @@ pub(crate) enum Content {
     ObjectAndManagedFields,
 }
 
-/// Counts the times that all watches were started again from a new list.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Epoch(pub(super) u64);
+/// Some of a cache's watches. Without a namespace, either takes in all of them.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Reach<'a> {
+    /// The one that covers this namespace.
+    Namespace(Option<&'a str>),
+    /// All that a primary in this namespace can need. Other primaries' namespaces are not among them.
+    PrimaryIn(Option<&'a str>),
+}
 
-/// How one watch is doing.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(super) struct Health {
-    /// When a list was last read to its end, or the server last said that the kind does not exist.
-    pub listed_in: Option<Epoch>,
-    pub unserved: bool,
-    pub problem: Option<String>,
+impl Reach<'_> {
+    pub const ALL: Self = Self::Namespace(None);
 }
 
 /// It runs in the watch's task and under the cache's lock, so it must never call an author's function.
@@ -80,22 +88,22 @@ pub(crate) struct Cache {
     listeners: Mutex<Vec<Listener>>,
     /// This lock may be taken under `listeners`, and no other is taken under it.
     store: RwLock<Store>,
-    /// The health of each watch, by its namespace. No other lock is taken under this one.
+    /// The health of each watch, by its namespace. Only the timeline's locks are taken under this one.
     watches: RwLock<BTreeMap<String, Health>>,
-    health_changed: watch::Sender<()>,
+    pub(super) timeline: Arc<Timeline>,
     served_changes: AtomicU64,
     pub(super) retry: Notify,
 }
 
 impl Cache {
-    pub(super) fn new(cluster: ClusterId, spec: CacheSpec, health_changed: watch::Sender<()>) -> Self {
+    pub(super) fn new(cluster: ClusterId, spec: CacheSpec, timeline: Arc<Timeline>) -> Self {
         Self {
             cluster,
             spec,
             listeners: Mutex::default(),
             store: RwLock::default(),
             watches: RwLock::default(),
-            health_changed,
+            timeline,
             served_changes: AtomicU64::new(0),
             retry: Notify::new(),
         }
@@ -161,25 +169,76 @@ impl Cache {
         self.watches.read().values().all(|health| health.listed_in.is_some())
     }
 
-    /// Whether all that a primary in `namespace` can need is there. Other primaries' namespaces do not hold it up.
-    pub fn is_filled_for(&self, namespace: Option<&str>) -> bool {
-        let (Scope::WatchedAnd(further), Some(namespace)) = (&self.spec.scope, namespace) else {
-            return self.is_filled();
-        };
+    /// Whether the watch that covers a primary in `namespace` has ever listed.
+    pub fn is_filled_in(&self, namespace: &str) -> bool {
         let watches = self.watches.read();
-        let needed = [ALL_NAMESPACES, namespace].into_iter().chain(further.iter().map(String::as_str));
-        (watches.contains_key(ALL_NAMESPACES) || watches.contains_key(namespace))
-            && needed.filter_map(|namespace| watches.get(namespace)).all(|health| health.listed_in.is_some())
+        watches.get(ALL_NAMESPACES).or(watches.get(namespace)).is_some_and(|health| health.listed_in.is_some())
     }
 
-    /// Whether nothing in it dates from before `epoch`.
+    /// Looks for something among the watches that `reach` takes in.
+    pub(super) fn find<T>(&self, reach: Reach, find: impl Fn(&Health, Sight) -> Option<T>) -> Option<T> {
+        let (watches, past) = (self.watches.read(), self.timeline.past());
+        let find = |health: &Health| find(health, health.sight(past));
+        let named = |namespace: &str| watches.get(namespace).and_then(find);
+        match (reach, &self.spec.scope) {
+            (Reach::Namespace(Some(namespace)), _) => named(ALL_NAMESPACES).or_else(|| named(namespace)),
+            (Reach::PrimaryIn(Some(namespace)), Scope::WatchedAnd(further)) => {
+                [ALL_NAMESPACES, namespace].into_iter().chain(further.iter().map(String::as_str)).find_map(named)
+            }
+            _ => watches.values().find_map(find),
+        }
+    }
+
+    /// Whether the watches that `reach` takes in show the cluster as it is.
+    pub fn is_current(&self, reach: Reach) -> bool {
+        self.find(reach, |_, sight| (sight != Sight::Current).then_some(())).is_none()
+    }
+
+    /// Fails unless they do. While they are only listing, the error says to start over.
+    pub fn check_current(&self, reach: Reach) -> anyhow::Result<()> {
+        if self.is_current(reach) {
+            return Ok(());
+        }
+        let failing =
+            |_: &Health, sight: Sight| if let Sight::Failing(why) = sight { Some(anyhow!("{why}")) } else { None };
+        Err(self.find(reach, failing).unwrap_or_else(|| Retry::stale(self.still_listing())))
+    }
+
+    fn still_listing(&self) -> String {
+        format!("still listing {}", self.spec.kind.resource())
+    }
+
+    /// Whether a watch that `reach` takes in is about to be current, so that it is worth waiting for.
+    pub fn is_awaited(&self, reach: Reach) -> bool {
+        let is_about_to_start = matches!((reach, &self.spec.scope), (Reach::PrimaryIn(home @ Some(_)), Scope::WatchedAnd(_)) if !self.covers(home));
+        is_about_to_start || self.find(reach, |_, sight| (sight == Sight::Awaited).then_some(())).is_some()
+    }
+
+    /// Whether nothing that may be relied on dates from before `epoch`.
     pub(super) fn is_listed_since(&self, epoch: Epoch) -> bool {
-        self.watches.read().values().all(|health| health.listed_in.is_none_or(|listed_in| listed_in >= epoch))
+        let is_older = |health: &Health, sight: Sight| sight == Sight::Current && health.listed_in < Some(epoch);
+        epoch == Epoch::default()
+            || self.find(Reach::ALL, |health, sight| is_older(health, sight).then_some(())).is_none()
+    }
+
+    /// How often the cluster has gone back in time.
+    pub fn rewinds(&self) -> Rewinds {
+        self.timeline.past().rewinds
+    }
+
+    /// Whether the watch that covers `namespace` has listed since the count became `rewinds`.
+    pub(super) fn is_in_timeline(&self, namespace: Option<&str>, rewinds: Rewinds) -> bool {
+        self.find(Reach::Namespace(namespace), |health, _| (health.rewinds != rewinds).then_some(())).is_none()
+    }
+
+    /// When a failing watch of its cluster has last worked again.
+    pub fn recovered_at(&self) -> Option<Instant> {
+        self.timeline.past().recovered_at
     }
 
     /// Whether the server says that it does not have this kind, at any version.
     pub fn is_unserved(&self) -> bool {
-        self.watches.read().values().any(|health| health.unserved)
+        self.watches.read().values().any(|health| health.absence == Some(Absence::Kind))
     }
 
     /// How often the kind has come or gone. The server's first answer does not count, since no job starts before it.
@@ -194,7 +253,15 @@ impl Cache {
 
     /// Why watches are failing.
     pub fn problems(&self) -> Vec<String> {
-        self.watches.read().values().filter_map(|health| health.problem.clone()).collect()
+        self.watches.read().values().filter_map(Health::problem).map(str::to_owned).collect()
+    }
+
+    /// The same, and that a first list has not ended or a later one is overdue.
+    pub fn shortcomings(&self) -> Vec<String> {
+        let is_late = |health: &Health, sight: Sight| {
+            (health.problem().is_none() && (health.listed_in.is_none() || sight == Sight::Overdue)).then_some(())
+        };
+        self.problems().into_iter().chain(self.find(Reach::ALL, is_late).map(|()| self.still_listing())).collect()
     }
 
     pub(super) fn store(&self) -> RwLockReadGuard<'_, Store> {
@@ -227,16 +294,27 @@ impl Cache {
     /// Updates a watch's health, and returns what it was.
     pub(super) fn report(&self, namespace: &str, update: impl FnOnce(&mut Health)) -> Health {
         let mut watches = self.watches.write();
-        let Some(health) = watches.get_mut(namespace) else { return Health::default() };
+        let Some(health) = watches.get_mut(namespace) else { return Health::new(self.timeline.past()) };
         let before = health.clone();
         update(health);
-        if before.listed_in.is_some() && health.unserved != before.unserved {
+        let is_unserved = |health: &Health| health.absence == Some(Absence::Kind);
+        if before.listed_in.is_some() && is_unserved(health) != is_unserved(&before) {
             self.served_changes.fetch_add(1, SeqCst);
         }
+        if before.problem().is_some() && health.activity == Activity::Watching {
+            self.timeline.note_recovery();
+        }
         if *health != before {
-            self.health_changed.send_replace(());
+            self.timeline.health_changed.send_replace(());
         }
         before
+    }
+
+    /// Takes note that a list is getting on, which wakes nobody.
+    pub(super) fn note_progress(&self, namespace: &str) {
+        if let Some(Health { activity: Activity::Listing(since), .. }) = self.watches.write().get_mut(namespace) {
+            *since = Instant::now();
+        }
     }
 
     /// Takes note of which watches there are to be, and drops what the others have shown.
@@ -244,13 +322,13 @@ impl Cache {
         let mut watches = self.watches.write();
         let ended: Vec<_> = watches.extract_if(.., |namespace, _| !namespaces.contains(namespace)).collect();
         for namespace in namespaces {
-            watches.entry(namespace.clone()).or_default();
+            watches.entry(namespace.clone()).or_insert_with(|| Health::new(self.timeline.past()));
         }
         drop(watches);
         for (namespace, _) in ended {
             self.empty(&namespace);
         }
-        self.health_changed.send_replace(());
+        self.timeline.health_changed.send_replace(());
     }
 
     /// Drops what one watch has shown.

@@ -6,6 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::client::Body;
 use tokio::time::Instant;
 
@@ -78,20 +79,32 @@ impl Client {
         }
     }
 
-    /// Reads an object. `None` means that the server said so of this very name.
+    /// Reads an object. `None` means that the server said so of this very name, or of its namespace.
     pub async fn get(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Object>>, ApiError> {
-        let get = async {
-            key.check().map_err(Cause::NotSent)?;
-            let call = Call::get(kind.path(key.namespace(), Some(key.name())), Some(kind), Some(key.name()));
-            parse(self.fetch(&call).await?.body()).map(Arc::new)
-        };
-        let answer = get.await;
+        let mut answer = self.try_get(kind, key).await;
+        if let Err(cause) = &answer
+            && Box::pin(self.is_for_lack_of(key.namespace(), cause)).await
+        {
+            answer = Err(Cause::NotFound);
+        }
         self.denials.note("get", kind, key.namespace(), answer.as_ref().err());
         match answer {
             Ok(object) => Ok(Some(object)),
             Err(Cause::NotFound) => Ok(None),
             Err(cause) => Err(ApiError { action: format!("get {kind} {key}"), cause }),
         }
+    }
+
+    async fn try_get(&self, kind: &Kind, key: &Key) -> Result<Arc<Object>, Cause> {
+        key.check().map_err(Cause::NotSent)?;
+        let call = Call::get(kind.path(key.namespace(), Some(key.name())), Some(kind), Some(key.name()));
+        parse(self.fetch(&call).await?.body()).map(Arc::new)
+    }
+
+    /// Whether a request was denied in a namespace that does not exist. Our rights there have gone with it.
+    pub async fn is_for_lack_of(&self, namespace: Option<&str>, cause: &Cause) -> bool {
+        let Some(namespace) = namespace.filter(|_| cause.is_denial()) else { return false };
+        matches!(self.try_get(&Kind::of::<Namespace>(), &Key::named(namespace)).await, Err(Cause::NotFound))
     }
 
     /// Sends a request and reads the whole answer.
@@ -158,8 +171,8 @@ impl Client {
         if !call.is_list_or_watch {
             request.extensions_mut().insert(SingleObject);
         }
-        if let Some(reason) = call.permit.and_then(Permit::refusal) {
-            return Err(Cause::NotSent(reason.into()));
+        if let Some(permit) = call.permit {
+            permit.clear().await.map_err(|reason| Cause::NotSent(reason.into()))?;
         }
         let send = self.inner.send(request);
         let response = match call.permit {
@@ -190,6 +203,10 @@ pub(super) struct Deadline {
 impl Deadline {
     fn after(time: Duration) -> Self {
         Self { time, end: Instant::now() + time }
+    }
+
+    pub fn has_passed(self) -> bool {
+        Instant::now() > self.end
     }
 
     pub async fn bound<T>(self, work: impl Future<Output = Result<T, Cause>>) -> Result<T, Cause> {

@@ -13,15 +13,17 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    cache::{Cache, CacheSpec, Epoch},
+    cache::{Cache, CacheSpec},
     client::Client,
     collection::{self, Query},
     discovery,
     error::ApiError,
+    health::Epoch,
     permit::Permit,
     reflector::Reflector,
     schemas::Schemas,
     store::{ALL_NAMESPACES, Known, Tick, Writer},
+    timeline::{Rewinds, Timeline, goes_back},
     write::{self, Answer, Mode, Write, Written},
 };
 use crate::{
@@ -46,7 +48,7 @@ pub(crate) struct Cluster {
     client: Arc<Client>,
     schemas: Schemas,
     settings: ClusterSettings,
-    health_changed: watch::Sender<()>,
+    timeline: Arc<Timeline>,
     /// This lock is held while watches start or stop, and every lock of a cache may be taken under it.
     watches: Mutex<Watches>,
     /// No other lock is taken under this one.
@@ -74,8 +76,8 @@ impl Cluster {
             id,
             client,
             schemas: Schemas::default(),
+            timeline: Arc::new(Timeline::new(health_changed, settings.metrics.restores.clone())),
             settings,
-            health_changed,
             watches: Mutex::default(),
             caches: RwLock::default(),
         }
@@ -87,7 +89,7 @@ impl Cluster {
         if let Some(open) = self.caches.read().iter().find(|cache| cache.spec == spec) {
             return open.clone();
         }
-        let cache = Arc::new(Cache::new(self.id, spec, self.health_changed.clone()));
+        let cache = Arc::new(Cache::new(self.id, spec, self.timeline.clone()));
         self.caches.write().push(cache.clone());
         watches.tasks.push(BTreeMap::new());
         self.run_watches(&mut watches);
@@ -211,14 +213,15 @@ impl Cluster {
     /// Reads an object from the server, and brings the caches up to the answer.
     pub async fn refresh(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Object>>, ApiError> {
         let waiting = self.awaiting_answer(kind, key);
-        let cached: Vec<_> = waiting.iter().map(|waiting| waiting.cache.get(key)).collect();
         let found = self.client.get(kind, key).await?;
-        for (waiting, cached) in waiting.iter().zip(cached) {
+        for waiting in &waiting {
             // Only what the cache showed before we asked is known to be gone.
-            if let Some(gone) = cached.filter(|cached| found.as_ref().is_none_or(|found| found.uid != cached.uid)) {
+            let is_gone = |cached: &&Arc<Object>| found.as_ref().is_none_or(|found| found.uid != cached.uid);
+            if let Some(gone) = waiting.cached.as_ref().filter(is_gone) {
                 waiting.learn(key, Known::Absent(gone.uid.clone()), None);
             }
             if let Some(found) = &found {
+                waiting.check_order(found, false);
                 waiting.learn_state(found, None);
             }
         }
@@ -244,6 +247,7 @@ impl Cluster {
                     // A write that changed nothing answers with a version that somebody else made.
                     let surely_ours =
                         written.is_created || write.base().is_some_and(|base| base.parse() != Ok(object.version));
+                    waiting.check_order(object, written.is_created);
                     waiting.learn_state(object, writer.filter(|_| surely_ours));
                 }
             }
@@ -259,22 +263,42 @@ impl Cluster {
     fn awaiting_answer(&self, kind: &Kind, key: &Key) -> Vec<AwaitingAnswer> {
         let covering = self.caches().into_iter().filter(|it| it.spec.kind == *kind && it.covers(key.namespace()));
         let awaiting = |cache: Arc<Cache>| {
-            let sent = cache.store().now();
-            AwaitingAnswer { cache, sent }
+            let (rewinds, store) = (cache.rewinds(), cache.store());
+            let (sent, cached, progress) = (store.now(), store.get(key), store.progress_at(key).unwrap_or(0));
+            drop(store);
+            let is_comparable = cache.is_in_timeline(key.namespace(), rewinds);
+            AwaitingAnswer { cache, sent, rewinds, is_comparable, cached, progress }
         };
         covering.map(awaiting).collect()
     }
 }
 
-/// A cache that covers the object of a request.
+/// A cache that covers the object of a request, and how it stood when the request was sent.
 struct AwaitingAnswer {
     cache: Arc<Cache>,
     sent: Tick,
+    rewinds: Rewinds,
+    /// Whether its versions were the cluster's, and not those of a future that is known to be lost.
+    is_comparable: bool,
+    cached: Option<Arc<Object>>,
+    progress: u64,
 }
 
 impl AwaitingAnswer {
+    /// Tells the cluster's watches if an answer is older than what the cache knew before.
+    fn check_order(&self, answer: &Object, is_created: bool) {
+        let is_older = self.cached.as_ref().is_some_and(|cached| goes_back(cached, answer))
+            || is_created && (1..=self.progress).contains(&answer.version);
+        if is_older && self.is_comparable {
+            let address = self.cache.address(&answer.key);
+            self.cache.timeline.rewind(self.rewinds, format_args!("{address} is older than it was"));
+        }
+    }
+
     fn learn(&self, key: &Key, known: Known, writer: Option<&Writer>) {
-        self.cache.edit(|store| store.learn(key, known, self.sent, writer));
+        if self.rewinds == self.cache.rewinds() {
+            self.cache.edit(|store| store.learn(key, known, self.sent, writer));
+        }
     }
 
     fn learn_state(&self, object: &Arc<Object>, writer: Option<&Writer>) {

@@ -6,8 +6,9 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use super::{
-    cache::{Cache, Epoch},
+    cache::Cache,
     cluster::{Cluster, ClusterSettings},
+    health::Epoch,
 };
 use crate::object::{ClusterId, Namespaces};
 

@@ -6,6 +6,7 @@ use http_body_util::BodyExt;
 use kube::client::Body;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use tokio::time::Instant;
 
 use super::{
     client::{Call, Client, parse, text},
@@ -57,7 +58,7 @@ impl Query {
         Call { accept: if self.metadata_only { partial } else { call.accept }, is_list_or_watch: true, ..call }
     }
 
-    fn error(&self, verb: &str, cause: Cause) -> ApiError {
+    pub(super) fn error(&self, verb: &str, cause: Cause) -> ApiError {
         let place = self.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
         ApiError { action: format!("{verb} {}{place}", self.kind.resource()), cause }
     }
@@ -85,7 +86,8 @@ pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Ob
 
 /// Watches from `version` until the server ends the watch, which it is asked to do after `length`.
 ///
-/// A watch that outlasts that by a fifth has gone silent, and is an error. `opened` is called once it is accepted.
+/// It is an error if the watch ends sooner, or outlasts that by a fifth, since the server may have been away then.
+/// `opened` is called once it is accepted.
 pub(super) async fn watch(
     client: &Client,
     query: &Query,
@@ -99,7 +101,7 @@ pub(super) async fn watch(
     let parameters =
         format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}", escape(version));
     let watch = async {
-        let time = Duration::from_secs(seconds + 1 + seconds / 5);
+        let (began, time) = (Instant::now(), Duration::from_secs(seconds + 1 + seconds / 5));
         let (response, deadline) = client.open(&query.call(&parameters, PARTIAL), time).await?;
         opened();
         let mut line = Vec::new();
@@ -113,7 +115,10 @@ pub(super) async fn watch(
             line.extend_from_slice(bytes);
             Ok(())
         };
-        deadline.bound(read_chunks(response.into_body(), read)).await
+        deadline.bound(read_chunks(response.into_body(), read)).await?;
+        // The two clocks need not run at quite the same rate.
+        let is_as_asked = began.elapsed() >= Duration::from_secs(seconds) * 9 / 10 && !deadline.has_passed();
+        is_as_asked.then_some(()).ok_or_else(|| Cause::Unanswered("the watch did not end when it was to".into()))
     };
     watch.await.map_err(|cause| query.error("watch", cause))
 }

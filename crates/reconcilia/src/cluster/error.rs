@@ -112,11 +112,15 @@ struct Field {
 }
 
 /// Whether a refusal is RBAC's. Quotas, admission and terminating namespaces answer 403 too.
-pub(super) fn is_denial(code: u16, message: &str) -> bool {
+fn is_denial(code: u16, message: &str) -> bool {
     code == 403 && message.contains("is forbidden: User \"")
 }
 
 impl Cause {
+    pub(super) fn is_denial(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if is_denial(refusal.code, &refusal.message))
+    }
+
     /// Reads a refusal. `code` is the HTTP status, or `None` for an error inside a watch.
     pub(super) fn read(code: Option<u16>, body: &[u8], kind: Option<&Kind>, name: Option<&str>) -> Self {
         let status: Status = serde_json::from_slice(body).unwrap_or_default();

@@ -1,15 +1,26 @@
 //! The right to work on a set of primaries. Every write needs one, the author's included.
 //!
 //! A permit has a deadline, after which another replica may hold the same right. It also knows when it was granted,
-//! because a cache that was listed before then may lack what the previous holder made.
+//! because a cache that was listed before then may lack what the previous holder made. The copy that one job
+//! gets also rests on what that job has read.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
 
 use kube::client::Body;
 use tokio::{sync::watch, time::Instant};
 
-use super::cache::{Cache, Epoch};
-use crate::failure::Retry;
+use super::{
+    cache::{Cache, Reach},
+    health::{Epoch, Sight},
+    timeline::Rewinds,
+};
+use crate::{
+    failure::{Failure, Retry},
+    object::Key,
+};
 
 /// How long any one request may take.
 pub(super) const DEADLINE: Duration = Duration::from_secs(30);
@@ -34,11 +45,72 @@ pub(crate) struct Permit {
     term: Arc<watch::Sender<Term>>,
     granted_in: Epoch,
     caches_are_fresh: bool,
+    /// It lapses with its job, since an author may keep the client that a handler got.
+    premise: Weak<Premise>,
+}
+
+/// What a job takes for granted: that its primary is as the cache showed it, and that it could read what it asked for.
+pub(crate) struct Premise {
+    primaries: Arc<Cache>,
+    primary: Key,
+    rewinds: Rewinds,
+    /// The first of the author's reads that a cache could not answer. The author may have passed over that error.
+    failed_read: OnceLock<Failure>,
+}
+
+impl Premise {
+    pub fn new(primaries: &Arc<Cache>, primary: &Key) -> Arc<Self> {
+        let listed_in = primaries.find(Reach::Namespace(primary.namespace()), |health, _| Some(health.rewinds));
+        let rewinds = listed_in.unwrap_or_else(|| primaries.rewinds());
+        Arc::new(Self { primaries: primaries.clone(), primary: primary.clone(), rewinds, failed_read: OnceLock::new() })
+    }
+
+    pub(super) fn home(&self) -> Option<&str> {
+        self.primary.namespace()
+    }
+
+    /// Fails unless the author may read these watches of a cache.
+    pub fn check_read(&self, cache: &Cache, reach: Reach) -> anyhow::Result<()> {
+        cache.check_current(reach).inspect_err(|error| _ = self.failed_read.set(Failure::of(error)))
+    }
+
+    pub fn check_reads(&self) -> anyhow::Result<()> {
+        self.failed_read.get().map_or(Ok(()), |failure| Err(failure.clone().into_error()))
+    }
+
+    /// Whether a write may be sent, or `None` while the primaries are being listed, which will tell.
+    fn verdict(&self) -> Option<Result<(), &'static str>> {
+        let verdict = |sight: Sight| match sight {
+            Sight::Current => Some(Ok(())),
+            Sight::Awaited | Sight::Overdue => None,
+            Sight::Failing(_) => Some(Err("the primary cannot be watched, and may have changed")),
+        };
+        let verdict = self.primaries.find(Reach::Namespace(self.home()), |_, sight| Some(verdict(sight)));
+        if self.primaries.rewinds() != self.rewinds {
+            return Some(Err("the cluster has gone back in time"));
+        }
+        verdict.unwrap_or(Some(Ok(())))
+    }
+
+    async fn await_verdict(&self) -> Result<(), &'static str> {
+        let mut changes = self.primaries.timeline.health_changed.subscribe();
+        loop {
+            match self.verdict() {
+                Some(verdict) => return verdict,
+                None => drop(changes.changed().await),
+            }
+        }
+    }
 }
 
 impl Permit {
     pub fn new(term: Term) -> Self {
-        Self { term: Arc::new(watch::Sender::new(term)), granted_in: Epoch::default(), caches_are_fresh: false }
+        Self {
+            term: Arc::new(watch::Sender::new(term)),
+            granted_in: Epoch::default(),
+            caches_are_fresh: false,
+            premise: Weak::new(),
+        }
     }
 
     /// A renewal may be answered on another thread just after the permit has been revoked, and then has no effect.
@@ -57,17 +129,29 @@ impl Permit {
         Self { caches_are_fresh: caches.iter().all(|cache| cache.is_listed_since(self.granted_in)), ..self.clone() }
     }
 
+    pub fn resting_on(self, premise: &Arc<Premise>) -> Self {
+        Self { premise: Arc::downgrade(premise), ..self }
+    }
+
     pub fn has_fresh_caches(&self) -> bool {
         self.caches_are_fresh
     }
 
     /// Fails unless the job may delete, or release a finalizer, on what its caches say.
     pub fn check_fresh(&self) -> anyhow::Result<()> {
+        self.premise.upgrade().map_or(Ok(()), |premise| premise.check_reads())?;
         if self.caches_are_fresh { Ok(()) } else { Err(Retry::stale("the caches are older than the election")) }
     }
 
-    /// Why a write must not be sent now.
-    pub fn refusal(&self) -> Option<&'static str> {
+    /// Fails if a change must not be made now, in the cluster or outside it. It waits while that is in doubt.
+    pub async fn clear(&self) -> Result<(), &'static str> {
+        if let Some(premise) = self.premise.upgrade().filter(|premise| premise.verdict() != Some(Ok(()))) {
+            Box::pin(self.within_term(premise.await_verdict())).await??;
+        }
+        self.refusal().map_or(Ok(()), Err)
+    }
+
+    fn refusal(&self) -> Option<&'static str> {
         match *self.term.borrow() {
             Term::Refused(reason) | Term::Revoked(reason) => Some(reason),
             Term::Until(end) if end <= Instant::now() => Some(NOT_LEADER),
@@ -106,6 +190,9 @@ impl Permit {
             let (permit, inner) = (permit.clone(), inner.clone());
             async move {
                 let is_read = request.method().is_safe();
+                if !is_read {
+                    tokio::time::timeout(DEADLINE, permit.clear()).await??;
+                }
                 let send = tokio::time::timeout(DEADLINE, inner.send(request));
                 let answer = if is_read { send.await } else { permit.within_term(send).await? };
                 Ok::<_, tower::BoxError>(answer??)

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::cache_set::{CacheSet, Origin};
+use super::{
+    cache::Reach,
+    cache_set::{CacheSet, Origin},
+    permit::Premise,
+};
 use crate::object::{Key, Kind, KubeObject, Object};
 
 /// Reads the caches of one reconciler, at no cost to the server. They reflect the operator's own writes.
@@ -10,6 +14,8 @@ use crate::object::{Key, Kind, KubeObject, Object};
 /// It holds the primaries, the dependents, the observed kinds and those given to `Setup::watch`. Reading another
 /// kind is an error. Of a local and a remote object with one key it gives the remote one, unless only the metadata of
 /// that is cached.
+///
+/// In a handler it is also an error to read what cannot be watched at the moment, since that may be incomplete.
 #[derive(Clone)]
 pub struct Reader {
     objects: Arc<dyn Objects>,
@@ -37,6 +43,41 @@ impl Objects for CacheSet {
     }
 }
 
+/// The caches as one job may read them.
+struct CurrentOnly {
+    caches: Arc<CacheSet>,
+    premise: Arc<Premise>,
+}
+
+impl CurrentOnly {
+    fn check_all(&self, origin: Origin, kind: &Kind) -> anyhow::Result<()> {
+        let reach = Reach::PrimaryIn(self.premise.home());
+        self.caches.of(origin, kind)?.iter().try_for_each(|cache| self.premise.check_read(cache, reach))
+    }
+}
+
+impl Objects for CurrentOnly {
+    fn get(&self, origin: Origin, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>> {
+        for cache in self.caches.of(origin, kind)? {
+            self.premise.check_read(&cache, Reach::Namespace(key.namespace()))?;
+            if let Some(found) = cache.get(key) {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    fn all(&self, origin: Origin, kind: &Kind) -> anyhow::Result<Vec<Arc<Object>>> {
+        self.check_all(origin, kind)?;
+        self.caches.all(origin, kind)
+    }
+
+    fn indexed(&self, origin: Origin, kind: &Kind, index: &str, value: &str) -> anyhow::Result<Vec<Arc<Object>>> {
+        self.check_all(origin, kind)?;
+        self.caches.indexed(origin, kind, index, value)
+    }
+}
+
 impl Default for Reader {
     fn default() -> Self {
         Self::new(Arc::new(CacheSet::default()))
@@ -46,6 +87,10 @@ impl Default for Reader {
 impl Reader {
     pub(crate) fn new(objects: Arc<dyn Objects>) -> Self {
         Self { objects, origin: Origin::Any }
+    }
+
+    pub(crate) fn for_job(caches: &Arc<CacheSet>, premise: &Arc<Premise>) -> Self {
+        Self::new(Arc::new(CurrentOnly { caches: caches.clone(), premise: premise.clone() }))
     }
 
     /// Reads only what is watched with [`Watch::through`](crate::Watch::through). A remote object that is gone is then

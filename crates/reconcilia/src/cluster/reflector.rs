@@ -2,18 +2,23 @@
 //!
 //! This takes the place of kube-runtime's `watcher`, because the store needs the list's resourceVersion and the
 //! bookmarks to tell when the watch has passed one of our writes, and `watcher` hides both.
+//!
+//! A watch is resumed only after it has ended as it was asked to. After any other end the server may have been away
+//! and restored, and it would then accept a watch from a version that is yet to come, and send nothing.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    cache::{Cache, Content, Epoch, Health},
+    cache::{Cache, Content},
     client::Client,
     collection::{self, Query, WatchEvent},
     discovery,
-    error::ApiError,
+    error::{ApiError, Cause},
+    health::{Absence, Activity, Epoch},
     store::{ALL_NAMESPACES, Store},
+    timeline::Rewinds,
 };
 use crate::{
     environment::Environment,
@@ -21,7 +26,11 @@ use crate::{
     object::{Object, Packer},
 };
 
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(100), most: Duration::from_secs(10) };
+const AFTER_REFUSAL: Backoff = Backoff { first: Duration::from_millis(100), most: Duration::from_secs(10) };
+/// A try costs a server that is away nothing, and its return is to be noticed soon.
+const AFTER_NO_ANSWER: Backoff = Backoff { most: Duration::from_secs(3), ..AFTER_REFUSAL };
+/// Lists that many watches need at one moment are spread over this long.
+const SPREAD: Duration = Duration::from_millis(200);
 
 pub(super) struct Reflector {
     pub client: Arc<Client>,
@@ -32,29 +41,80 @@ pub(super) struct Reflector {
     pub environment: Environment,
 }
 
+/// What one try hands on to the next.
+#[derive(Default)]
+struct Position {
+    /// The version to watch from. Without one, a list comes first.
+    resume: Option<String>,
+    /// Whether the server has accepted this try's watch.
+    was_opened: bool,
+    packer: Packer,
+}
+
 impl Reflector {
     pub async fn run(self) {
-        let mut packer = Packer::default();
-        let mut resume = None;
-        let mut failures = 0;
         loop {
-            let began = Instant::now();
-            let result = self.list_and_watch(&mut resume, &mut packer).await;
-            // Only a watch that lasted resets the backoff, so that one which ends at once cannot spin.
-            failures = if began.elapsed() >= Duration::from_secs(1) && resume.is_some() { 0 } else { failures + 1 };
-            if let Err(error) = result {
-                // A 410 says that the version is too old, and a 504 that it is too new, as after a restore of etcd.
-                let expired = matches!(error.code(), Some(410 | 504));
-                let was_watching = (expired || error.is_not_served()) && resume.take().is_some();
-                if !was_watching {
-                    self.report_failure(&error).await;
-                }
+            let rewinds = self.cache.rewinds();
+            tokio::select! {
+                biased;
+                () = self.cache.timeline.until(|past| past.rewinds != rewinds) => {}
+                () = self.follow(rewinds) => {}
             }
-            if failures > 0 {
-                let _ =
-                    tokio::time::timeout(BACKOFF.after(failures, &self.environment), self.cache.retry.notified()).await;
-            }
+            self.await_list();
+            tokio::time::sleep(self.environment.jitter(SPREAD)).await;
         }
+    }
+
+    /// Lists and watches for as long as the cluster does not go back in time.
+    async fn follow(&self, rewinds: Rewinds) {
+        let (mut position, mut failures, mut was_answered) = (Position::default(), 0, true);
+        loop {
+            let tried_at = Instant::now();
+            let Err(error) = self.list_and_watch(&mut position, rewinds).await else {
+                failures = 0;
+                continue;
+            };
+            if self.cache.rewinds() != rewinds {
+                return;
+            }
+            let is_answered = !matches!(error.cause, Cause::Unanswered(_));
+            // Only a watch that lasted resets the backoff, so that one which ends at once cannot spin. So does a
+            // server that is back, since it refuses much for a moment.
+            let has_lasted = position.was_opened && tried_at.elapsed() >= Duration::from_secs(1);
+            failures = if has_lasted || is_answered && !was_answered { 1 } else { failures + 1 };
+            was_answered = is_answered || position.was_opened;
+            // A 410 says that the version is too old, and a 504 that it is too new.
+            let is_expired =
+                position.resume.is_some() && (matches!(error.code(), Some(410 | 504)) || error.is_not_served());
+            if is_expired || position.was_opened && failures == 1 {
+                tracing::debug!("{error}");
+                self.await_list();
+            } else {
+                Box::pin(self.report_failure(&error, tried_at, rewinds)).await;
+            }
+            position.resume.take_if(|_| error.code() != Some(429));
+            self.pause(if is_answered { AFTER_REFUSAL } else { AFTER_NO_ANSWER }, failures, tried_at).await;
+        }
+    }
+
+    /// Waits out the backoff, unless there is reason to think that the try which began then would now succeed.
+    async fn pause(&self, backoff: Backoff, failures: u32, tried_at: Instant) {
+        tokio::select! {
+            biased;
+            () = self.cache.retry.notified() => return,
+            () = self.cache.timeline.until(|past| past.recovered_at > Some(tried_at)), if failures > 1 => {}
+            () = tokio::time::sleep(backoff.after(failures, &self.environment)) => {}
+        }
+        tokio::time::sleep(self.environment.jitter(SPREAD)).await;
+    }
+
+    /// Says that the cache is not to be relied on until a list has ended. A watch that is failing stays so.
+    fn await_list(&self) {
+        self.cache.report(&self.namespace, |health| {
+            if health.problem().is_none() || health.absence.is_some() {
+                health.activity = Activity::Listing(Instant::now());
+            }
+        });
     }
 
     fn query(&self) -> Query {
@@ -73,13 +133,16 @@ impl Reflector {
     }
 
     /// Lists if there is no version to resume from, and then reads one watch to its end.
-    async fn list_and_watch(&self, resume: &mut Option<String>, packer: &mut Packer) -> Result<(), ApiError> {
+    async fn list_and_watch(&self, position: &mut Position, rewinds: Rewinds) -> Result<(), ApiError> {
+        let Position { resume, was_opened, packer } = position;
+        *was_opened = false;
         let from = match resume {
             Some(version) => version.clone(),
-            None => resume.insert(self.list(packer).await?).clone(),
+            None => resume.insert(self.list(packer, rewinds).await?).clone(),
         };
         let opened = || {
-            if self.cache.report(&self.namespace, |health| health.problem = None).problem.is_some() {
+            *was_opened = true;
+            if self.cache.report(&self.namespace, |health| health.activity = Activity::Watching).problem().is_some() {
                 tracing::info!("watching {} again", self.cache.spec.kind.resource());
             }
         };
@@ -109,50 +172,85 @@ impl Reflector {
         collection::watch(&self.client, &self.query(), &from, self.watch_timeout, opened, each).await
     }
 
-    async fn list(&self, packer: &mut Packer) -> Result<String, ApiError> {
-        let initial = self.cache.report(&self.namespace, |_| {}).listed_in.is_none();
-        let mut relist = self.cache.with_store(Store::begin_relist);
-        let each = |object| {
-            let object = self.for_store(object, packer);
-            self.cache.edit(|store| {
-                let mut changes = store.listed(&mut relist, object);
-                changes.iter_mut().for_each(|change| (change.initial, change.listed) = (initial, true));
-                changes
-            });
+    async fn list(&self, packer: &mut Packer, rewinds: Rewinds) -> Result<String, ApiError> {
+        let (cache, before) = (&self.cache, self.cache.report(&self.namespace, |_| {}));
+        let mut relist = cache.with_store(Store::begin_relist);
+        (relist.initial, relist.rewound) = (before.listed_in.is_none(), before.rewinds != rewinds);
+        let each = |object: Object| {
+            if !relist.rewound && cache.store().is_belied_by(&relist, &object) {
+                cache.timeline.rewind(rewinds, format_args!("{} is older than it was", cache.address(&object.key)));
+            }
+            if cache.rewinds() == rewinds {
+                let object = self.for_store(object, packer);
+                cache.edit(|store| store.listed(&mut relist, object));
+                cache.note_progress(&self.namespace);
+            }
         };
-        let version = collection::list(&self.client, &self.query(), each).await?;
-        self.cache.edit(|store| store.end_relist(relist, &self.namespace, version.parse().unwrap_or(0)));
-        self.cache.report(&self.namespace, |health| {
-            *health = Health { listed_in: Some(self.epoch), unserved: false, problem: health.problem.take() };
+        let text = collection::list(&self.client, &self.query(), each).await?;
+        let (version, known) = (text.parse().unwrap_or(0), cache.store().highest_version(&relist, &self.namespace));
+        if !relist.rewound && (1..known).contains(&version) {
+            cache.timeline.rewind(rewinds, format_args!("it is at version {version}, and was at {known}"));
+        }
+        if cache.rewinds() != rewinds {
+            return Err(self.query().error("list", Cause::Unanswered("the cluster has gone back in time".into())));
+        }
+        cache.edit(|store| store.end_relist(relist, &self.namespace, version));
+        cache.report(&self.namespace, |health| {
+            // A watch that has been failing may be one that can list and not watch.
+            if health.problem().is_none() || health.absence.is_some() {
+                health.activity = Activity::Watching;
+            }
+            (health.listed_in, health.rewinds, health.absence) = (Some(self.epoch), rewinds, None);
         });
-        Ok(version)
+        Ok(text)
     }
 
-    async fn report_failure(&self, error: &ApiError) {
+    /// Finds out what a failure means: that there can be nothing to list, or else what is wrong.
+    async fn diagnose(&self, error: &ApiError) -> Result<Absence, String> {
         let kind = &self.cache.spec.kind;
-        let mut problem = error.to_string();
-        let mut unserved = false;
-        // A 404 may mean only that our version is not served, while the objects live on under another.
-        if error.is_not_served() {
-            match discovery::find_kind(&self.client, &kind.qualified()).await {
-                Ok(None) => unserved = true,
-                Ok(Some(other)) if other.api_version() != kind.api_version() => {
-                    problem =
-                        format!("{} is served as {}, not {}", kind.resource(), other.api_version(), kind.api_version());
-                }
-                Ok(Some(_)) => {}
-                Err(error) => problem = error.to_string(),
-            }
+        if self.client.is_for_lack_of(self.query().namespace.as_deref(), &error.cause).await {
+            return Ok(Absence::Namespace);
         }
-        if unserved {
+        if !error.is_not_served() {
+            return Err(error.to_string());
+        }
+        // A 404 may mean only that our version is not served, while the objects live on under another.
+        match discovery::find_kind(&self.client, &kind.qualified()).await.map_err(|error| error.to_string())? {
+            None => Ok(Absence::Kind),
+            Some(other) if other.api_version() != kind.api_version() => {
+                Err(format!("{} is served as {}, not {}", kind.resource(), other.api_version(), kind.api_version()))
+            }
+            Some(_) => Err(error.to_string()),
+        }
+    }
+
+    async fn report_failure(&self, error: &ApiError, tried_at: Instant, rewinds: Rewinds) {
+        // The diagnosis takes requests of its own, and what the cache holds is out of date meanwhile.
+        self.cache.report(&self.namespace, |health| {
+            if health.activity == Activity::Watching && health.absence.is_none() {
+                health.activity = Activity::Listing(Instant::now());
+            }
+        });
+        let (absence, problem) = match self.diagnose(error).await {
+            Ok(Absence::Kind) => (Some(Absence::Kind), Some(error.to_string())),
+            Ok(Absence::Namespace) => (Some(Absence::Namespace), None),
+            Err(problem) => (None, Some(problem)),
+        };
+        if absence.is_some() {
             self.cache.empty(&self.namespace);
         }
         let before = self.cache.report(&self.namespace, |health| {
-            let listed_in = if unserved { Some(self.epoch) } else { health.listed_in };
-            *health = Health { listed_in, unserved, problem: Some(problem.clone()) };
+            if absence.is_some() {
+                (health.listed_in, health.rewinds) = (Some(self.epoch), rewinds);
+            }
+            health.absence = absence;
+            health.activity =
+                problem.clone().map_or(Activity::Watching, |problem| Activity::Failing { problem, tried_at });
         });
-        if before.problem.as_ref() != Some(&problem) {
-            tracing::warn!("{problem}");
+        match problem {
+            Some(problem) if before.problem() != Some(&problem) => tracing::warn!("{problem}"),
+            None if before.absence != absence => tracing::info!("the namespace {} does not exist", self.namespace),
+            _ => {}
         }
     }
 }

@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use super::timeline::goes_back;
 use crate::object::{Key, Object};
 
 /// Watches are named by their namespace, and this names the watch across all of them.
@@ -33,11 +34,18 @@ pub(crate) struct Change {
     pub listed: bool,
     /// Whether it is a departure only in that the watch has ended, which says nothing about the object.
     pub unwatched: bool,
+    /// Whether it comes from the list after the cluster went back in time, so that its old state may never have been.
+    /// That list reports every object, changed or not.
+    pub rewound: bool,
 }
 
 impl Change {
     fn new(old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
-        Self { old, new, writer: None, initial: false, listed: false, unwatched: false }
+        Self { old, new, writer: None, initial: false, listed: false, unwatched: false, rewound: false }
+    }
+
+    pub fn changes_nothing(&self) -> bool {
+        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|(old, new)| Arc::ptr_eq(old, new))
     }
 
     pub fn states(&self) -> impl Iterator<Item = &Arc<Object>> {
@@ -123,6 +131,9 @@ impl Echo {
 pub(super) struct Relist {
     began: Tick,
     listed: BTreeSet<Key>,
+    /// What its changes are to say.
+    pub initial: bool,
+    pub rewound: bool,
 }
 
 #[derive(Default)]
@@ -221,21 +232,48 @@ impl Store {
 
     pub fn begin_relist(&mut self) -> Relist {
         self.clock.0 += 1;
-        Relist { began: self.clock, listed: BTreeSet::new() }
+        Relist { began: self.clock, listed: BTreeSet::new(), initial: false, rewound: false }
+    }
+
+    /// Whether a list can show this object only if the cluster has gone back in time.
+    pub fn is_belied_by(&self, relist: &Relist, listed: &Object) -> bool {
+        let seen = self.seen.get(&listed.key);
+        // The watch has passed this version, so it has shown this very state, and nothing since.
+        let is_unheard_of = (1..=self.progress_at(&listed.key).unwrap_or(0)).contains(&listed.version)
+            && seen.is_none_or(|seen| seen.version != listed.version || seen.uid != listed.uid);
+        let ahead = self.pending.get(&listed.key).and_then(|pending| pending.ahead.as_ref());
+        let undoes_answer = ahead.filter(|ahead| ahead.learnt < relist.began).is_some_and(|ahead| match &ahead.known {
+            Known::Present(known) => goes_back(known, listed),
+            Known::Absent(uid) => *uid == listed.uid,
+            Known::Unselected { uid, version } => *uid == listed.uid && listed.version < *version,
+        });
+        is_unheard_of || undoes_answer || seen.is_some_and(|seen| goes_back(seen, listed))
+    }
+
+    /// The highest version that one watch, or an answer that came before `relist`, has shown.
+    pub fn highest_version(&self, relist: &Relist, watch: &str) -> u64 {
+        let aheads = self.pending.values().filter_map(|pending| pending.ahead.as_ref());
+        let answered = aheads.filter(|ahead| ahead.learnt < relist.began).map(|ahead| ahead.version);
+        answered.chain(self.progress.get(watch).copied()).max().unwrap_or(0)
     }
 
     pub fn listed(&mut self, relist: &mut Relist, object: Arc<Object>) -> Vec<Change> {
         let key = object.key.clone();
         relist.listed.insert(key.clone());
-        let same = |seen: &Arc<Object>| seen.uid == object.uid && seen.version == object.version && seen.version != 0;
-        if self.seen.get(&key).is_some_and(same) {
+        let same = self.seen.get(&key).filter(|seen| seen.is_same_state(&object)).cloned();
+        if same.is_some() && !relist.rewound {
             return Vec::new();
         }
-        // One step may now hold another writer's change beside ours, so none counts as an echo.
-        if let Some(pending) = self.pending.get_mut(&key) {
-            pending.expected.clear();
-        }
-        self.edit(&key, |store| store.insert(object))
+        self.edit_unversioned(&key, |store| {
+            if let Some(pending) = store.pending.get_mut(&key) {
+                // One step may now hold another writer's change beside ours, so none counts as an echo.
+                pending.expected.clear();
+                pending.ahead.take_if(|ahead| relist.rewound && ahead.learnt < relist.began);
+            }
+            let Relist { initial, rewound, .. } = *relist;
+            let changes = store.insert(same.unwrap_or(object));
+            changes.into_iter().map(|change| Change { initial, listed: true, rewound, ..change }).collect()
+        })
     }
 
     /// Ends the list of one watch: whatever it did not show is gone.
@@ -261,7 +299,9 @@ impl Store {
                 {
                     gone.push(ours);
                 }
-                gone.into_iter().map(|last| Change::new(Some(last), None)).collect()
+                gone.into_iter()
+                    .map(|last| Change { rewound: relist.rewound, ..Change::new(Some(last), None) })
+                    .collect()
             }));
         }
         changes
@@ -319,7 +359,7 @@ impl Store {
     }
 
     /// The version that the watch which covers `key` has reached.
-    fn progress_at(&self, key: &Key) -> Option<u64> {
+    pub fn progress_at(&self, key: &Key) -> Option<u64> {
         key.namespace()
             .and_then(|watch| self.progress.get(watch))
             .or_else(|| self.progress.get(ALL_NAMESPACES))
@@ -343,6 +383,15 @@ impl Store {
         if state(&before) != state(&after) || after.as_ref().is_some_and(|after| after.version == 0) {
             self.reindex(key, before, after);
         }
+        changes
+    }
+
+    /// The same, where a version may have come round a second time.
+    fn edit_unversioned(&mut self, key: &Key, edit: impl FnOnce(&mut Self) -> Vec<Change>) -> Vec<Change> {
+        let before = self.get(key);
+        let changes = edit(self);
+        let changes = self.settle(key, changes);
+        self.reindex(key, before, self.get(key));
         changes
     }
 

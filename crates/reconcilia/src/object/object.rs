@@ -129,6 +129,20 @@ impl Object {
         }
     }
 
+    /// Whether both are one state of one object. After a restore of etcd, a version may stand for a second state.
+    pub fn is_same_state(&self, other: &Self) -> bool {
+        // The items of a list lack these two fields, which the events of a watch have.
+        let content = |object: &Self| {
+            let mut value = object.value();
+            ["/apiVersion", "/kind"].iter().for_each(|pointer| crate::json::remove_at(&mut value, pointer));
+            value
+        };
+        self.uid == other.uid
+            && self.version == other.version
+            && self.version != 0
+            && (self.json.whole() == other.json.whole() || content(self) == content(other))
+    }
+
     /// Makes the write of `body` depend on this very state, so that it fails on a later one and on a namesake.
     pub fn guard(&self, body: &mut Value, meta: &Meta) {
         let metadata = crate::json::map_at(body, "metadata");

@@ -98,8 +98,12 @@ impl Election {
     pub async fn acquire(&self, permit: &Permit) {
         self.clusters.until(|| self.cache.is_filled()).await;
         let mut seen: Option<Sighting> = None;
-        let mut complaint = String::new();
+        let (mut complaint, mut rewinds, mut not_before) = (String::new(), self.cache.rewinds(), Instant::now());
         loop {
+            // A restored Lease may not name the replica that leads, so nobody takes it until that one has noticed.
+            if std::mem::replace(&mut rewinds, self.cache.rewinds()) != rewinds {
+                (seen, not_before) = (None, Instant::now() + self.duration);
+            }
             let lease = self.cache.get(&self.key);
             // A Lease that is deleted under its holder is waited out too, since the holder does not know yet.
             if let Some(lease) = lease.as_ref().filter(|lease| seen.is_none_or(|seen| seen.version != lease.version)) {
@@ -107,7 +111,8 @@ impl Election {
                 let wait = if is_taken { duration_of(lease) } else { Duration::ZERO };
                 seen = Some(Sighting { version: lease.version, expiry: Instant::now() + wait });
             }
-            if let Some(Sighting { expiry, .. }) = seen.filter(|seen| seen.expiry > Instant::now()) {
+            let expiry = seen.map_or(not_before, |seen| seen.expiry.max(not_before));
+            if expiry > Instant::now() {
                 tokio::select! {
                     biased;
                     () = self.changed.notified() => {}
@@ -138,8 +143,12 @@ impl Election {
                 let lease = self.held.lock().clone();
                 let attempt = async {
                     match self.claim(lease, permit).await {
-                        // The answer to our last renewal may have been lost.
-                        Err(error) if error.is_outdated() => self.reread().await,
+                        // The answer to our last renewal may have been lost, or the cluster may have been restored.
+                        Err(error) if error.is_outdated() && !self.reread().await? => Ok(false),
+                        Err(error) if error.is_outdated() => {
+                            let lease = self.held.lock().clone();
+                            self.claim(lease, permit).await.map(|()| true)
+                        }
                         result => result.map(|()| true),
                     }
                 };

@@ -105,14 +105,7 @@ impl Probes {
         let mut caches = clusters.caches();
         caches.retain(|cache| !is_dispensable(cache));
         caches.extend(self.extra.iter().flat_map(|cluster| cluster.caches()));
-        let mut problems = Vec::new();
-        for cache in caches {
-            let failing = cache.problems();
-            if failing.is_empty() && !cache.is_filled() {
-                problems.push(format!("still listing {}", cache.spec.kind.resource()));
-            }
-            problems.extend(failing);
-        }
+        let mut problems: Vec<_> = caches.iter().flat_map(|cache| cache.shortcomings()).collect();
         problems.extend(self.extra.iter().chain([&clusters.home()]).flat_map(|cluster| cluster.denials()));
         problems.sort();
         problems.dedup();

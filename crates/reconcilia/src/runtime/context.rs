@@ -46,6 +46,7 @@ impl JobContext {
             pass: Pass::new(&self.applier, inbox),
             attempt: self.attempt,
             previous,
+            reader: OnceLock::new(),
             report: OnceCell::new(),
             workflow_env: OnceLock::new(),
             unwritten_status: OnceLock::new(),
@@ -59,6 +60,7 @@ pub(super) struct PassContext {
     pub pass: Pass,
     attempt: u32,
     previous: Option<Arc<Object>>,
+    reader: OnceLock<Reader>,
     report: OnceCell<Report>,
     /// This is set only in a pass, since nothing else may run the workflow.
     workflow_env: OnceLock<Weak<Env>>,
@@ -126,7 +128,7 @@ impl PassContext {
 impl Drop for PassContext {
     fn drop(&mut self) {
         let (inbox, controller) = (self.inbox(), &self.controller);
-        for warning in self.pass.applier.executor.take_warnings(&inbox.key) {
+        for warning in self.pass.applier.executor.take_warnings() {
             let warning = self.pass.secrets.scrub(warning);
             controller.shared.clusters.home().log_warning(&warning);
             if inbox.takes_writes() && inbox.told.is_new(&warning) {
@@ -183,7 +185,7 @@ impl Backend for PassContext {
     }
 
     fn reader(&self) -> &Reader {
-        &self.controller.reader
+        self.reader.get_or_init(|| Reader::for_job(&self.controller.readable, &self.pass.applier.premise))
     }
 
     fn client(&self) -> &kube::Client {

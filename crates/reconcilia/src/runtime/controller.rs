@@ -15,9 +15,9 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    apply::{Applier, Dependents, Executor, Live, OwnedObjects},
-    cluster::{Cache, CacheSet, Change, Permit, Reader},
-    object::Kind,
+    apply::{Applier, Dependents, Live, OwnedObjects},
+    cluster::{Cache, CacheSet, Change, Permit, Premise, Reader},
+    object::{Key, Kind},
 };
 
 pub(super) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
@@ -120,14 +120,12 @@ impl Controller {
         caches
     }
 
-    /// The executor that writes under `permit`.
-    pub(super) fn live(&self, permit: &Permit) -> Arc<dyn Executor> {
-        Arc::new(Live::new(&self.shared.clusters, permit, &self.shared.identity, self.number))
-    }
-
-    /// What a job that begins now acts through. This must come before the job reads anything.
-    pub(super) fn applier(&self, executor: Arc<dyn Executor>, permit: &Permit) -> Applier {
-        Applier { dependents: self.dependents.clone(), executor, permit: permit.for_job(&self.caches_in_use()) }
+    /// What a job for `primary` that begins now acts through. This must come before the job reads anything.
+    pub(super) fn applier(&self, permit: &Permit, primary: &Key) -> Applier {
+        let premise = Premise::new(&self.primaries.selected, primary);
+        let permit = permit.for_job(&self.caches_in_use()).resting_on(&premise);
+        let executor = Arc::new(Live::new(&self.shared.clusters, &permit, &self.shared.identity, self.number));
+        Applier { dependents: self.dependents.clone(), executor, permit, premise }
     }
 
     /// Whether the operator can do its job while the server does not serve the kind of `cache`.
@@ -156,7 +154,7 @@ impl Controller {
                 .any(|object| object.key.namespace() == Some(namespace) && primaries.is_held_by_us(object))
         };
         let mut lanes = self.queue.keys().into_iter().filter(|key| key.namespace() == Some(namespace));
-        primaries.caches().any(|cache| !cache.is_filled_for(Some(namespace)) || holds_one(cache))
+        primaries.caches().any(|cache| !cache.is_filled_in(namespace) || holds_one(cache))
             || lanes.any(|key| self.queue.update(&key, |lane, _| lane.is_busy()))
     }
 

@@ -44,7 +44,8 @@ fn context(
 
 fn dry_run(controller: &Arc<Controller>, object: &Arc<Object>) -> (Arc<PassContext>, Arc<DryRun>) {
     let executor = Arc::new(DryRun::new(&controller.shared.clusters, &controller.shared.identity));
-    let (cx, _) = context(controller, controller.applier(executor.clone(), &DryRun::permit()), object);
+    let applier = Applier { executor: executor.clone(), ..controller.applier(&DryRun::permit(), &object.key) };
+    let (cx, _) = context(controller, applier, object);
     (cx, executor)
 }
 
@@ -87,16 +88,17 @@ pub(crate) async fn survey(controller: &Controller) -> anyhow::Result<Survey> {
 }
 
 pub(crate) async fn sweep(controller: &Controller, permit: &Permit, orphans: Orphans) -> anyhow::Result<()> {
-    apply::sweep(&controller.applier(controller.live(permit), permit), orphans).await
+    apply::sweep(&controller.applier(permit, &orphans.owner), orphans).await
 }
 
 /// Labels for another instance what this one has made for the primaries that the other holds.
 pub(crate) async fn hand_over_strays(controller: &Controller, permit: &Permit) -> anyhow::Result<()> {
-    let (applier, primaries) = (controller.applier(controller.live(permit), permit), &controller.primaries);
+    let primaries = &controller.primaries;
     for owner in controller.owned().owners() {
         let state = primaries.cached(&owner).map(|primary| OwnerState::of(&primary, &primaries.finalizer));
         if let Some(OwnerState::HeldBy(holder)) = state {
-            apply::hand_over(&applier, &controller.owned().owned_by(&owner), &holder).await?;
+            apply::hand_over(&controller.applier(permit, &owner), &controller.owned().owned_by(&owner), &holder)
+                .await?;
         }
     }
     Ok(())
@@ -121,7 +123,7 @@ pub(crate) async fn let_go(
     object: &Arc<Object>,
     retain: bool,
 ) -> anyhow::Result<Progress> {
-    let applier = controller.applier(controller.live(permit), permit);
+    let applier = controller.applier(permit, &object.key);
     let (cx, mut state) =
         context(controller, applier, controller.primaries.cached(&object.key).as_ref().unwrap_or(object));
     if retain {

@@ -176,6 +176,32 @@ impl Lane {
         }
     }
 
+    /// Disowns what was heard of `uid` before the cluster went back in time, but for a primary that is being reconciled.
+    pub fn rewind(&mut self, uid: &str, now: Instant) {
+        let is_it = |resident: &Resident| *resident.inbox.uid == *uid;
+        self.remembered.take_if(|remembered| is_it(&remembered.resident));
+        self.out_of_scope.retain(|resident| !is_it(resident));
+        for Departed { resident, slot, .. } in self.departed.iter_mut().filter(|departed| is_it(&departed.resident)) {
+            resident.inbox.set_rewound();
+            slot.wake(now, true);
+        }
+    }
+
+    /// Whether the primary of this uid is known to have been deleted.
+    pub fn has_lost(&mut self, uid: &str) -> bool {
+        let is_lost = |resident: &Resident| *resident.inbox.uid == *uid && resident.inbox.is_gone();
+        self.remembered.iter().any(|it| is_lost(&it.resident)) || self.residents().any(|resident| is_lost(resident))
+    }
+
+    /// Makes every job due that is waiting out its backoff.
+    pub fn hasten_retries(&mut self, now: Instant) {
+        let end = self.departed.front_mut().map(|departed| &mut departed.slot);
+        let pass = self.current.as_mut().map(|current| &mut current.pass);
+        for slot in [&mut self.out_of_scope_slot, &mut self.sweep].into_iter().chain(end).chain(pass) {
+            slot.hasten_retry(now);
+        }
+    }
+
     pub fn request_section(&mut self, inbox: &Arc<Inbox>, now: Instant) {
         if let Some(current) = self.current.as_mut().filter(|current| Arc::ptr_eq(&current.resident.inbox, inbox)) {
             current.section.wake(now, true);
@@ -186,7 +212,7 @@ impl Lane {
     pub fn hold_out_of_scope(&mut self, state: Box<PrimaryState>, now: Instant) {
         let uid = &state.inbox.uid;
         self.recall(|remembered| remembered.inbox.uid == *uid);
-        let known = self.residents().find(|resident| resident.inbox.uid == *uid).map(|it| it.inbox.clone());
+        let known = self.residents().map(|it| it.inbox.clone()).find(|inbox| inbox.uid == *uid && !inbox.is_rewound());
         match known {
             Some(inbox) => inbox.note_finalizers(&state.inbox.latest()),
             None if self.current.is_none() => self.out_of_scope.push_back(Resident::new(state)),
@@ -212,7 +238,7 @@ impl Lane {
     /// sweep, so that no object is swept before it has been there for the whole of `grace`.
     pub fn suspect(&mut self, grace: Duration, newcomer: bool, now: Instant) {
         if self.current.is_none() && (newcomer || self.sweep.due.is_none()) {
-            self.sweep.due = Some(later(now, grace));
+            self.sweep.put_off(later(now, grace));
         }
     }
 
@@ -279,8 +305,10 @@ impl Lane {
     pub fn finish(&mut self, job: Job, done: Done, rules: &Rules, now: Instant) {
         self.running = false;
         let Some(state) = job.state else {
-            self.sweep.due = self.sweep.due.max(self.sweep.count(done.next, rules, now));
-            return;
+            // A newcomer that came meanwhile keeps its whole grace.
+            let newcomer = self.sweep.due.take();
+            self.sweep.finish(done.next, rules, now);
+            return newcomer.into_iter().for_each(|due| self.sweep.put_off(due));
         };
         let inbox = state.inbox.clone();
         let is_its = |resident: &Resident| Arc::ptr_eq(&resident.inbox, &inbox);
@@ -306,7 +334,8 @@ impl Lane {
             return self.departed.front_mut().into_iter().for_each(|it| it.slot.finish(done.next, rules, now));
         };
         let has_come_back = self.residents().any(|other| other.inbox.uid == resident.inbox.uid);
-        if resident.inbox.was_held() && !resident.inbox.is_gone() && self.current.is_none() && !has_come_back {
+        let may_be_held = resident.inbox.was_held() && !resident.inbox.is_gone() && !resident.inbox.is_rewound();
+        if may_be_held && self.current.is_none() && !has_come_back {
             self.out_of_scope.push_back(resident);
             self.wake_out_of_scope(now);
         }

@@ -146,9 +146,16 @@ async fn reconcile(job: &JobContext, cx: &PassContext, env: &Arc<Env>, state: &m
         if controller.settings.workflow_by_hand {
             prepare(&cx.pass).await?;
         } else {
-            cx.run_workflow().await?;
+            // The pass starts over, and `reconcile` would only see a part of it.
+            if cx.run_workflow().await?.is_stale() {
+                return Ok((Effects::default(), Vec::new()));
+            }
         }
-        anyhow::Ok((controller.handlers.reconcile(&**env).await?, cx.periods(&**env)?))
+        let handled = (controller.handlers.reconcile(&**env).await?, cx.periods(&**env)?);
+        if cx.report().and_then(Report::failure).is_none() {
+            cx.pass.applier.premise.check_reads()?;
+        }
+        anyhow::Ok(handled)
     });
     let (handled, report) = (handled.await, cx.report());
     for (node, state) in report.iter().flat_map(|report| report.nodes()) {

@@ -130,7 +130,10 @@ impl Primaries {
 
     /// Brings an inbox up to the cache, and judges its latest state.
     pub(super) fn standing(&self, inbox: &Inbox) -> Standing {
-        let cached = self.selected.get(&inbox.key).filter(|cached| cached.uid == inbox.uid && !inbox.is_gone());
+        let cached = self
+            .selected
+            .get(&inbox.key)
+            .filter(|cached| cached.uid == inbox.uid && !inbox.is_gone() && !inbox.is_rewound());
         let Some(cached) = cached else { return Standing::Departed };
         // The cache may be ahead of the task that asks the filter.
         if cached.version > inbox.latest().version && !self.admit(&cached) {

@@ -15,9 +15,13 @@ use crate::cluster::Change;
 /// The relays of one controller.
 #[derive(Default)]
 pub(super) struct Relays {
-    /// How many changes from a first list have yet to be handled.
+    /// How many changes from a first list, or from the list after a restore, have yet to be handled.
     unhandled: AtomicUsize,
     caught_up: Notify,
+}
+
+fn is_awaited(change: &Change) -> bool {
+    change.initial || change.rewound
 }
 
 impl Relays {
@@ -33,7 +37,7 @@ impl Relays {
         let task = async move {
             while let Some(change) = changes.recv().await {
                 handle(&change);
-                if change.initial && relays.unhandled.fetch_sub(1, SeqCst) == 1 {
+                if is_awaited(&change) && relays.unhandled.fetch_sub(1, SeqCst) == 1 {
                     relays.caught_up.notify_waiters();
                 }
             }
@@ -41,7 +45,7 @@ impl Relays {
         tokio::spawn(stop.clone().run_until_cancelled_owned(isolation.apply(task.boxed())));
         let relays = self.clone();
         move |change| {
-            relays.unhandled.fetch_add(usize::from(change.initial), SeqCst);
+            relays.unhandled.fetch_add(usize::from(is_awaited(change)), SeqCst);
             let _ = sender.send(change.clone());
         }
     }

@@ -1,6 +1,6 @@
 //! Runs a controller under a permit: its queue, and the tasks beside it.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::join_all};
 use tracing::{Instrument, Span};
@@ -9,17 +9,22 @@ use super::{
     context::JobContext,
     controller::Controller,
     daemons::section,
-    lane::{Job, JobKind},
+    lane::{Job, JobKind, Lane},
     out_of_scope::look_after,
     pass::pass,
     queue::Work,
-    schedule::Done,
+    schedule::{Done, Next},
     sweep::{list_periodically, look_for_orphans, sweep},
     teardown::end,
     tick::tick,
     triggers::listen,
 };
-use crate::{apply::Executor, cluster::Permit, failure::When, object::Key};
+use crate::{
+    apply::Applier,
+    cluster::{Permit, Reach},
+    failure::When,
+    object::Key,
+};
 
 /// Reconciles until the controller is told to stop, and then lets running handlers and daemons finish.
 ///
@@ -28,7 +33,7 @@ pub(crate) async fn run(controller: Arc<Controller>, permit: Permit) {
     listen(&controller);
     let Controller { queue, settings, shared, tasks, .. } = &*controller;
     let beside = shared.isolation.apply(beside_the_queue(controller.clone(), permit.clone()).boxed());
-    let worker = Arc::new(Worker { controller: controller.clone(), executor: controller.live(&permit), permit });
+    let worker = Arc::new(Worker { controller: controller.clone(), permit });
     let queue = queue.run(worker, settings.workers, shared.clusters.health_changes(), &tasks.stop);
     tokio::join!(queue, tasks.stop.run_until_cancelled(beside));
     controller.wait_for_daemons().await;
@@ -38,20 +43,25 @@ pub(crate) async fn run(controller: Arc<Controller>, permit: Permit) {
 struct Worker {
     controller: Arc<Controller>,
     permit: Permit,
-    executor: Arc<dyn Executor>,
 }
 
 impl Work for Worker {
     fn may_start(&self, key: &Key) -> bool {
         let controller = &self.controller;
-        let are_filled = || controller.caches_in_use().iter().all(|cache| cache.is_filled_for(key.namespace()));
-        (!controller.primaries.cover(key) || are_filled()) && controller.tasks.relays.have_caught_up()
+        // A job that needs any other cache finds out for itself if that is failing.
+        let reach = Reach::PrimaryIn(key.namespace());
+        let can_see = || {
+            controller.primaries.caches().all(|cache| cache.is_current(reach))
+                && !controller.caches_in_use().iter().any(|cache| cache.is_awaited(reach))
+        };
+        (!controller.primaries.cover(key) || can_see()) && controller.tasks.relays.have_caught_up()
     }
 
     fn run(self: Arc<Self>, key: Key, mut job: Job) -> impl Future<Output = (Job, Done)> + Send + 'static {
         let (isolation, span) = (self.controller.shared.isolation, span(&self.controller, &key, &job));
+        let applier = self.controller.applier(&self.permit, &key);
         let run = async move {
-            let done = AssertUnwindSafe(self.dispatch(&key, &mut job)).catch_unwind().await;
+            let done = AssertUnwindSafe(self.dispatch(applier, &key, &mut job)).catch_unwind().await;
             (job, done.unwrap_or(Done::retry(When::Backoff)))
         };
         isolation.apply(run.instrument(span).boxed())
@@ -59,19 +69,21 @@ impl Work for Worker {
 }
 
 impl Worker {
-    async fn dispatch(&self, key: &Key, Job { kind, attempt, state }: &mut Job) -> Done {
-        let applier = self.controller.applier(self.executor.clone(), &self.permit);
+    async fn dispatch(&self, applier: Applier, key: &Key, Job { kind, attempt, state }: &mut Job) -> Done {
         let job = JobContext { controller: self.controller.clone(), applier, attempt: *attempt };
         let Some(state) = state else { return sweep(&job, key).boxed().await };
-        let _counted_until_the_end = state.first_list.take();
-        match *kind {
+        let counted_until_the_end = state.first_list.take();
+        let done = match *kind {
             JobKind::Pass => pass(&job, state).boxed().await,
             JobKind::Tick(timer) => tick(&job, state, timer).boxed().await,
             JobKind::Section => section(state).await,
             JobKind::End(departure) => end(&job, state, departure).boxed().await,
             JobKind::OutOfScope => look_after(&job, state).boxed().await,
             JobKind::Sweep | JobKind::Forget => Done::FINISHED,
-        }
+        };
+        state.first_list =
+            counted_until_the_end.filter(|_| *kind == JobKind::Pass && done.next == Next::Retry(When::Stale));
+        done
     }
 }
 
@@ -107,6 +119,8 @@ async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
         join_all(listers),
         announce_first_list(&controller, &permit),
         unpark_after_relays(&controller),
+        unpark_when_overdue(&controller),
+        retry_after_recoveries(&controller),
         follow_served_kinds(&controller),
         look_for_orphans(&controller),
     );
@@ -124,6 +138,28 @@ async fn unpark_after_relays(controller: &Controller) {
         let caught_up = controller.tasks.relays.next_catch_up();
         controller.queue.unpark();
         caught_up.await;
+    }
+}
+
+/// No signal tells when a list has become overdue.
+async fn unpark_when_overdue(controller: &Controller) {
+    let is_awaited = || controller.caches_in_use().iter().any(|cache| cache.is_awaited(Reach::ALL));
+    loop {
+        controller.shared.clusters.until(is_awaited).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        controller.queue.unpark();
+    }
+}
+
+/// Cuts short the backoff of what has failed when a watch recovers, since that was likely the cause or shared it.
+async fn retry_after_recoveries(controller: &Controller) {
+    let latest = || controller.caches_in_use().iter().filter_map(|cache| cache.recovered_at()).max();
+    let mut handled = latest();
+    loop {
+        controller.shared.clusters.until(|| latest() != handled).await;
+        handled = latest();
+        controller.queue.keys().iter().for_each(|key| controller.queue.update(key, Lane::hasten_retries));
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 

@@ -96,6 +96,8 @@ pub(super) struct Slot {
     pub failures: u32,
     /// How often in a row it has had to start over.
     restarts: u32,
+    /// Why it is due, if that is only because it has failed.
+    retry: Option<When>,
 }
 
 impl Slot {
@@ -104,18 +106,32 @@ impl Slot {
     }
 
     pub fn wake(&mut self, at: Instant, urgent: bool) {
+        if self.due.is_none_or(|due| at <= due) || urgent {
+            self.retry = None;
+        }
         self.due = Some(self.due.map_or(at, |due| due.min(at)));
         self.urgent |= urgent;
     }
 
+    /// Makes it due no sooner than `at`, whatever happens.
+    pub fn put_off(&mut self, at: Instant) {
+        (self.due, self.retry) = (self.due.max(Some(at)), None);
+    }
+
+    pub fn hasten_retry(&mut self, now: Instant) {
+        if self.retry == Some(When::Backoff) {
+            self.due = self.due.min(Some(now));
+        }
+    }
+
     /// Takes note that the job starts, and returns its attempt number.
     pub fn start(&mut self) -> u32 {
-        (self.due, self.urgent) = (None, false);
+        (self.due, self.urgent, self.retry) = (None, false, None);
         self.failures.saturating_add(1)
     }
 
     /// Counts a result, and returns when it wants the next run.
-    pub fn count(&mut self, next: Next, rules: &Rules, now: Instant) -> Option<Instant> {
+    fn count(&mut self, next: Next, rules: &Rules, now: Instant) -> Option<Instant> {
         const RESTART: Backoff = Backoff { first: Duration::from_millis(10), most: Duration::from_secs(2) };
         self.restarts = if next == Next::Retry(When::Stale) { self.restarts.saturating_add(1) } else { 0 };
         self.failures = match next {
@@ -134,9 +150,9 @@ impl Slot {
 
     /// Counts a result. A trigger that came during the run still stands.
     pub fn finish(&mut self, next: Next, rules: &Rules, now: Instant) {
-        if let Some(at) = self.count(next, rules, now) {
-            self.wake(at, false);
-        }
+        let Some(at) = self.count(next, rules, now).filter(|at| self.due.is_none_or(|due| *at < due)) else { return };
+        self.due = Some(at);
+        self.retry = if let Next::Retry(when) = next { Some(when) } else { None };
     }
 }
 

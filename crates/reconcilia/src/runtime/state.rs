@@ -130,7 +130,7 @@ impl PrimaryState {
 
     /// Takes over the steps that are done from another state of the same uid, which left the scope and came back.
     pub fn inherit(&mut self, other: &Self) {
-        if other.inbox.uid == self.inbox.uid && other.step() > self.step() {
+        if other.inbox.uid == self.inbox.uid && !other.inbox.is_rewound() && other.step() > self.step() {
             self.advance_to(other.step());
         }
     }

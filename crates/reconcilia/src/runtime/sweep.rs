@@ -19,6 +19,7 @@ pub(super) async fn sweep(job: &JobContext, owner: &Key) -> Done {
     let (controller, primaries) = (&job.controller, &job.controller.primaries);
     let sweep = async {
         job.applier.permit.check_fresh()?;
+        let is_visible = job.applier.check_evidence_is_visible(owner);
         let orphans = Orphans::of(&controller.dependents, owner);
         let cached = primaries.cached(owner).map(|primary| OwnerState::of(&primary, &primaries.finalizer));
         if orphans.is_empty() || !primaries.cover(owner) || cached == Some(OwnerState::Present) {
@@ -26,6 +27,7 @@ pub(super) async fn sweep(job: &JobContext, owner: &Key) -> Done {
         }
         match find_owner(&controller.dependents, &primaries.finalizer, owner).await? {
             OwnerState::Gone if cached.is_none() => {
+                is_visible?;
                 tokio::time::timeout(controller.settings.timeout, apply::sweep(&job.applier, orphans)).await?
             }
             OwnerState::HeldBy(holder) => hand_over(&job.applier, &orphans.objects, &holder).await,

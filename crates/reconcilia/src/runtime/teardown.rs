@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 use super::{
     conditions::Verdict,
     context::{JobContext, PassContext},
+    controller::Controller,
     effects::{Cleanup, Effects, Gone},
     lane::Departure,
     schedule::{Done, Next, Timers},
-    state::{PrimaryState, Step},
+    state::{Phase, PrimaryState, Step},
     status::{report_failure, write_status},
 };
 use crate::{
@@ -186,12 +187,35 @@ async fn tell_gone(cx: &Arc<PassContext>, state: &mut PrimaryState, reason: Gone
     Ok(())
 }
 
+/// Drops what was known of a primary before the cluster went back in time. Nothing is deleted on its word.
+async fn end_rewound(cx: &Arc<PassContext>, state: &mut PrimaryState) -> Result<(), Blocked> {
+    let (Controller { queue, primaries, .. }, inbox) = (&*cx.controller, cx.inbox());
+    if queue.update(&inbox.key, |lane, _| lane.current().is_some_and(|current| current.inbox.uid == inbox.uid)) {
+        return Ok(());
+    }
+    let found = cx.controller.owned().refresh(&cx.pass.primary.address).await?;
+    if let Some(held) = found.as_ref().filter(|found| primaries.is_held_by_us(found) && !primaries.admit(found)) {
+        let state = PrimaryState::new(primaries.inbox(held), Phase::OutOfScope);
+        queue.update(&inbox.key, |lane, now| lane.hold_out_of_scope(state, now));
+    }
+    if found.is_some_and(|found| found.uid == inbox.uid) {
+        return tell_gone(cx, state, Gone::Left).await;
+    }
+    tracing::warn!(
+        "it is not in the restored cluster, so no hook of teardown runs; the sweep removes what it can find"
+    );
+    tell_gone(cx, state, Gone::Deleted).await
+}
+
 /// Deals with a primary that has left the cache, because it has been deleted or is no longer in scope.
 pub(super) async fn end(job: &JobContext, state: &mut PrimaryState, departure: Departure) -> Done {
     state.stop_daemons().await;
     let (controller, cx) = (&job.controller, job.pass_context(state));
     let (key, uid) = (&cx.inbox().key, &cx.inbox().uid);
     let end = async {
+        if cx.inbox().is_rewound() {
+            return end_rewound(&cx, state).await;
+        }
         let is_deleted = match departure {
             Departure::Deleted => true,
             Departure::Left => false,

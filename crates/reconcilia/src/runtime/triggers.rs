@@ -65,7 +65,7 @@ fn relayed(controller: &Arc<Controller>, on_change: OnChange) -> Listener {
 }
 
 fn trigger(controller: &Controller, change: &Change, primaries: Vec<Key>) {
-    for key in primaries.iter().filter(|key| !is_echo(controller, change, key)) {
+    for key in primaries.iter().filter(|key| !is_echo(controller, change, key) && !change.changes_nothing()) {
         controller.queue.trigger(key, !change.initial);
     }
 }
@@ -76,6 +76,9 @@ fn is_echo(controller: &Controller, change: &Change, lane: &Key) -> bool {
 }
 
 fn on_source(controller: &Controller, source: usize, change: &Change) {
+    if change.changes_nothing() {
+        return;
+    }
     let source = &controller.settings.sources[source];
     match guarded(|| (source.map)(change, &controller.reader)) {
         Ok(primaries) => trigger(controller, change, primaries),
@@ -104,7 +107,13 @@ fn on_primary(controller: &Controller, change: &Change) {
         controller.events.warn(object, "FilterFailed", &message);
     }
     let is_admitted = matches!(admission, Admission::Admitted);
-    let posted = controller.queue.update(key, |lane, _| {
+    let posted = controller.queue.update(key, |lane, now| {
+        if change.rewound || change.listed && change.old.is_none() && lane.has_lost(&object.uid) {
+            if lane.current().is_some_and(|current| current.inbox.uid == object.uid) {
+                lane.depart(Departure::Unclear, now);
+            }
+            lane.rewind(&object.uid, now);
+        }
         let current = lane.current().filter(|current| current.inbox.uid == object.uid)?;
         // The verdict goes first, so that no job finds a state that is not ours under an earlier state's verdict.
         let was_admitted = current.inbox.set_admitted(is_admitted);
@@ -116,7 +125,7 @@ fn on_primary(controller: &Controller, change: &Change) {
     });
     let Some((inbox, was_admitted)) = posted else {
         return if is_admitted {
-            arrive(controller, object, change.initial)
+            arrive(controller, object, change)
         } else {
             on_unreconciled(controller, change, false)
         };
@@ -133,6 +142,8 @@ fn on_primary(controller: &Controller, change: &Change) {
         }
         (Admission::Unknown(_), _) => object.deleting || inbox.retains(),
         (Admission::Admitted, _) if !was_admitted => true,
+        // After a restore that has left no other trace, a generation may have come round a second time.
+        (Admission::Admitted, Some(_)) if change.listed => true,
         (Admission::Admitted, Some(old)) => {
             object.deleting && !old.deleting || calls_for_pass(controller, change, old, object)
         }
@@ -152,12 +163,12 @@ fn departure(controller: &Controller, change: &Change) -> Departure {
     }
 }
 
-fn arrive(controller: &Controller, object: &Arc<Object>, initial: bool) {
+fn arrive(controller: &Controller, object: &Arc<Object>, change: &Change) {
     let mut state = PrimaryState::new(controller.primaries.inbox(object), Phase::Active);
     let first_list = &controller.tasks.first_list;
-    state.first_list = (initial && !first_list.is_closed()).then(|| first_list.token());
+    state.first_list = (change.initial && !first_list.is_closed()).then(|| first_list.token());
     controller.queue.update(&object.key, |lane, now| {
-        lane.arrive(state, !initial, now);
+        lane.arrive(state, !change.initial && !change.changes_nothing(), now);
         if object.deleting {
             lane.changed(true, now);
         }
@@ -200,6 +211,9 @@ fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &
 }
 
 fn on_held(controller: &Controller, change: &Change) {
+    if let Some(object) = change.states().next().filter(|_| change.rewound) {
+        controller.queue.update(&object.key, |lane, now| lane.rewind(&object.uid, now));
+    }
     on_unreconciled(controller, change, change.new.as_ref().is_some_and(|new| controller.primaries.admit(new)));
 }
 
@@ -223,12 +237,15 @@ fn on_unreconciled(controller: &Controller, change: &Change, is_admitted: bool) 
 }
 
 fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change: &Change) {
+    if change.changes_nothing() {
+        return;
+    }
     let read = |object: &Arc<Object>| Marker::read(kind, &object.key, &object.meta());
     let new = change.new.as_ref().map(read);
     if let (Some(Reading::Unreadable(why)), Some(object)) = (&new, &change.new) {
         tracing::warn!("{kind} {} {why}, so it is left alone", object.key);
     }
-    let is_unmarked = !change.unwatched && matches!(new, None | Some(Reading::Unmarked));
+    let is_unmarked = !change.unwatched && !change.rewound && matches!(new, None | Some(Reading::Unmarked));
     let is_news = |marker: &Marker| !is_echo(controller, change, &marker.owner.id.key());
     let new = new.and_then(|reading| controller.owned().marker(reading));
     if new.as_ref().is_some_and(|marker| !is_news(marker)) {
