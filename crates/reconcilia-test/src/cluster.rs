@@ -18,7 +18,12 @@ use kube::{
 use reconcilia::{Key, KubeObject, Operator, Options};
 use serde_json::Value;
 
-use crate::{Running, account, control_plane::ControlPlane, eventually, is_ready, programs::find};
+use crate::{
+    Running, account,
+    control_plane::{Backup, ControlPlane},
+    eventually, is_ready,
+    programs::find,
+};
 
 const EXISTING: &str = "RECONCILIA_TEST_KUBECONFIG";
 
@@ -71,6 +76,22 @@ impl Cluster {
     /// Install CRDs first. The garbage collector takes up to 30 s to notice later ones.
     pub fn start_controllers(&self) -> anyhow::Result<()> {
         self.plane.as_ref().map_or(Ok(()), ControlPlane::start_controllers)
+    }
+
+    /// Saves what etcd holds. The cluster must come from [`start`](Self::start).
+    pub fn back_up(&self) -> anyhow::Result<Backup> {
+        self.own_plane()?.back_up()
+    }
+
+    /// Stops the control plane, puts a backup in place, and waits until it is up again, at the same address.
+    ///
+    /// resourceVersions go back too. Whatever else uses this cluster is struck, so do not restore the shared one.
+    pub async fn restore(&self, backup: &Backup) -> anyhow::Result<()> {
+        self.own_plane()?.restore(backup).await
+    }
+
+    fn own_plane(&self) -> anyhow::Result<&ControlPlane> {
+        self.plane.as_ref().with_context(|| format!("the cluster comes from {EXISTING}, so its etcd is out of reach"))
     }
 
     /// An administrator's kubeconfig.

@@ -1,8 +1,13 @@
 //! etcd, kube-apiserver and kube-controller-manager, on loopback.
 
-use std::{fs, net::TcpListener, path::PathBuf, process::Command};
+use std::{
+    fs,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use parking_lot::Mutex;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, PublicKeyData};
 use serde_json::{Value, json};
@@ -11,9 +16,16 @@ use crate::{Process, cluster::client_from, eventually, process::Scratch, program
 
 pub(crate) struct ControlPlane {
     controllers: Mutex<Option<Process>>,
-    servers: [Process; 2],
+    /// etcd and kube-apiserver, and how each is started.
+    servers: Mutex<Vec<Process>>,
+    commands: Mutex<[Command; 2]>,
     scratch: Scratch,
 }
+
+/// The content of a cluster at one moment, from [`Cluster::back_up`](crate::Cluster::back_up).
+pub struct Backup(Scratch);
+
+const DATA: &str = "etcd";
 
 pub(crate) fn kubeconfig(cluster: Value, token: &str) -> String {
     let config = json!({
@@ -52,7 +64,7 @@ impl ControlPlane {
         write_credentials(&scratch, ports[2])?;
 
         let mut etcd = Command::new(etcd);
-        etcd.args(["--data-dir=etcd", "--unsafe-no-fsync", "--listen-peer-urls", &peer]);
+        etcd.args(["--data-dir", DATA, "--unsafe-no-fsync", "--listen-peer-urls", &peer]);
         etcd.args(["--listen-client-urls", &store, "--advertise-client-urls", &store]);
         let mut api_server = Command::new(api_server);
         api_server.args(["--etcd-servers", &store, "--secure-port", &ports[2].to_string()]).args([
@@ -72,17 +84,42 @@ impl ControlPlane {
             // Without the controller manager, no namespace gets the ServiceAccount that this would ask for.
             "--disable-admission-plugins=ServiceAccount",
         ]);
-        let start = |command: &mut Command| Process::start(command.current_dir(scratch.path()));
-        Ok(Self {
-            servers: [start(&mut etcd)?, start(api_server.args(flags))?],
-            controllers: Mutex::default(),
-            scratch,
-        })
+        api_server.args(flags);
+        let commands = Mutex::new([etcd, api_server]);
+        let plane = Self { servers: Mutex::default(), commands, controllers: Mutex::default(), scratch };
+        plane.start_servers().map(|()| plane)
+    }
+
+    fn start_servers(&self) -> anyhow::Result<()> {
+        for command in &mut *self.commands.lock() {
+            self.servers.lock().push(Process::start(command.current_dir(self.scratch.path()))?);
+        }
+        Ok(())
+    }
+
+    /// etcd's files are copied while it is frozen, so they are as after a crash.
+    pub fn back_up(&self) -> anyhow::Result<Backup> {
+        let (backup, servers) = (Scratch::new()?, self.servers.lock());
+        let etcd = servers.first().context("etcd is not running")?;
+        etcd.signal("STOP")?;
+        let copied = copy_data(self.scratch.path(), backup.path());
+        etcd.signal("CONT")?;
+        copied.map(|()| Backup(backup))
+    }
+
+    pub async fn restore(&self, backup: &Backup) -> anyhow::Result<()> {
+        let had_controllers = self.controllers.lock().take().is_some();
+        self.servers.lock().clear();
+        fs::remove_dir_all(self.scratch.path().join(DATA))?;
+        copy_data(backup.0.path(), self.scratch.path())?;
+        self.start_servers()?;
+        self.ready().await?;
+        if had_controllers { self.start_controllers() } else { Ok(()) }
     }
 
     async fn ready(&self) -> anyhow::Result<()> {
         let client = client_from(&self.kubeconfig()).await?;
-        let ended = || self.servers.iter().find(|server| server.status().is_some());
+        let ended = || self.servers.lock().iter().position(|server| server.status().is_some());
         let answers = async |path| anyhow::Ok(client.request_text(http::Request::get(path).body(Vec::new())?).await?);
         let is_up = async || {
             Ok(ended().is_some() || answers("/readyz").await.and(answers("/api/v1/namespaces/default").await).is_ok())
@@ -91,7 +128,8 @@ impl ControlPlane {
         if waited.is_ok() && ended().is_none() {
             return Ok(());
         }
-        let log = ended().unwrap_or(&self.servers[1]).stderr();
+        let culprit = ended().unwrap_or(1);
+        let log = self.servers.lock()[culprit].stderr();
         let tail: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(15)).collect();
         bail!("the control plane did not start:\n{}", tail.join("\n"))
     }
@@ -118,6 +156,12 @@ impl ControlPlane {
         }
         Ok(())
     }
+}
+
+fn copy_data(from: &Path, to: &Path) -> anyhow::Result<()> {
+    let copied = Command::new("cp").arg("-R").arg(from.join(DATA)).arg(to).status()?;
+    ensure!(copied.success(), "cannot copy etcd's data");
+    Ok(())
 }
 
 /// rustls refuses a CA's own certificate as a server's, so there is a CA and a leaf.

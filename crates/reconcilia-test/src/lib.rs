@@ -32,6 +32,7 @@ mod wait;
 pub use self::{
     checker::{Checker, Scenario, Stage, Subject, Summary},
     cluster::Cluster,
+    control_plane::Backup,
     process::Process,
     programs::{install, install_kubernetes},
     proxy::{Fault, Injection, Proxy, Request},

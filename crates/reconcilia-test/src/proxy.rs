@@ -173,7 +173,7 @@ impl Proxy {
         Injection(rule)
     }
 
-    /// Breaks the connection of every open watch. Events that were held are lost with it.
+    /// Breaks the connection of every open watch, after which an operator lists again. Events that were held are lost.
     pub fn cut_watches(&self) {
         let _ = self.state.ends.send(false);
     }

@@ -3,6 +3,7 @@
 //! This layer has no type parameters. The author's functions reach it as [`Hook`]s, which get their arguments from an
 //! [`Env`] that only the `reconciler` layer can open.
 
+mod admission;
 mod applier;
 mod brake;
 mod declaration;
@@ -13,6 +14,7 @@ mod external;
 mod history;
 mod hook;
 mod inbox;
+mod items;
 mod listed;
 mod live;
 mod managed;
@@ -30,14 +32,16 @@ mod removal;
 mod report;
 mod runs;
 mod secrets;
+mod stripping;
 mod sweep;
 mod teardown;
 mod things;
+mod trouble;
 mod workflow;
 
 pub(crate) use self::{
     applier::Applier,
-    declaration::{Declaration, Gate, Managed, NodeSpec, Observed, Sort},
+    declaration::{Declaration, Desires, Gate, Managed, NodeSpec, Observed, Sort},
     dependents::Dependents,
     dry_run::{DryRun, Planned, Subject, Verb},
     external::{ExternalNode, Lister},
@@ -51,6 +55,7 @@ pub(crate) use self::{
     secrets::Secrets,
     sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},
     teardown::{probe, tear_down},
+    trouble::Trouble,
     workflow::run_workflow,
 };
 pub use self::{

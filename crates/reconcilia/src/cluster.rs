@@ -11,6 +11,7 @@ mod collection;
 mod connect;
 mod denials;
 mod discovery;
+mod effort;
 mod error;
 mod health;
 mod index;
@@ -20,6 +21,7 @@ mod permit;
 mod reader;
 mod reflector;
 mod schemas;
+mod slow_places;
 mod store;
 mod timeline;
 mod warnings;
@@ -33,6 +35,7 @@ pub(crate) use self::{
     clusters::Clusters,
     collection::Query,
     connect::{Protocol, connect, find_cluster},
+    effort::{Effort, SlowJobs},
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Premise, Term},
     store::{Change, Writer},

@@ -112,6 +112,15 @@ pub(crate) fn shorten(text: &str, most: usize) -> String {
     if text.len() <= most { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(most)]) }
 }
 
+/// The same, but the ellipsis comes before the last few words.
+pub(crate) fn abridge(text: &str, most: usize) -> String {
+    const END: usize = 40;
+    if text.len() <= most {
+        return text.into();
+    }
+    shorten(text, most.saturating_sub(END)) + &text[text.ceil_char_boundary(text.len() - END.min(most))..]
+}
+
 /// Calls the author's code, and turns its panic into an error.
 pub(crate) fn guarded<T>(call: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     std::panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| Err(panicked(&*panic)))

@@ -31,6 +31,12 @@ pub(crate) struct Metrics {
     pub ticks: Counters<3>,
     pub cached: Gauges<1>,
     pub restores: Counter,
+    pub failing_watches: Gauges<1>,
+    pub denials: Gauge,
+    pub troubled: Gauges<2>,
+    pub oldest_teardown: Gauges<1>,
+    pub slow_jobs: Gauges<1>,
+    pub deferred_retries: Counter,
 }
 
 impl Metrics {
@@ -72,6 +78,27 @@ impl Metrics {
                 Counter::default(),
                 "reconcilia_restores",
                 "Times that a cluster was seen to go back in time",
+            ),
+            failing_watches: add(
+                r,
+                Family::default(),
+                "reconcilia_failing_watches",
+                "Watches that cannot list or watch",
+            ),
+            denials: add(r, Gauge::default(), "reconcilia_missing_permissions", "Permissions lately found missing"),
+            troubled: add(r, Family::default(), "reconcilia_troubled_primaries", "Primaries in trouble, by cause"),
+            oldest_teardown: add(
+                r,
+                Family::default(),
+                "reconcilia_oldest_teardown_seconds",
+                "Longest wait for our finalizer",
+            ),
+            slow_jobs: add(r, Family::default(), "reconcilia_slow_jobs", "Lanes that wait for a slow request"),
+            deferred_retries: add(
+                r,
+                Counter::default(),
+                "reconcilia_deferred_retries",
+                "Retries put off by the budget",
             ),
             registry,
         }

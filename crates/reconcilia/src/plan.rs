@@ -34,7 +34,7 @@ pub(crate) use self::{
     fight::Fight,
     nulls::{Schema, has_null_fields, to_json_without_nones},
     plan::{Plan, PlannedNode},
-    progress::Progress,
+    progress::{Progress, Tally},
     readiness::{may_await_consumer, readiness},
     recreation::{REFUSED, Refused, deletion, put_back, renamed_trial, trial},
     removal::{DeleteOptions, removal},

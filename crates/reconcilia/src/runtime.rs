@@ -5,6 +5,7 @@
 
 mod backend;
 mod blueprint;
+mod census;
 mod conditions;
 mod context;
 mod controller;
@@ -22,6 +23,7 @@ mod period;
 mod primaries;
 mod queue;
 mod relay;
+mod retry_budget;
 mod run;
 mod schedule;
 mod settings;
@@ -38,11 +40,13 @@ mod typed_status;
 pub(crate) use self::{
     backend::Backend,
     blueprint::{Blueprint, Handlers, Written},
+    census::take_census,
     conditions::LONGEST_MESSAGE,
     controller::Controller,
     daemon_group::{DaemonGroup, SectionGuard},
     effects::{Condition, Effects},
     isolation::Isolation,
+    retry_budget::RetryBudget,
     run::run,
     schedule::{RateLimit, Timing},
     settings::{DaemonSpec, Mapper, Settings, Source, TimerSpec},

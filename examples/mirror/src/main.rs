@@ -24,18 +24,17 @@ impl Reconciler for Mirrors {
     type Primary = Mirror;
 
     fn dependents(&self, flow: &Workflow<Self>) {
-        flow.many("copies", copies);
+        flow.each("copies", places, copy);
     }
 }
 
-fn copies(mirror: &Mirror) -> Vec<ConfigMap> {
+fn places(mirror: &Mirror) -> Vec<Key> {
     let name = mirror.spec.config_map_name.clone().unwrap_or_else(|| mirror.name_any());
-    let copy = |target: &String| ConfigMap {
-        metadata: meta(target, &name),
-        data: mirror.spec.data.clone(),
-        ..ConfigMap::default()
-    };
-    mirror.spec.targets.iter().map(copy).collect()
+    mirror.spec.targets.iter().map(|target| Key::new(target, &name)).collect()
+}
+
+fn copy(mirror: &Mirror, _: &Key) -> ConfigMap {
+    ConfigMap { data: mirror.spec.data.clone(), ..ConfigMap::default() }
 }
 
 #[tokio::main(flavor = "local")]

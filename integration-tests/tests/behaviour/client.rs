@@ -91,8 +91,10 @@ async fn an_expired_watch_leads_to_a_new_list_whichever_way_it_is_told() {
     until("it lists again", async || t.count("list", "widgets") == 2 && t.count("watch", "widgets") == 2).await;
     let _gone = t.proxy.inject_times(1, Fault::Refuse(410), |request| request.is("watch", "widgets"));
     t.proxy.cut_watches();
+    // One list follows the cut, and another the refusal.
+    until("it watches again", async || t.count("watch", "widgets") == 4).await;
     t.copied(WIDGET, "second").await;
-    assert_eq!((t.count("list", "widgets"), t.journal.count("pass first")), (3, 1));
+    assert_eq!((t.count("list", "widgets"), t.journal.count("pass first")), (4, 1));
 }
 
 #[tokio::test]

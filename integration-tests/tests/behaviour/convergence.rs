@@ -256,12 +256,6 @@ async fn what_admission_filled_in_at_the_create_survives_an_update() {
     let t = World::new().await;
     let limits = json!([{"op": "add", "path": format!("{CONTAINER}/resources"), "value": {"limits": {"cpu": "1"}}}]);
     let _webhook = Webhook::start(&t, &["CREATE"], "deployments", Some(limits)).await;
-    let (probe, dry) = (t.here(DEPLOYMENT, "probe"), kube::api::PostParams { dry_run: true, field_manager: None });
-    let body = serde_json::from_value(with(deployment(json!({})), "/apiVersion", json!("apps/v1"))).unwrap();
-    until("the webhook is in force", async || {
-        probe.api.create(&dry, &body).await.is_ok() && t.journal.count("admit") > 0
-    })
-    .await;
     let _operator = t.keeping(workloads).await;
     t.have(&[with(deployment(json!({})), "/spec/template/spec/nodeSelector", json!({"a": "b"}))]).await;
     for image in ["localhost/2", "localhost/3"] {

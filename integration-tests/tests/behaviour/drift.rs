@@ -146,11 +146,6 @@ async fn a_field_that_a_webhook_rewrites_is_no_drift() {
     let t = World::new().await;
     let rewrite = json!([{"op": "add", "path": "/data/image", "value": "rewritten"}]);
     let _webhook = Webhook::start(&t, &["CREATE", "UPDATE"], "configmaps", Some(rewrite)).await;
-    let probe = t.here(CONFIG_MAP, "probe").create(json!({"data": {"a": "1"}})).await;
-    until("the webhook is in force", async || {
-        probe.annotate("a", fastrand::u64(..).to_string()).await["data"]["image"].is_string()
-    })
-    .await;
     let desired = json!({"data": {"image": "original", "k": "v"}});
     let (_operator, _, map) =
         check::<ConfigMap>(&t, CONFIG_MAP, desired, &[(json!({"data": {"k": "x"}}), "/data/k")]).await;

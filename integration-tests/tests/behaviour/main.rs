@@ -2,6 +2,7 @@
 
 mod support;
 
+mod admission;
 mod bad_input;
 mod blocking;
 mod checker;
@@ -18,6 +19,7 @@ mod fights;
 mod filters;
 mod handover;
 mod in_flight;
+mod isolation;
 mod jobs;
 mod judged_writes;
 mod kit;
@@ -31,6 +33,7 @@ mod random_changes;
 mod reaper;
 mod recreation;
 mod replaced;
+mod restores;
 mod retention;
 mod scope;
 mod sidecar;
@@ -41,4 +44,5 @@ mod tenants;
 mod timers;
 mod values;
 mod webpage;
+mod wide_nodes;
 mod workflows;

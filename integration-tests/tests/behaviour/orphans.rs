@@ -53,11 +53,6 @@ async fn a_delete_that_overtakes_an_acknowledged_finalizer_leaves_nothing() {
     let t = World::new().await;
     let _webhook = Webhook::start(&t, &["DELETE"], "widgets", None).await;
     let widget = t.widget("w", json!({"targets": [t.away]})).await;
-    until("the webhook is in force", async || {
-        widget.delete_with(&DeleteParams::default().dry_run()).await;
-        t.journal.count("admit") > 0
-    })
-    .await;
     t.journal.set("admission", true);
     let admitted = t.journal.count("admit");
     let meanwhile = async {

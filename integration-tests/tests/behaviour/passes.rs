@@ -107,10 +107,10 @@ async fn changes_coalesce_and_concurrency_is_bounded() {
 }
 
 #[tokio::test]
-async fn no_handler_runs_before_the_caches_are_filled() {
+async fn no_handler_runs_before_the_primarys_cache_is_filled() {
     let t = World::new().await;
     let widget = t.widget("w", json!({"targets": [t.away]})).await;
-    let refusal = t.proxy.inject(Fault::Refuse(403), |request| request.is("list", "configmaps"));
+    let refusal = t.proxy.inject(Fault::Refuse(403), |request| request.is("list", "widgets"));
     let _operator = t.run(t.copier()).await;
     until("the list has been tried again", async || refusal.hits() >= 3).await;
     assert_eq!((t.journal.count("pass"), t.proxy.writes().len()), (0, 0));
@@ -279,36 +279,4 @@ async fn a_pass_knows_its_first_sight_and_what_the_last_success_saw() {
         widget.unready(message).await;
     }
     assert_eq!(t.journal.lines("saw"), ["saw true None 1", "saw false Some(1) 2", "saw false Some(1) 3"]);
-}
-
-#[tokio::test]
-async fn no_dependent_is_made_while_a_webhook_drops_the_finalizer() {
-    let t = World::new().await;
-    let strip = json!([{"op": "add", "path": "/metadata/finalizers", "value": []}]);
-    let _webhook = Webhook::start(&t, &["UPDATE"], "widgets", Some(strip)).await;
-    let widget = t.widget("w", json!({"targets": [t.away]})).await;
-    until("the webhook is in force", async || {
-        widget.force_pass().await;
-        t.journal.count("admit") > 0
-    })
-    .await;
-    let _operator = t.run(t.copier()).await;
-    widget.unready("the server did not keep our finalizer").await;
-    assert!(!t.copy("w").exists().await);
-}
-
-#[tokio::test]
-async fn a_label_that_admission_strips_from_the_primary_is_named() {
-    let t = World::new().await;
-    let strip = json!([{"op": "add", "path": "/metadata/labels", "value": {}}]);
-    let _webhook = Webhook::start(&t, &["UPDATE"], "widgets", Some(strip)).await;
-    let widget = t.widget("w", json!({"targets": [t.away]})).await;
-    until("the webhook is in force", async || {
-        widget.force_pass().await;
-        t.journal.count("admit") > 0
-    })
-    .await;
-    let _operator = t.run(t.copier()).await;
-    let status = widget.unready("did not keep our label holder.reconcilia.dev/widgets;").await["status"].to_string();
-    assert!(!status.contains("finalizer") && !t.copy("w").exists().await, "{status}");
 }

@@ -105,12 +105,7 @@ async fn a_pod_whose_list_admission_has_reordered_is_left_alone() {
     let _webhook = Webhook::start(&t, &["CREATE"], "pods", Some(swap)).await;
     let env = json!([{"name": "B", "value": "1"}, {"name": "A", "value": "2"}]);
     let pod = with(with(object(POD, "it", pod_template()), "/spec/containers/0/env", env), "/apiVersion", json!("v1"));
-    let (live, dry) = (t.here(POD, "it"), kube::api::PostParams { dry_run: true, field_manager: None });
-    let body = serde_json::from_value(pod.clone()).unwrap();
-    until("the webhook is in force", async || {
-        live.api.create(&dry, &body).await.is_ok() && t.journal.count("admit") > 0
-    })
-    .await;
+    let live = t.here(POD, "it");
     let _operator = t.keeping(recreating(POD)).await;
     t.have(&[pod]).await;
     t.full_pass().await;

@@ -150,10 +150,12 @@ async fn a_node_of_an_optional_kind_starts_and_stops_with_its_crd() {
     let _operator = t.run(reporting(script)).await;
     let widget = t.widget("w", json!({"targets": [t.away], "manifest": r#"{"spec": {"a": 1}}"#})).await;
     until("discovery has failed again", async || discovery.hits() > 2).await;
-    assert_eq!(t.journal.count("report"), 0, "a failed discovery must not pass for an absent kind");
+    widget.unready("thing").await;
+    let reports = t.journal.lines("report");
+    assert!(reports.iter().all(|it| it.contains("thing failed")), "it must not pass for an absent kind: {reports:?}");
     drop(discovery);
     widget.ready().await;
-    assert_has(&t.journal.lines("report")[0], &[&format!("thing skipped: things.{group} is not served")]);
+    assert_has(t.journal.lines("report").last().unwrap(), &[&format!("thing skipped: things.{group} is not served")]);
 
     let crd = t.at(CRD, "", &format!("things.{group}")).create(loose_crd(&group, "Thing")).await;
     t.copy("w").present().await;

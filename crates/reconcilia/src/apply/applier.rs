@@ -62,6 +62,10 @@ impl Applier {
                 (Some(_), _) => return Ok(Progress::Done),
                 (None, _) => {}
             }
+            // A stray has no marker to tell by.
+            if self.owned().owned(address.clone(), owned.object.clone()).is_none() {
+                return Err(Retry::stale(format!("{address} changed")));
+            }
             let now = self.owned().refresh(address).await?.and_then(|now| self.owned().owned(address.clone(), now));
             let Some(now) = now.filter(|now| now.marker.owner.id == owned.marker.owner.id) else {
                 return Ok(Progress::Done);

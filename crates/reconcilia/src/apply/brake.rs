@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::pass::Pass;
+use super::{pass::Pass, trouble::Trouble};
 use crate::{
     object::Address,
     plan::{Fight, Undoing},
@@ -15,6 +15,7 @@ pub(super) fn braked(pass: &Pass, address: &Address, desire: impl FnOnce() -> St
         Some((fight.brake(Instant::now())?, format!("{address}: {fight}")))
     })?;
     pass.poll_within(left);
+    pass.note_trouble(Trouble::Contested);
     pass.notify("DependentContested", &why);
     Some(why)
 }
@@ -26,6 +27,7 @@ pub(super) fn on_probation(pass: &Pass, address: &Address) -> Option<String> {
         Some((fight.probation(Instant::now())?, format!("{address}: {fight}")))
     })?;
     pass.poll_within(left);
+    pass.note_trouble(Trouble::Contested);
     Some(why)
 }
 

@@ -72,6 +72,7 @@ pub(crate) struct NodeSpec {
     pub deleted: Option<Hook<Check>>,
     pub retain: bool,
     pub optional_kind: bool,
+    pub max_items: usize,
     pub sort: Sort,
 }
 
@@ -87,6 +88,7 @@ impl NodeSpec {
             deleted: None,
             retain: false,
             optional_kind: false,
+            max_items: 100_000,
             sort,
         }
     }
@@ -141,8 +143,15 @@ pub(crate) enum Sort {
 pub(crate) struct Managed {
     pub cluster: ClusterId,
     pub kind: Kind,
-    pub desired: Hook<Vec<Value>>,
+    pub desires: Desires,
     pub rules: ObjectRules,
+}
+
+type ObjectForKey = Box<dyn Fn(&Env, &Key) -> anyhow::Result<Value> + Send + Sync>;
+
+pub(crate) enum Desires {
+    Whole(Hook<Vec<Value>>),
+    ByKey { keys: Hook<Vec<Key>>, object: ObjectForKey },
 }
 
 pub(crate) struct Observed {

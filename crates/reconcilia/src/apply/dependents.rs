@@ -11,6 +11,7 @@ use super::{
     listed::Listed,
     observer::Observer,
     owned_objects::OwnedObjects,
+    stripping::Stripping,
 };
 use crate::{
     cluster::Cache,
@@ -27,6 +28,7 @@ pub(crate) struct Dependents {
     /// For each node, its observer if it is an observed one.
     pub observers: Vec<Option<Arc<Observer>>>,
     pub listed: Listed,
+    pub(super) stripping: Stripping,
     /// Whether the operator's RBAC lets it patch its primaries.
     pub(super) may_write_primaries: bool,
     pub(super) graph: Graph,
@@ -58,7 +60,16 @@ impl Dependents {
             makes: node.managed().map(|managed| managed.kind.clone()),
         };
         let planned_nodes = declared.nodes.iter().map(planned).collect();
-        Ok(Self { declared, owned, observers, listed: Listed::default(), may_write_primaries, graph, planned_nodes })
+        Ok(Self {
+            declared,
+            owned,
+            observers,
+            listed: Listed::default(),
+            stripping: Stripping::default(),
+            may_write_primaries,
+            graph,
+            planned_nodes,
+        })
     }
 
     /// Each node whose things can be listed, with its number.

@@ -2,8 +2,9 @@
 //!
 //! The server forgets a dry run at once. Where an action rests on an earlier one, this makes up for that.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
+use k8s_openapi::api::core::v1::Namespace;
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -15,7 +16,7 @@ use super::{
 use crate::{
     cluster::{Answer, ApiError, Clusters, Permit, Term, Write},
     json::merge_patch,
-    object::{Address, Key, Object},
+    object::{Address, Key, Kind, Object},
     ownership::Identity,
     plan::{Action, Fields, Operation, ThingAction},
 };
@@ -37,7 +38,7 @@ pub(crate) enum Verb {
     Release,
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Subject {
     Object(Address),
     Thing { node: String, name: String },
@@ -63,7 +64,15 @@ pub(crate) struct DryRun {
     client: kube::Client,
     manager: String,
     /// No other lock is taken under this one.
-    planned: Mutex<Vec<Planned>>,
+    planned: Mutex<Steps>,
+}
+
+#[derive(Default)]
+struct Steps {
+    /// A step that a later one has taken the place of leaves a gap.
+    in_order: Vec<Option<Planned>>,
+    /// The position of each subject's last step.
+    last: BTreeMap<Subject, usize>,
 }
 
 impl DryRun {
@@ -78,28 +87,32 @@ impl DryRun {
     }
 
     pub fn take_planned(&self) -> Vec<Planned> {
-        std::mem::take(&mut self.planned.lock())
+        std::mem::take(&mut *self.planned.lock()).in_order.into_iter().flatten().collect()
     }
 
     /// Writes a step down. It takes the place of an earlier change to the same subject.
     fn record(&self, mut step: Planned) {
-        let mut planned = self.planned.lock();
-        let earlier = planned.extract_if(.., |earlier| earlier.verb == Verb::Change && earlier.subject == step.subject);
-        if let Some(earlier) = earlier.last().filter(|_| step.verb == Verb::Change) {
+        let Steps { in_order, last } = &mut *self.planned.lock();
+        let earlier = last.insert(step.subject.clone(), in_order.len());
+        let earlier = earlier.and_then(|earlier| in_order[earlier].take_if(|earlier| earlier.verb == Verb::Change));
+        if let Some(earlier) = earlier.filter(|_| step.verb == Verb::Change) {
             step.before = earlier.before;
         }
-        planned.push(step);
+        in_order.push(Some(step));
     }
 
     /// Whether the server refuses a create only because an earlier step has not really happened.
     fn is_refused_for_dry_run(&self, address: &Address, error: &ApiError) -> bool {
-        self.planned.lock().iter().any(|step| match (&step.subject, step.verb, error.code()) {
-            (Subject::Object(made), Verb::Create, Some(404)) => {
-                made.kind.qualified() == "Namespace" && Some(made.key.name()) == address.key.namespace()
+        let Steps { in_order, last } = &*self.planned.lock();
+        let last_verb = |address: Address| Some(in_order[*last.get(&Subject::Object(address))?].as_ref()?.verb);
+        match (error.code(), address.key.namespace()) {
+            (Some(404), Some(namespace)) => {
+                let made = last_verb(Address::new(address.cluster, &Kind::of::<Namespace>(), &Key::named(namespace)));
+                matches!(made, Some(Verb::Create | Verb::Change))
             }
-            (Subject::Object(deleted), Verb::Delete, Some(409)) => deleted == address,
+            (Some(409), _) => last_verb(address.clone()) == Some(Verb::Delete),
             _ => false,
-        })
+        }
     }
 
     /// The change of `managedFields` before an update has had no effect, so the apply has removed too little. This

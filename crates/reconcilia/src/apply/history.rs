@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use crate::{
     object::{Address, Object},
+    ownership::{MARKER, Marker, Owned},
     plan::{Drift, Fight, Target, Undoing},
 };
 
@@ -14,6 +15,7 @@ pub(crate) struct History {
     /// Its last state with our marker, if somebody else has since deleted it or taken the marker off.
     pub departed: Option<Arc<Object>>,
     pub(super) predecessor: Option<Predecessor>,
+    pub(super) stray: Option<Box<Stray>>,
     pub(super) fight: Option<Fight>,
     pub(super) futile: Option<Futile>,
     /// Whether it is a Job that was seen before it had finished.
@@ -50,6 +52,32 @@ impl Futile {
     }
 }
 
+/// An object that came back from a write of ours without our labels or our marker.
+pub(super) struct Stray {
+    uid: Box<str>,
+    marker: Marker,
+    /// What admission left of the marker.
+    left: Option<String>,
+}
+
+impl Stray {
+    pub fn new(marker: &Marker, answer: &Object) -> Self {
+        Self { uid: answer.uid.clone(), marker: marker.clone(), left: answer.meta().annotations.remove(MARKER) }
+    }
+
+    /// The object with the marker that it should have, if it is this one and nobody has claimed it since.
+    pub fn recognise(&self, address: &Address, live: &Arc<Object>) -> Option<Owned> {
+        let meta = live.meta();
+        let has_other_owner =
+            meta.owner_references.iter().any(|it| it.controller == Some(true) && !self.marker.is_owner(it));
+        (live.uid == self.uid && meta.annotation(MARKER) == self.left.as_deref() && !has_other_owner).then(|| Owned {
+            address: address.clone(),
+            object: live.clone(),
+            marker: self.marker.clone(),
+        })
+    }
+}
+
 /// An object that we have deleted in order to make it again.
 #[derive(Clone)]
 pub(super) struct Predecessor {
@@ -82,7 +110,11 @@ impl Histories {
         self.0.lock().keys().cloned().collect()
     }
 
+    /// A stray is not forgotten, since its history may be all that says whose it is.
     pub(super) fn forget(&self, address: &Address) {
-        self.0.lock().remove(address);
+        let mut all = self.0.lock();
+        if all.get(address).is_some_and(|history| history.stray.is_none()) {
+            all.remove(address);
+        }
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::history::Histories;
+use super::{history::Histories, trouble::Troubles};
 use crate::{
     cluster::Told,
     object::{Address, Key, Object},
@@ -31,6 +31,9 @@ pub(crate) struct Inbox {
 
 struct News {
     latest: Arc<Object>,
+    /// Whether that has the annotation which asks for retention, once somebody has asked. Each item of a teardown does.
+    asks_to_retain: Option<bool>,
+    troubles: Troubles,
     /// The versions from before our latest run of writes, which nobody else came between, to its end.
     own_writes: Option<RangeInclusive<u64>>,
     existence: Existence,
@@ -72,6 +75,8 @@ impl Inbox {
     pub fn new(finalizer: Arc<Finalizer>, object: &Arc<Object>) -> Self {
         let news = Mutex::new(News {
             latest: object.clone(),
+            asks_to_retain: None,
+            troubles: Troubles::default(),
             own_writes: None,
             existence: Existence::Exists,
             is_rewound: false,
@@ -99,9 +104,9 @@ impl Inbox {
     /// Takes in a state of this uid.
     pub fn post(&self, object: &Arc<Object>) {
         self.note_finalizers(object);
-        let latest = &mut self.news.lock().latest;
-        if object.version >= latest.version {
-            *latest = object.clone();
+        let news = &mut *self.news.lock();
+        if object.version >= news.latest.version {
+            (news.latest, news.asks_to_retain) = (object.clone(), None);
         }
     }
 
@@ -157,8 +162,17 @@ impl Inbox {
 
     /// Whether its dependents are to outlive it.
     pub fn retains(&self) -> bool {
-        let is_orphaning = self.news.lock().is_orphaning;
-        is_orphaning || self.latest().meta().annotation(ON_DELETE) == Some("retain")
+        let News { is_orphaning, asks_to_retain, latest, .. } = &mut *self.news.lock();
+        *is_orphaning || *asks_to_retain.get_or_insert_with(|| latest.meta().annotation(ON_DELETE) == Some("retain"))
+    }
+
+    /// What its last pass has run into.
+    pub fn troubles(&self) -> Troubles {
+        self.news.lock().troubles
+    }
+
+    pub(super) fn set_troubles(&self, troubles: Troubles) {
+        self.news.lock().troubles = troubles;
     }
 
     /// Takes in the state that its deletion left it in.

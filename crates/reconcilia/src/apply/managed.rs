@@ -9,78 +9,92 @@ use super::{
     brake::on_probation,
     declaration::Managed,
     dependents::CONCURRENCY,
-    hook::{Env, call},
+    hook::Env,
+    items::{Item, desired, items},
     object::{Applied, apply_object},
     pass::{Output, Pass},
 };
 use crate::{
     failure::{Failure, Retry},
-    json::remove_at,
-    object::Object,
+    object::{Address, Object},
     ownership::{ObjectId, RecordedRun},
-    plan::{Desired, Progress, Target, has_null_fields, may_await_consumer},
+    plan::{Progress, Tally, Target, may_await_consumer},
 };
 
-pub(super) async fn desired_objects(pass: &Pass, managed: &Managed, env: &Env) -> anyhow::Result<Vec<Desired>> {
-    let (kind, owner, mut bodies) = (&managed.kind, pass.primary.owner(), call(&managed.desired, env).await?);
-    bodies.iter_mut().for_each(|body| remove_at(body, "/status"));
-    let may_hold_nulls = !kind.is_built_in() && bodies.iter().any(has_null_fields);
-    let schema = match may_hold_nulls {
-        true => Some(Box::pin(pass.owned().clusters.get(managed.cluster).schema(kind)).await?),
-        false => None,
-    };
-    bodies.into_iter().map(|body| Desired::new(kind, &owner, body, schema.as_deref())).collect()
-}
+/// Items that need no request never wait, so after this many the thread is given to others.
+const ITEMS_PER_TURN: usize = 16;
 
 pub(super) async fn apply_objects(pass: &Pass, node: usize, managed: &Managed, env: &Env) -> Result<Progress, Failure> {
-    let (kind, spec, owned) = (&managed.kind, &pass.nodes()[node], pass.owned());
-    let all = desired_objects(pass, managed, env).await?;
-    all.iter().for_each(|desired| pass.secrets.note(kind, || desired.body.clone()));
+    let all = items(pass, node, managed, env).await?;
     pass.turn_to_claim(node).await;
-    let retain = spec.retain || pass.inbox().retains();
-    let (mut targets, mut results) = (Vec::new(), Vec::new());
-    for claim in pass.update_plan(|plan| plan.claim(node, managed.cluster, kind, &all)) {
+    let (mut claimed, mut tally, mut live) = (Vec::new(), Tally::default(), Vec::new());
+    for claim in pass.update_plan(|plan| plan.claim(node, managed.cluster, &managed.kind, &all)) {
         match claim {
-            Ok((address, desired)) => targets.push(Target {
-                identity: &owned.identity,
-                primary_kind: &owned.primary_kind,
-                rules: &managed.rules,
-                marker: pass.marker(node, ObjectId::new(kind, &address.key), retain),
-                address,
-                desired,
-                is_recorded_run: kind.is_job() && pass.dependents().may_write_primaries,
-            }),
-            Err(error) => results.push(Err(error)),
+            Ok(item) => claimed.push(item),
+            Err(error) => tally.add(Err(error)),
         }
     }
 
-    let work: Vec<_> = targets.iter().map(|target| apply_object(pass, spec, target)).collect();
-    let mut live = Vec::new();
-    for (target, applied) in targets.iter().zip(stream::iter(work).buffered(CONCURRENCY).collect::<Vec<_>>().await) {
-        results.push(match applied {
-            Ok(Applied::Terminating(why)) => Ok(Progress::Waiting(why)),
-            Ok(Applied::Finished(run)) => target.finished_job(&run).and_then(|job| {
-                live.push(Arc::new(job));
-                result_of(target, run)
-            }),
-            Ok(Applied::Live(object)) => {
-                pass.secrets.note(kind, || object.value());
-                let progress = progress_of(pass, node, target, &object);
-                live.push(object);
-                progress
-            }
-            Ok(Applied::Braked(why)) => {
-                live.extend(as_cached(pass, target));
-                Ok(Progress::Waiting(why))
-            }
-            Err(error) => {
-                live.extend(as_cached(pass, target));
-                Err(error)
-            }
-        });
+    let run = NodeRun { pass, node, managed, env, retain: pass.nodes()[node].retain || pass.inbox().retains() };
+    let work = stream::iter(0..claimed.len()).map(|position| run.apply(claimed[position]));
+    let mut work = work.buffered(CONCURRENCY).enumerate();
+    while let Some((position, (object, progress))) = work.next().await {
+        live.extend(object);
+        tally.add(progress);
+        if (position + 1) % ITEMS_PER_TURN == 0 {
+            tokio::task::yield_now().await;
+        }
     }
-    pass.set_output(node, Output::Objects(kind.clone(), live));
-    Progress::of_all(results)
+    pass.set_output(node, Output::Objects(managed.kind.clone(), live));
+    tally.sum()
+}
+
+/// What the items of one node have in common.
+#[derive(Clone, Copy)]
+struct NodeRun<'a> {
+    pass: &'a Pass,
+    node: usize,
+    managed: &'a Managed,
+    env: &'a Env,
+    retain: bool,
+}
+
+impl NodeRun<'_> {
+    /// Returns what there is of the object afterwards, and how far it has come.
+    async fn apply(&self, item: &Item) -> (Option<Arc<Object>>, anyhow::Result<Progress>) {
+        let address = Address::new(self.managed.cluster, &self.managed.kind, item.as_ref());
+        self.try_apply(&address, item).await.unwrap_or_else(|error| (as_cached(self.pass, &address), Err(error)))
+    }
+
+    async fn try_apply(
+        &self,
+        address: &Address,
+        item: &Item,
+    ) -> anyhow::Result<(Option<Arc<Object>>, anyhow::Result<Progress>)> {
+        let (Self { pass, node, managed, .. }, owned) = (*self, self.pass.owned());
+        managed.rules.check_address(address, &pass.inbox().key, owned.targets.as_ref()).map_err(Retry::never)?;
+        owned.check_current(address)?;
+        let desired = desired(pass, managed, self.env, item).await?;
+        let target = Target {
+            identity: &owned.identity,
+            primary_kind: &owned.primary_kind,
+            rules: &managed.rules,
+            marker: pass.marker(node, ObjectId::new(&address.kind, &address.key), self.retain),
+            address: address.clone(),
+            desired: &desired,
+            is_recorded_run: address.kind.is_job() && pass.dependents().may_write_primaries,
+        };
+        Ok(match apply_object(pass, &pass.nodes()[node], &target).await? {
+            Applied::Terminating(why) => (None, Ok(Progress::Waiting(why))),
+            Applied::Finished(run) => (Some(Arc::new(target.finished_job(&run)?)), result_of(&target, run)),
+            Applied::Live(object) => {
+                pass.secrets.note(&address.kind, || object.value());
+                let progress = progress_of(pass, node, &target, &object);
+                (Some(object), progress)
+            }
+            Applied::Braked(why) => (as_cached(pass, address), Ok(Progress::Waiting(why))),
+        })
+    }
 }
 
 /// Whether the node's descendants may run, as far as one object that is as desired goes.
@@ -105,7 +119,7 @@ fn result_of(target: &Target, run: RecordedRun) -> anyhow::Result<Progress> {
 }
 
 /// What there is of an object that could not be written.
-fn as_cached(pass: &Pass, target: &Target) -> Option<Arc<Object>> {
-    let owned = pass.owned().owned(target.address.clone(), pass.owned().cached(&target.address)?)?;
-    (owned.marker.owner == target.marker.owner).then_some(owned.object)
+fn as_cached(pass: &Pass, address: &Address) -> Option<Arc<Object>> {
+    let owned = pass.owned().owned(address.clone(), pass.owned().cached(address)?)?;
+    (owned.marker.owner == pass.primary.owner()).then_some(owned.object)
 }

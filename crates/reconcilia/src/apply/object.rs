@@ -6,6 +6,7 @@ use anyhow::{anyhow, bail};
 use serde_json::Value;
 
 use super::{
+    admission,
     applier::CONFLICT_TRIES,
     brake::{braked, count_repair},
     declaration::NodeSpec,
@@ -20,7 +21,7 @@ use crate::{
     cluster::ApiError,
     failure::Retry,
     object::Object,
-    ownership::RecordedRun,
+    ownership::{Marker, RecordedRun},
     plan::{Action, Drift, Operation, Ownership, Progress, Target, Undoing, Update, drift, has_finished},
 };
 
@@ -60,8 +61,6 @@ struct ObjectApply<'a> {
 impl ObjectApply<'_> {
     async fn run(mut self) -> anyhow::Result<Applied> {
         let (owned, address) = (self.pass.owned(), &self.target.address);
-        self.target.check_address(owned.targets.as_ref()).map_err(Retry::never)?;
-        owned.check_current(address)?;
         let mut live = owned.cached(address);
         for _ in 0..CONFLICT_TRIES {
             let attempt = match &live {
@@ -117,7 +116,7 @@ impl ObjectApply<'_> {
 
     /// Returns the object afterwards, unless the server has removed it.
     async fn carry_out(&self, action: &Action) -> Result<Option<Arc<Object>>, ApiError> {
-        Ok(self.pass.applier.executor.carry_out(&self.pass.inbox().key, action).await?.stored())
+        admission::carry_out(self.pass, &self.target.marker, action).await
     }
 
     async fn create(&mut self) -> anyhow::Result<Attempt> {
@@ -137,9 +136,9 @@ impl ObjectApply<'_> {
         }
         let action = target.create(predecessor.as_ref())?;
         let by_apply = matches!(action.operation, Operation::Create { by_apply: true, .. });
-        let (created, is_whole) = match self.send_create(&action).await {
+        let (created, is_whole) = match self.send_create(&action, &target.marker).await {
             Err(error) if by_apply && error.is_unexplained() => {
-                (self.send_create(&target.post(predecessor.as_ref())?).await, false)
+                (self.send_create(&target.post(predecessor.as_ref())?, &target.marker).await, false)
             }
             created => (created, true),
         };
@@ -159,10 +158,10 @@ impl ObjectApply<'_> {
         Ok(if is_whole { ended(created) } else { Attempt::Next(created) })
     }
 
-    async fn send_create(&mut self, action: &Action) -> Result<Option<Arc<Object>>, ApiError> {
+    async fn send_create(&mut self, action: &Action, marker: &Marker) -> Result<Option<Arc<Object>>, ApiError> {
         let was_unconfirmed = self.ticket.is_some();
         self.unconfirm();
-        let created = self.carry_out(action).await;
+        let created = admission::carry_out(self.pass, marker, action).await;
         if !created.as_ref().is_err_and(|error| was_unconfirmed || error.may_have_happened() || error.is_outdated()) {
             self.confirm();
         }
@@ -175,7 +174,11 @@ impl ObjectApply<'_> {
             pass.plan().note_full_quota(&target.address);
         }
         let Some(old) = give_up(pass, target, &error) else { return error.into() };
-        let restored = match self.send_create(&restoration(pass, target, &old, &error)).await {
+        let marker = pass
+            .owned()
+            .owned(target.address.clone(), old.clone())
+            .map_or_else(|| target.marker.clone(), |old| old.marker);
+        let restored = match self.send_create(&restoration(pass, target, &old, &error), &marker).await {
             Ok(Some(restored)) => restored,
             Ok(None) => return error.into(),
             Err(worse) => return anyhow!("{error}; and the old object cannot be put back: {worse}"),
@@ -217,6 +220,9 @@ impl ObjectApply<'_> {
         let meta = live.meta();
         let ownership = match self.target.ownership(&meta, false) {
             Ok(Ownership::Ours) => Ownership::Ours,
+            _ if self.recall(|history| history.stray.as_ref()?.recognise(&self.target.address, live)).is_some() => {
+                Ownership::Ours
+            }
             _ => self.target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid))?,
         };
         match ownership {

@@ -5,22 +5,29 @@ use anyhow::Context;
 use super::{
     declaration::Observed,
     hook::{Env, call},
+    items::check_count,
     pass::{Output, Pass},
 };
-use crate::{cluster::Reach, failure::Failure, object::Key, plan::Progress};
+use crate::{
+    cluster::Reach,
+    failure::Failure,
+    object::Key,
+    plan::{Progress, Tally},
+};
 
 pub(super) async fn observe(pass: &Pass, node: usize, observed: &Observed, env: &Env) -> Result<Progress, Failure> {
     let observer = pass.dependents().observers[node].as_ref().context("the node has no watch")?;
     let (kind, primary) = (&observed.kind, &pass.inbox().key);
-    let in_namespace =
-        |key: Key| Key::at(key.namespace().or(primary.namespace()).filter(|_| kind.is_namespaced()), key.name());
-    let keys: Vec<Key> = call(&observed.keys, env).await?.into_iter().map(in_namespace).collect();
+    let keys: Vec<Key> =
+        call(&observed.keys, env).await?.iter().map(|key| kind.place(key, primary.namespace())).collect();
+    check_count(pass, node, keys.iter())?;
     observer.set_interests(primary, &keys);
 
-    let (mut live, mut results) = (Vec::new(), Vec::new());
+    let (mut live, mut tally) = (Vec::new(), Tally::default());
     for (position, key) in keys.iter().enumerate() {
+        tokio::task::coop::consume_budget().await;
         let read = observer.read(&pass.owned().clusters, primary, position, key).await;
-        results.push(read.and_then(|found| match found {
+        tally.add(read.and_then(|found| match found {
             None if observed.may_be_absent => Ok(Progress::Done),
             None => {
                 let spec = &observer.cache.spec;
@@ -39,5 +46,5 @@ pub(super) async fn observe(pass: &Pass, node: usize, observed: &Observed, env: 
     if keys.iter().all(|key| observer.cache.is_current(Reach::Namespace(key.namespace()))) {
         pass.set_output(node, Output::Objects(kind.clone(), live));
     }
-    Progress::of_all(results)
+    tally.sum()
 }

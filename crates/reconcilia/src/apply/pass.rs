@@ -8,13 +8,19 @@ use serde_json::Value;
 use tokio::sync::{Notify, OnceCell};
 
 use super::{
-    applier::Applier, declaration::NodeSpec, dependents::Dependents, inbox::Inbox, owned_objects::OwnedObjects,
-    primary::Primary, secrets::Secrets,
+    applier::Applier,
+    declaration::NodeSpec,
+    dependents::Dependents,
+    inbox::Inbox,
+    owned_objects::OwnedObjects,
+    primary::Primary,
+    secrets::Secrets,
+    trouble::{Trouble, Troubles},
 };
 use crate::{
     cluster::Reach,
     failure::{Failure, Retry},
-    object::{Kind, Object},
+    object::{Address, Kind, Object},
     ownership::{Inventory, Marker, ObjectId, Owned},
     plan::Plan,
 };
@@ -53,6 +59,11 @@ struct Results {
     /// By node, what keeps the primary from being ready without holding back the node's descendants.
     waits_aside: BTreeMap<usize, String>,
     notices: Vec<Notice>,
+    /// How many more there have been.
+    notices_left_out: usize,
+    troubles: Troubles,
+    /// The objects that are ours although they do not show that, as they were just read.
+    strays: BTreeMap<Address, Owned>,
 }
 
 impl Pass {
@@ -68,6 +79,9 @@ impl Pass {
                 poll: None,
                 waits_aside: BTreeMap::new(),
                 notices: Vec::new(),
+                notices_left_out: 0,
+                troubles: Troubles::default(),
+                strays: BTreeMap::new(),
             }),
             plan_changed: Notify::new(),
             bears_name: OnceCell::new(),
@@ -126,9 +140,27 @@ impl Pass {
         Marker::new(&self.owned().identity, self.primary.owner(), &self.nodes()[node].name, retain, object)
     }
 
-    /// The cached objects that are marked for this very primary.
+    /// The objects of this primary and of its earlier namesakes, as the caches show them, and its strays.
+    pub(super) fn owned_except(&self, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
+        let strays = self.results.lock().strays.clone();
+        let mut owned =
+            self.owned().owned_by_except(&self.inbox().key, |it| is_left_out(it) || strays.contains_key(it));
+        owned.extend(strays.into_values().filter(|stray| !is_left_out(&stray.address)));
+        owned
+    }
+
+    pub(super) fn note_stray(&self, stray: Owned) {
+        self.results.lock().strays.insert(stray.address.clone(), stray);
+    }
+
+    pub(super) fn forget_stray(&self, address: &Address) {
+        self.results.lock().strays.remove(address);
+        self.inbox().histories.edit_existing(address, |history| history.stray = None);
+    }
+
+    /// Those that are marked for this very primary.
     pub(super) fn own(&self) -> Vec<Owned> {
-        let mut owned = self.owned().owned_by(&self.inbox().key);
+        let mut owned = self.owned_except(|_| false);
         owned.retain(|owned| owned.marker.owner.uid == *self.inbox().uid);
         owned
     }
@@ -185,11 +217,31 @@ impl Pass {
     }
 
     pub(super) fn notify(&self, reason: &'static str, message: &str) {
-        self.results.lock().notices.push(Notice { reason, message: message.into() });
+        const MOST: usize = 10;
+        let results = &mut *self.results.lock();
+        if results.notices.len() < MOST {
+            results.notices.push(Notice { reason, message: message.into() });
+        } else {
+            results.notices_left_out += 1;
+        }
+    }
+
+    pub fn note_trouble(&self, trouble: Trouble) {
+        self.results.lock().troubles.add(trouble);
+    }
+
+    /// Makes this pass's troubles the primary's.
+    pub fn post_troubles(&self) {
+        let troubles = self.results.lock().troubles;
+        self.inbox().set_troubles(troubles);
     }
 
     pub fn take_notices(&self) -> Vec<Notice> {
-        std::mem::take(&mut self.results.lock().notices)
+        let Results { notices, notices_left_out, .. } = &mut *self.results.lock();
+        if let Some(last) = notices.last_mut().filter(|_| *notices_left_out > 0) {
+            last.message = format!("{}; and {notices_left_out} more", last.message);
+        }
+        std::mem::take(notices)
     }
 
     pub(super) fn poll_within(&self, period: Duration) {

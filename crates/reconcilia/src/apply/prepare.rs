@@ -1,19 +1,25 @@
 //! What comes before a pass or a teardown: finding what the caches may lack, and writing retention down.
 
+use std::sync::Arc;
+
 use anyhow::bail;
+use futures::{FutureExt, StreamExt, stream};
 use serde_json::json;
 
 use super::{
+    admission,
     applier::CONFLICT_TRIES,
     brake::{braked, count_repair},
+    dependents::CONCURRENCY,
+    inbox::Ticket,
     pass::Pass,
-    removal::{delete_options, removable},
+    removal::{delete_options, is_collected, removable},
     things::retain_things,
 };
 use crate::{
-    cluster::Answer,
+    cluster::{Answer, ApiError, Cause},
     failure::Retry,
-    object::Address,
+    object::{Address, Object},
     ownership::{ON_DELETE, Owned},
     plan::{Action, Undoing},
 };
@@ -27,34 +33,63 @@ pub(crate) async fn prepare(pass: &Pass) -> anyhow::Result<()> {
 /// Settles each unconfirmed object, but for one that cannot be watched, or whose labels a rival keeps stripping while
 /// the primary lives on.
 pub(super) async fn confirm_all(pass: &Pass) -> anyhow::Result<()> {
-    for ticket in pass.inbox().unconfirmed() {
-        let may_wait = || !pass.inbox().is_ending() && !pass.inbox().retains();
-        if pass.owned().check_current(&ticket.address).is_err()
-            || may_wait() && braked(pass, &ticket.address, String::new).is_some()
-        {
-            continue;
+    let settle = async |ticket: Ticket| {
+        tokio::task::coop::consume_budget().await;
+        let (address, inbox) = (&ticket.address, pass.inbox());
+        let is_braked = || !inbox.is_ending() && !inbox.retains() && braked(pass, address, String::new).is_some();
+        if pass.owned().check_current(address).is_err() || is_braked() {
+            return Ok(());
         }
-        confirm(pass, &ticket.address).await?;
-        pass.inbox().confirm(ticket);
+        match confirm(pass, address).await? {
+            Some(stray) if !is_collected(pass, &stray) => pass.note_stray(stray),
+            _ => {
+                pass.forget_stray(address);
+                inbox.confirm(ticket);
+            }
+        }
+        anyhow::Ok(())
+    };
+    let tickets = pass.inbox().unconfirmed();
+    if tickets.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    // No write is dropped halfway because another has failed.
+    let settled = stream::iter(tickets).map(settle).buffer_unordered(CONCURRENCY);
+    settled.fold(Ok(()), |all, one| std::future::ready(all.and(one))).boxed().await
 }
 
-/// Reads an object, and gives it its labels back if its marker is ours.
-async fn confirm(pass: &Pass, address: &Address) -> anyhow::Result<()> {
+/// Reads an object, and gives it its labels back if it is ours. It is returned if admission does not allow that.
+async fn confirm(pass: &Pass, address: &Address) -> anyhow::Result<Option<Owned>> {
     let (objects, Address { cluster, kind, key }) = (pass.owned(), address);
     let may_exist = key.check().is_ok() && key.namespace().is_some() == kind.is_namespaced();
     let cache = objects.cache(*cluster, kind);
     if !may_exist || cache.is_none_or(|cache| cache.is_unserved() || !cache.covers(key.namespace())) {
-        return Ok(());
+        return Ok(None);
     }
+    let as_ours = |live: Arc<Object>| {
+        let stray = pass.inbox().histories.find(address, |history| history.stray.as_ref()?.recognise(address, &live));
+        stray
+            .or_else(|| objects.owned(address.clone(), live))
+            .filter(|owned| owned.marker.owner == pass.primary.owner())
+    };
     for _ in 0..CONFLICT_TRIES {
-        let found = objects.refresh(address).await?.and_then(|object| objects.owned(address.clone(), object));
-        let Some(owned) = found.filter(|owned| owned.marker.owner == pass.primary.owner()) else { return Ok(()) };
-        let Some(action) = Action::mark(&objects.identity, &owned, None) else { return Ok(()) };
-        if pass.applier.try_on(&owned, &action).await?.is_some() {
-            count_repair(pass, address, String::new(), Undoing::of_metadata(&objects.identity, address, &owned.object));
-            return Ok(());
+        let Some(owned) = objects.refresh(address).await?.and_then(as_ours) else { return Ok(None) };
+        let Some(action) = Action::mark(&objects.identity, &owned, None) else { return Ok(None) };
+        match admission::carry_out(pass, &owned.marker, &action).await {
+            Err(error) if error.is_outdated() => {}
+            Err(ApiError { cause: Cause::Stripped(_), .. }) => {
+                return Ok(objects.refresh(address).await?.and_then(as_ours));
+            }
+            Err(error) => return Err(error.into()),
+            Ok(_) => {
+                count_repair(
+                    pass,
+                    address,
+                    String::new(),
+                    Undoing::of_metadata(&objects.identity, address, &owned.object),
+                );
+                return Ok(None);
+            }
         }
     }
     bail!("cannot label {address}: it keeps changing")
@@ -77,11 +112,15 @@ async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     unmarked.sort_by_cached_key(Owned::shows_orphaning);
     for owned in unmarked {
         let owned = Owned { marker: owned.marker.retaining(), ..owned };
-        if let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind))
-            && pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored).is_none()
-        {
+        let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind)) else { continue };
+        let Some(stored) = pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored) else {
             pass.inbox().post_unconfirmed(&owned.address);
             return Err(Retry::stale(format!("{} changed", owned.address)));
+        };
+        // Whatever else admission takes off, the ownerReference has to go. The object's node reports the rest.
+        if admission::check(pass, &owned.marker, &owned.address, &stored).is_err() {
+            admission::keep_track(pass, &owned.marker, &owned.address, &stored);
+            pass.note_stray(Owned { object: stored, ..owned });
         }
     }
     for (node, external) in declared.externals().filter(|(_, external)| retains_all && external.lister.is_some()) {

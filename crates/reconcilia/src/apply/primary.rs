@@ -1,7 +1,11 @@
 //! One job's reads of its primary, and its writes to it.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
 
+use anyhow::bail;
 use serde_json::{Value, json};
 
 use super::{
@@ -99,11 +103,22 @@ impl Primary {
         identity: &Identity,
         change: impl Fn(&mut Inventory),
     ) -> anyhow::Result<Option<Arc<Object>>> {
+        let is_written = AtomicBool::new(false);
         let patch = |_: &Object, meta: &Meta| {
             let annotations = Inventory::patch(identity, meta, &change);
+            is_written.store(!annotations.is_empty(), SeqCst);
             (!annotations.is_empty()).then(|| json!({"metadata": {"annotations": annotations}}))
         };
-        self.edit(patch).await
+        let stored = self.edit(patch).await?;
+        if let Some(stored) = stored.as_ref().filter(|_| is_written.into_inner() && self.executor.takes_effect())
+            && let Some(name) = Inventory::patch(identity, &stored.meta(), &change).keys().next()
+        {
+            bail!(
+                "the server did not keep our annotation {name} on {}; does a webhook or a policy undo that?",
+                self.address
+            );
+        }
+        Ok(stored)
     }
 
     /// Removes our finalizer.

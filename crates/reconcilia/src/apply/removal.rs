@@ -3,17 +3,20 @@
 use anyhow::Context;
 use futures::{StreamExt, stream};
 
-use super::{dependents::CONCURRENCY, pass::Pass};
+use super::{
+    dependents::CONCURRENCY,
+    pass::{POLL, Pass},
+};
 use crate::{
     cluster::{Cache, Reach},
     failure::Failure,
     ownership::Owned,
-    plan::{DeleteOptions, Progress},
+    plan::{DeleteOptions, Progress, Tally},
 };
 
-/// The cached objects that are marked for this primary or an earlier namesake, are `wanted`, and that no node claims.
+/// The objects that are marked for this primary or an earlier namesake, are `wanted`, and that no node claims.
 pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> anyhow::Result<Vec<Owned>> {
-    let mut owned = pass.owned().owned_by_except(&pass.inbox().key, |address| pass.plan().is_claimed(address));
+    let mut owned = pass.owned_except(|address| pass.plan().is_claimed(address));
     owned.retain(wanted);
     let is_own = |owned: &Owned| owned.marker.owner.uid == *pass.inbox().uid;
     if !owned.iter().all(is_own) && !pass.bears_name().await? {
@@ -71,19 +74,27 @@ pub(super) async fn remove_object(pass: &Pass, owned: &Owned, options: DeleteOpt
     let removed = pass.applier.remove(owned, options).await;
     // An object whose labels are stripped meanwhile leaves the cache without being gone.
     let cache = pass.owned().cache(owned.address.cluster, &owned.address.kind);
-    if matches!(removed, Ok(Progress::Done)) || cache.is_none_or(|cache| cache.get(&owned.address.key).is_some()) {
-        pass.inbox().confirm(ticket);
+    let is_watched = cache.is_none_or(|cache| cache.get(&owned.address.key).is_some())
+        && pass.inbox().histories.find(&owned.address, |history| history.stray.as_ref().map(drop)).is_none();
+    match removed {
+        Ok(Progress::Done) => {
+            pass.forget_stray(&owned.address);
+            pass.inbox().confirm(ticket);
+        }
+        _ if is_watched => pass.inbox().confirm(ticket),
+        _ => pass.poll_within(POLL),
     }
     removed
 }
 
 /// Removes objects side by side, each as its node declares.
 pub(super) async fn remove_objects(pass: &Pass, owned: &[Owned]) -> Result<Progress, Failure> {
-    let work: Vec<_> = owned.iter().map(|owned| remove_as_declared(pass, owned)).collect();
-    Progress::of_all(stream::iter(work).buffered(CONCURRENCY).collect().await)
+    let work = stream::iter(0..owned.len()).map(|position| remove_as_declared(pass, &owned[position]));
+    work.buffered(CONCURRENCY).collect::<Tally>().await.sum()
 }
 
 /// The options are worked out when the object's turn has come, so that retention which was asked for meanwhile counts.
 async fn remove_as_declared(pass: &Pass, owned: &Owned) -> anyhow::Result<Progress> {
+    tokio::task::coop::consume_budget().await;
     remove_object(pass, owned, delete_options(pass, owned)).await
 }

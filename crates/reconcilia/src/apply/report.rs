@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use crate::{
-    failure::{Failure, When},
+    failure::{Failure, When, abridge},
     plan::Progress,
 };
 
@@ -96,7 +96,8 @@ impl Report {
     }
 
     pub(crate) fn failure(&self) -> Option<Failure> {
-        Failure::join(self.failures.iter().cloned())
+        let when = self.failures.iter().map(|failure| failure.when).min()?;
+        Some(Failure { message: summary(&Vec::from_iter(self.errors())), when })
     }
 
     /// Whether what the pass knew was out of date.
@@ -111,6 +112,18 @@ impl Report {
             _ => None,
         });
         let reasons: Vec<_> = reasons.collect();
-        if reasons.is_empty() { Progress::Done } else { Progress::Waiting(reasons.join("; ")) }
+        if reasons.is_empty() { Progress::Done } else { Progress::Waiting(summary(&reasons)) }
     }
+}
+
+/// What each node has to say, in a text that fits a condition. The end of each part, which may be a count, is kept.
+fn summary(parts: &[impl AsRef<str>]) -> String {
+    const ROOM: usize = 3600;
+    const MOST_PARTS: usize = 20;
+    let shown = &parts[..parts.len().min(MOST_PARTS)];
+    let fits = shown.iter().map(|part| part.as_ref().len()).sum::<usize>() <= ROOM;
+    let share = if fits { ROOM } else { ROOM / shown.len() };
+    let mut texts = Vec::from_iter(shown.iter().map(|part| abridge(part.as_ref(), share)));
+    texts.extend((parts.len() > shown.len()).then(|| format!("and {} more nodes", parts.len() - shown.len())));
+    texts.join("; ")
 }

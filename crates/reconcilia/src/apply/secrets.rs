@@ -1,5 +1,7 @@
 //! Keeps the values of Secrets out of messages. The server quotes what it refuses, which may have come from one.
 
+use std::collections::BTreeSet;
+
 use base64::{Engine, engine::general_purpose::STANDARD};
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -8,7 +10,7 @@ use crate::{failure::Failure, object::Kind};
 
 /// The values that have passed through one job, in base64. No other lock is taken under this one.
 #[derive(Default)]
-pub(crate) struct Secrets(Mutex<Vec<String>>);
+pub(crate) struct Secrets(Mutex<BTreeSet<String>>);
 
 impl Secrets {
     /// Takes note of an object's values, if it is a Secret.

@@ -6,7 +6,7 @@ use super::{
     declaration::Sort,
     dependents::CONCURRENCY,
     hook::Env,
-    managed::desired_objects,
+    items::items,
     observed::observe,
     pass::Pass,
     prepare::{confirm_all, prepare},
@@ -84,8 +84,8 @@ pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
             _ if !is_wanted[node] => {}
             Sort::Observed(observed) => drop(observe(pass, node, observed, env).await),
             Sort::Managed(managed) if seek_unlabelled => {
-                for desired in desired_objects(pass, managed, env).await.unwrap_or_default() {
-                    let address = Address::new(managed.cluster, &managed.kind, &desired.key);
+                for item in items(pass, node, managed, env).await.unwrap_or_default() {
+                    let address = Address::new(managed.cluster, &managed.kind, item.as_ref());
                     if pass.owned().cached(&address).is_none() {
                         pass.inbox().post_unconfirmed(&address);
                     }

@@ -11,12 +11,13 @@ use super::{
     executor::Thing,
     external::{AnySpec, Claim, ExternalNode},
     hook::{Env, call},
+    items::check_count,
     pass::{Output, POLL, Pass},
 };
 use crate::{
     failure::{Failure, Retry},
     ownership::{Inventory, Marker, ObjectId, RecordedThing},
-    plan::{Progress, ThingAction, thing_removal, thing_updates},
+    plan::{Progress, Tally, ThingAction, thing_removal, thing_updates},
 };
 
 fn claim(pass: &Pass, node: usize, name: &str, id: Option<String>) -> Claim {
@@ -58,12 +59,15 @@ pub(super) async fn apply_things(
     if names.len() < desired.len() {
         return Err(Retry::never(anyhow!("two things have the same name")).into());
     }
+    check_count(pass, node, names.iter())?;
     let mut known = known_things(pass, node)?;
     let mut claim = |name: &String| known.remove(name).unwrap_or_else(|| claim(pass, node, name, None));
-    let work: Vec<_> = desired.iter().map(|(name, spec)| apply_thing(pass, external, claim(name), spec)).collect();
-    let (mut states, mut results) = (Vec::new(), Vec::new());
-    for ((name, _), state) in desired.iter().zip(stream::iter(work).buffered(CONCURRENCY).collect::<Vec<_>>().await) {
-        results.push(state.with_context(|| name.clone()).and_then(|state| {
+    let apply = |position: usize| apply_thing(pass, external, claim(&desired[position].0), &desired[position].1);
+    let (mut states, mut tally) = (Vec::new(), Tally::default());
+    for ((name, _), state) in
+        desired.iter().zip(stream::iter(0..desired.len()).map(apply).buffered(CONCURRENCY).collect::<Vec<_>>().await)
+    {
+        tally.add(state.with_context(|| name.clone()).and_then(|state| {
             let Some(state) = state else { return Ok(Progress::Done) };
             let progress = pass.nodes()[node].readiness(|| state.clone(), || Ok(Progress::Done))?;
             if !progress.is_done() && external.poll.is_none() {
@@ -74,7 +78,7 @@ pub(super) async fn apply_things(
         }));
     }
     pass.set_output(node, Output::States(states));
-    match (Progress::of_all(results), remove_things(pass, node, external, &names).await) {
+    match (tally.sum(), remove_things(pass, node, external, &names).await) {
         (Ok(applied), Ok(removed)) => Ok(applied.and(removed)),
         (applied, removed) => {
             Failure::join(applied.err().into_iter().chain(removed.err())).map_or(Ok(Progress::Done), Err)
@@ -125,11 +129,11 @@ pub(super) async fn remove_things(
 ) -> Result<Progress, Failure> {
     let inbox = pass.inbox();
     let things = known_things(pass, node).or_else(|error| inbox.retains().then(BTreeMap::new).ok_or(error))?;
-    let mut results = Vec::new();
+    let mut tally = Tally::default();
     for (name, claim) in things.into_iter().filter(|(name, _)| !kept.contains(&**name)) {
         let removed = remove_thing(pass, external, claim, thing_removal).await;
         let retain = pass.nodes()[node].retain || inbox.retains();
-        results.push(match removed {
+        tally.add(match removed {
             Ok(Progress::Done) => forget(pass, node, &name).await.map(|()| Progress::Done),
             Ok(waiting) => {
                 pass.poll_within(POLL);
@@ -146,7 +150,7 @@ pub(super) async fn remove_things(
             }
         });
     }
-    Progress::of_all(results)
+    tally.sum()
 }
 
 async fn forget(pass: &Pass, node: usize, name: &str) -> anyhow::Result<()> {

@@ -82,7 +82,7 @@ async fn prune_unused(pass: &Pass, excluded: &[bool], report: &mut Report) {
     let is_surplus = |owned: &Owned| pass.plan().is_surplus(owned, excluded);
     let consumer = |owned: &Owned| pass.plan().consumer(owned, &unsettled).map(str::to_owned);
     if unsettled.contains(&true) {
-        let unclaimed = pass.owned().owned_by_except(&pass.inbox().key, |address| pass.plan().is_claimed(address));
+        let unclaimed = pass.owned_except(|address| pass.plan().is_claimed(address));
         for owned in unclaimed.iter().filter(|owned| is_surplus(owned)) {
             if let Some(consumer) = consumer(owned) {
                 let why = format!("{} is kept until {consumer} is ready", owned.address);

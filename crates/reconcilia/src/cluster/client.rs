@@ -13,9 +13,11 @@ use tokio::time::Instant;
 use super::{
     connect::SingleObject,
     denials::Denials,
+    effort::measured,
     error::{ApiError, Cause},
     limiter::Limiter,
     permit::{DEADLINE, Permit},
+    slow_places::{Place, SlowPlaces},
     warnings::{self, Told},
 };
 use crate::{
@@ -35,6 +37,7 @@ pub(super) struct Client {
     /// The server's warnings that have been logged.
     pub logged: Told,
     limiter: Limiter,
+    slow_places: SlowPlaces,
     metrics: Arc<Metrics>,
 }
 
@@ -46,14 +49,15 @@ pub(super) struct Call<'a> {
     pub content_type: &'static str,
     pub body: Bytes,
     pub kind: Option<&'a Kind>,
-    pub name: Option<&'a str>,
+    /// The object, unless it is about none or many.
+    pub key: Option<&'a Key>,
     pub is_list_or_watch: bool,
     /// Only a read or a dry run may go without.
     pub permit: Option<&'a Permit>,
 }
 
 impl<'a> Call<'a> {
-    pub fn get(url: String, kind: Option<&'a Kind>, name: Option<&'a str>) -> Self {
+    pub fn get(url: String, kind: Option<&'a Kind>, key: Option<&'a Key>) -> Self {
         Self {
             method: Method::GET,
             url,
@@ -61,10 +65,14 @@ impl<'a> Call<'a> {
             content_type: JSON,
             body: Bytes::new(),
             kind,
-            name,
+            key,
             is_list_or_watch: false,
             permit: None,
         }
+    }
+
+    fn place(&self) -> Option<Place<'_>> {
+        Some(Place { method: &self.method, kind: self.kind?, namespace: self.key?.namespace() })
     }
 }
 
@@ -75,6 +83,7 @@ impl Client {
             denials: Denials::default(),
             logged: Told::default(),
             limiter: Limiter::for_workers(workers),
+            slow_places: SlowPlaces::default(),
             metrics,
         }
     }
@@ -97,8 +106,8 @@ impl Client {
 
     async fn try_get(&self, kind: &Kind, key: &Key) -> Result<Arc<Object>, Cause> {
         key.check().map_err(Cause::NotSent)?;
-        let call = Call::get(kind.path(key.namespace(), Some(key.name())), Some(kind), Some(key.name()));
-        parse(self.fetch(&call).await?.body()).map(Arc::new)
+        let call = Call::get(kind.path(key.namespace(), Some(key.name())), Some(kind), Some(key));
+        parse(self.fetch(&call).await?.body()).map(|object| Arc::new(object.packed_if_large()))
     }
 
     /// Whether a request was denied in a namespace that does not exist. Our rights there have gone with it.
@@ -116,6 +125,7 @@ impl Client {
             let body = deadline.bound(async { body.collect_bytes().await.map_err(Cause::unanswered) }).await?;
             Ok(Response::from_parts(head, body))
         };
+        let _turn = self.slow_places.turn(call.place()).await;
         self.limiter.run(fetch).await
     }
 
@@ -148,7 +158,7 @@ impl Client {
                 tokio::time::sleep(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER)).await;
             }
             if wait.is_none() || !repeatable || !may_repeat {
-                return Err(Cause::read(Some(code), &body, call.kind, call.name));
+                return Err(Cause::read(Some(code), &body, call.kind, call.key.map(Key::name)));
             }
         }
     }
@@ -174,11 +184,19 @@ impl Client {
         if let Some(permit) = call.permit {
             permit.clear().await.map_err(|reason| Cause::NotSent(reason.into()))?;
         }
-        let send = self.inner.send(request);
+        let mut is_slow = false;
+        let send = measured(self.inner.send(request), || {
+            is_slow = true;
+            call.place().into_iter().for_each(|place| self.slow_places.note_slow(place));
+        });
         let response = match call.permit {
             Some(permit) => permit.within_term(send).await.map_err(|reason| Cause::Unanswered(reason.into()))?,
             None => send.await,
         };
+        // A refusal may have come before whatever is slow.
+        if !is_slow && response.as_ref().is_ok_and(|response| response.status().is_success()) {
+            call.place().into_iter().for_each(|place| self.slow_places.note_quick(place));
+        }
         let code = response.as_ref().map_or("<error>".into(), |response| response.status().as_str().to_owned());
         self.metrics.requests.get_or_create(&[("code", code), ("method", call.method.to_string())]).inc();
         response.map_err(|error| if is_turned_away(&error) { Cause::TurnedAway } else { Cause::unanswered(error) })

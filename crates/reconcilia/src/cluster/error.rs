@@ -29,6 +29,9 @@ pub(crate) enum Cause {
     TurnedAway,
     #[error("{0}")]
     NotSent(String),
+    /// The server has accepted the write, but not kept what it was for.
+    #[error("{0}")]
+    Stripped(String),
 }
 
 #[derive(Debug, Clone)]

@@ -14,6 +14,7 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{
     cache::{Cache, Reach},
+    effort::measured,
     health::{Epoch, Sight},
     timeline::Rewinds,
 };
@@ -193,7 +194,7 @@ impl Permit {
                 if !is_read {
                     tokio::time::timeout(DEADLINE, permit.clear()).await??;
                 }
-                let send = tokio::time::timeout(DEADLINE, inner.send(request));
+                let send = tokio::time::timeout(DEADLINE, measured(inner.send(request), || {}));
                 let answer = if is_read { send.await } else { permit.within_term(send).await? };
                 Ok::<_, tower::BoxError>(answer??)
             }

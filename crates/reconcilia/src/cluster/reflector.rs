@@ -86,8 +86,11 @@ impl Reflector {
             // A 410 says that the version is too old, and a 504 that it is too new.
             let is_expired =
                 position.resume.is_some() && (matches!(error.code(), Some(410 | 504)) || error.is_not_served());
-            if is_expired || position.was_opened && failures == 1 {
+            if is_expired {
                 tracing::debug!("{error}");
+                self.await_list();
+            } else if position.was_opened && failures == 1 {
+                tracing::warn!("{error}");
                 self.await_list();
             } else {
                 Box::pin(self.report_failure(&error, tried_at, rewinds)).await;
@@ -160,7 +163,7 @@ impl Reflector {
                     });
                 }
                 WatchEvent::Removed(object) => {
-                    let last = Arc::new(self.cache.trim(&object).unwrap_or(object));
+                    let last = Arc::new(self.cache.trim(&object).unwrap_or(object).packed_if_large());
                     self.cache.edit(|store| {
                         advance(store);
                         store.removed(last)

@@ -143,7 +143,7 @@ async fn try_send(
     };
     let body = serde_json::to_string(body).map_err(|error| Cause::NotSent(error.to_string()))?;
     let body = if matches!(write, Write::Apply(_)) { safe_for_yaml(body) } else { body };
-    let call = Call { method, content_type, body: body.into(), permit, ..Call::get(url, Some(kind), Some(key.name())) };
+    let call = Call { method, content_type, body: body.into(), permit, ..Call::get(url, Some(kind), Some(key)) };
     let reply = match (client.fetch(&call).await, write) {
         (Err(Cause::NotFound), Write::Delete { uid, .. }) => {
             return Ok(Written { answer: Answer::Removed(uid.into()), is_created: false, warnings: Vec::new() });
@@ -160,7 +160,7 @@ async fn try_send(
 
 fn read_answer(body: &[u8], write: Write) -> Result<Answer, Cause> {
     let Write::Delete { uid, .. } = write else {
-        let object = Arc::new(parse(body)?);
+        let object = Arc::new(parse(body)?.packed_if_large());
         return Ok(if object.is_final() { Answer::Removed(object.uid.clone()) } else { Answer::Stored(object) });
     };
     let object = if is_status(body) { None } else { Some(Arc::new(parse(body)?)) };

@@ -24,6 +24,11 @@ impl Address {
     pub fn new(cluster: ClusterId, kind: &Kind, key: &Key) -> Self {
         Self { cluster, kind: kind.clone(), key: key.clone() }
     }
+
+    /// What stands for all objects of its kind in its namespace.
+    pub fn collection(&self) -> Self {
+        Self { key: Key::at(self.key.namespace(), ""), ..self.clone() }
+    }
 }
 
 impl Ord for Address {

@@ -6,6 +6,8 @@ use k8s_openapi::ClusterResourceScope;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::key::Key;
+
 /// A Rust type for a Kubernetes object: one of k8s-openapi's, or one derived with `kube::CustomResource`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a Kubernetes object",
@@ -84,6 +86,11 @@ impl Kind {
 
     pub(crate) fn is(&self, group: &str, name: &str) -> bool {
         self.group() == group && self.name() == name
+    }
+
+    /// Where the object lies that a primary in `home` names by `key`.
+    pub(crate) fn place(&self, key: &Key, home: Option<&str>) -> Key {
+        Key::at(key.namespace().or(home).filter(|_| self.is_namespaced()), key.name())
     }
 
     pub(crate) fn is_secret(&self) -> bool {

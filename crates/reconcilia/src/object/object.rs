@@ -40,6 +40,7 @@ pub(crate) struct Meta {
     pub annotations: BTreeMap<String, String>,
     pub finalizers: Vec<String>,
     pub owner_references: Vec<OwnerReference>,
+    pub deletion_timestamp: Option<String>,
     pub deletion_grace_period_seconds: Option<i64>,
 }
 
@@ -165,6 +166,12 @@ impl Object {
     /// The same object in less memory, and a little slower to read.
     pub fn packed(self, packer: &mut Packer) -> Self {
         Self { json: packer.pack(&self.json.whole()), ..self }
+    }
+
+    /// The same for an object that no watch keeps. A pass may hold a thousand such, whose long strings are alike.
+    pub fn packed_if_large(self) -> Self {
+        const LARGE: usize = 16 << 10;
+        if self.json.whole().len() < LARGE { self } else { self.packed(&mut Packer::default()) }
     }
 
     pub fn metadata_only(&self) -> Option<Self> {

@@ -12,7 +12,7 @@ use crate::{
     metrics::Metrics,
     object::Namespaces,
     ownership::Identity,
-    runtime::{Controller, Isolation, Shared},
+    runtime::{Controller, Isolation, RetryBudget, Shared},
 };
 
 /// Dropping it revokes the permit, and stops the daemons and the watches.
@@ -35,12 +35,14 @@ impl Controllers {
         operator.check()?;
         options.check().map_err(Error::Setup)?;
         let settings = ClusterSettings {
-            workers: operator.blueprints.iter().map(|it| it.settings.workers).fold(0, usize::saturating_add),
+            workers: operator.blueprints.iter().map(|it| it.settings.workers()).fold(0, usize::saturating_add),
             watch_timeout: options.watch_timeout,
             metrics: Arc::new(Metrics::new()),
             environment: Environment::system(),
         };
         let shared = Arc::new(Shared {
+            retry_budget: Arc::new(RetryBudget::new(settings.metrics.deferred_retries.clone())),
+            publishing: tokio::sync::Mutex::default(),
             clusters: Arc::new(Clusters::new(client, settings)),
             identity: Identity { operator: operator.name, instance: options.instance.clone() },
             observer: operator.observer,

@@ -16,7 +16,9 @@ use tokio::{
 
 use super::options::Options;
 use crate::{
-    cluster::{Answer, ApiError, Cache, CacheSpec, Cluster, ClusterSettings, Clusters, Permit, Scope, Term, Write},
+    cluster::{
+        Answer, ApiError, Cache, CacheSpec, Cluster, ClusterSettings, Clusters, Permit, Reach, Scope, Term, Write,
+    },
     object::{Key, Kind, Namespaces, Object, Selector},
     runtime::Shared,
 };
@@ -98,24 +100,29 @@ impl Election {
     pub async fn acquire(&self, permit: &Permit) {
         self.clusters.until(|| self.cache.is_filled()).await;
         let mut seen: Option<Sighting> = None;
-        let (mut complaint, mut rewinds, mut not_before) = (String::new(), self.cache.rewinds(), Instant::now());
+        let (mut complaint, mut rewinds) = (String::new(), self.cache.rewinds());
         loop {
-            // A restored Lease may not name the replica that leads, so nobody takes it until that one has noticed.
-            if std::mem::replace(&mut rewinds, self.cache.rewinds()) != rewinds {
-                (seen, not_before) = (None, Instant::now() + self.duration);
-            }
+            self.clusters.until(|| self.cache.is_current(Reach::ALL) || !self.cache.problems().is_empty()).await;
+            let is_restored = std::mem::replace(&mut rewinds, self.cache.rewinds()) != rewinds;
             let lease = self.cache.get(&self.key);
+            if is_restored {
+                // The Lease may not name the replica that leads, so nobody takes it until that one has noticed.
+                let wait = lease.as_deref().map_or(self.duration, duration_of).max(self.duration);
+                let version = lease.as_ref().map_or(0, |lease| lease.version);
+                seen = Some(Sighting { version, expiry: Instant::now() + wait });
+            }
             // A Lease that is deleted under its holder is waited out too, since the holder does not know yet.
             if let Some(lease) = lease.as_ref().filter(|lease| seen.is_none_or(|seen| seen.version != lease.version)) {
                 let is_taken = holder(lease).is_some_and(|holder| holder != self.identity);
                 let wait = if is_taken { duration_of(lease) } else { Duration::ZERO };
                 seen = Some(Sighting { version: lease.version, expiry: Instant::now() + wait });
             }
-            let expiry = seen.map_or(not_before, |seen| seen.expiry.max(not_before));
+            let expiry = seen.map_or_else(Instant::now, |seen| seen.expiry);
             if expiry > Instant::now() {
                 tokio::select! {
                     biased;
                     () = self.changed.notified() => {}
+                    () = self.clusters.until(|| self.cache.rewinds() != rewinds) => {}
                     () = sleep_until(expiry) => {}
                 }
                 continue;

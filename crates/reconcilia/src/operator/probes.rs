@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 use super::{controllers::Controllers, error::Error};
 use crate::{
     cluster::{Cache, Cluster},
-    runtime::{Controller, Shared},
+    runtime::{Controller, Shared, take_census},
 };
 
 /// Beyond so many connections the oldest is closed, so that idle clients cannot use up the process's descriptors.
@@ -98,15 +98,23 @@ impl Probes {
         Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body)
     }
 
-    fn problems(&self) -> Vec<String> {
-        let clusters = &self.shared.clusters;
+    /// The caches that the operator cannot do without.
+    fn needed_caches(&self) -> Vec<Arc<Cache>> {
         let is_dispensable =
             |cache: &Cache| cache.is_unserved() && self.controllers.iter().all(|it| it.can_do_without(cache));
-        let mut caches = clusters.caches();
+        let mut caches = self.shared.clusters.caches();
         caches.retain(|cache| !is_dispensable(cache));
         caches.extend(self.extra.iter().flat_map(|cluster| cluster.caches()));
-        let mut problems: Vec<_> = caches.iter().flat_map(|cache| cache.shortcomings()).collect();
-        problems.extend(self.extra.iter().chain([&clusters.home()]).flat_map(|cluster| cluster.denials()));
+        caches
+    }
+
+    fn denials(&self) -> Vec<String> {
+        self.extra.iter().chain([&self.shared.clusters.home()]).flat_map(|cluster| cluster.denials()).collect()
+    }
+
+    fn problems(&self) -> Vec<String> {
+        let mut problems: Vec<_> = self.needed_caches().iter().flat_map(|cache| cache.shortcomings()).collect();
+        problems.extend(self.denials());
         problems.sort();
         problems.dedup();
         problems
@@ -121,6 +129,13 @@ impl Probes {
         for (kind, size) in sizes {
             metrics.cached.get_or_create(&[("kind", kind)]).set(size);
         }
+        metrics.failing_watches.clear();
+        for cache in self.needed_caches() {
+            let failing = metrics.failing_watches.get_or_create(&[("kind", cache.spec.kind.qualified())]);
+            failing.inc_by(cache.problems().len() as i64);
+        }
+        metrics.denials.set(self.denials().len() as i64);
+        self.controllers.iter().for_each(|controller| take_census(controller));
         metrics.encode()
     }
 }

@@ -155,6 +155,18 @@ impl Marker {
             && meta.annotation(MARKER) == Some(&self.text())
     }
 
+    /// Names what an object lacks of them, in meaning and not just in spelling.
+    pub fn lacking(&self, identity: &Identity, meta: &Meta) -> Vec<String> {
+        let labels = [(MANAGED_BY, &identity.label()), (OWNER_UID, &self.owner.uid)];
+        let labels = labels.iter().filter(|(name, value)| meta.labels.get(*name) != Some(value));
+        let is_marked =
+            matches!(meta.annotation(MARKER).map(Self::parse), Some(Reading::Marked(marker)) if *marker == *self);
+        labels
+            .map(|(name, _)| format!("label {name}"))
+            .chain((!is_marked).then(|| format!("annotation {MARKER}")))
+            .collect()
+    }
+
     /// Writes the labels and the annotation into an object or a merge patch.
     pub fn stamp(&self, identity: &Identity, body: &mut Value) {
         let metadata = map_at(body, "metadata");

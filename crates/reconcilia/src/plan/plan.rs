@@ -9,7 +9,6 @@ use std::{
 
 use anyhow::anyhow;
 
-use super::desired::Desired;
 use crate::{
     failure::Retry,
     object::{Address, ClusterId, Key, Kind},
@@ -62,22 +61,22 @@ impl Plan {
     }
 
     /// Takes in all that a node desires. It returns each object that the node gets, and an error for each other.
-    pub fn claim<'a>(
+    pub fn claim<'a, T: AsRef<Key> + PartialEq>(
         &mut self,
         node: usize,
         cluster: ClusterId,
         kind: &Kind,
-        desired: &'a [Desired],
-    ) -> Vec<anyhow::Result<(Address, &'a Desired)>> {
+        desired: &'a [T],
+    ) -> Vec<anyhow::Result<&'a T>> {
         self.stages[node] = Stage::Computed;
         let mut claimed = Vec::new();
         for (position, object) in desired.iter().enumerate() {
-            let address = Address::new(cluster, kind, &object.key);
+            let address = Address::new(cluster, kind, object.as_ref());
             let twice = |how: &str| Err(Retry::never(anyhow!("{address} is desired twice, {how}")));
             match self.claims.entry(address.clone()) {
                 Entry::Vacant(free) => {
                     free.insert(Claim { node, position });
-                    claimed.push(Ok((address, object)));
+                    claimed.push(Ok(object));
                 }
                 Entry::Occupied(taken) if taken.get().node != node => {
                     claimed.push(twice(&format!("also by node {}", self.nodes[taken.get().node].name)));
@@ -110,7 +109,7 @@ impl Plan {
 
     /// Takes note that a quota has refused an object, so that a surplus one of its kind is in its way.
     pub fn note_full_quota(&mut self, refused: &Address) {
-        self.over_quota.insert(quota_of(refused));
+        self.over_quota.insert(refused.collection());
     }
 
     /// A node whose Pods may still use a surplus object, because it comes after the object's node and is `unsettled`.
@@ -119,7 +118,7 @@ impl Plan {
         let kind = &owned.address.kind;
         if !CONSUMED.iter().any(|name| kind.is("", name))
             || owned.object.deleting
-            || self.over_quota.contains(&quota_of(&owned.address))
+            || self.over_quota.contains(&owned.address.collection())
         {
             return None;
         }
@@ -151,16 +150,12 @@ impl Plan {
     }
 }
 
-fn quota_of(address: &Address) -> Address {
-    Address { key: Key::at(address.key.namespace(), ""), ..address.clone() }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::plan::fixtures::{address, desired, marker, owned};
+    use crate::plan::fixtures::{address, marker, owned};
 
     const PARENT: usize = 0;
     const MAPS: usize = 1;
@@ -175,9 +170,23 @@ mod tests {
         )
     }
 
-    fn claim(plan: &mut Plan, node: usize, desired: &[Desired]) -> Vec<String> {
+    /// A key, and what stands for the content.
+    #[derive(PartialEq)]
+    struct Item(Key, &'static str);
+
+    impl AsRef<Key> for Item {
+        fn as_ref(&self) -> &Key {
+            &self.0
+        }
+    }
+
+    fn desired(name: &str, content: &'static str) -> Item {
+        Item(address(name).key, content)
+    }
+
+    fn claim(plan: &mut Plan, node: usize, desired: &[Item]) -> Vec<String> {
         let claimed = plan.claim(node, ClusterId::HOME, &address("").kind, desired).into_iter();
-        claimed.map(|it| it.map_or_else(|error| error.to_string(), |(address, _)| address.to_string())).collect()
+        claimed.map(|it| it.map_or_else(|error| error.to_string(), |item| format!("ConfigMap {}", item.0))).collect()
     }
 
     #[test]

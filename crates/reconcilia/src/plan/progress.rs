@@ -1,6 +1,6 @@
 //! How far applying or removing something has come.
 
-use crate::failure::Failure;
+use crate::failure::{Failure, When};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Progress {
@@ -27,41 +27,68 @@ impl Progress {
             Self::Waiting(why) => Self::Waiting(format!("{subject}: {why}")),
         }
     }
+}
 
-    /// Sums up the items of a node: it has failed if any has, and otherwise waits if any does.
-    pub fn of_all(items: Vec<anyhow::Result<Self>>) -> Result<Self, Failure> {
-        const SHOWN: usize = 10;
-        let (mut waits, mut failures) = (Vec::new(), Vec::new());
-        for item in items {
-            match item {
-                Ok(Self::Done) => {}
-                Ok(Self::Waiting(why)) => waits.push(why),
-                Err(error) => failures.push(Failure::of(&error)),
+/// Sums up the items of a node, in bounded memory: it has failed if any has, and otherwise waits if any does.
+#[derive(Default)]
+pub(crate) struct Tally {
+    waits: Excerpt,
+    failures: Excerpt,
+    when: Option<When>,
+}
+
+impl Tally {
+    pub fn add(&mut self, item: anyhow::Result<Progress>) {
+        const WAITS_SHOWN: usize = 10;
+        match item.map_err(Failure::from) {
+            Ok(Progress::Done) => {}
+            Ok(Progress::Waiting(_)) if self.waits.shown.len() == WAITS_SHOWN => self.waits.left_out += 1,
+            Ok(Progress::Waiting(why)) => self.waits.add(why),
+            Err(Failure { message, when }) => {
+                self.failures.add(message);
+                self.when = self.when.into_iter().chain([when]).min();
             }
         }
-        if let Some(when) = failures.iter().map(|failure| failure.when).min() {
-            return Err(Failure { message: summary(&failures), when });
+    }
+
+    pub fn sum(self) -> Result<Progress, Failure> {
+        match self.when {
+            Some(when) => Err(Failure { message: self.failures.text(), when }),
+            None if self.waits.shown.is_empty() => Ok(Progress::Done),
+            None => Ok(Progress::Waiting(self.waits.text())),
         }
-        if waits.len() > SHOWN {
-            let more = waits.split_off(SHOWN).len();
-            waits.push(format!("and {more} more"));
-        }
-        Ok(if waits.is_empty() { Self::Done } else { Self::Waiting(waits.join("; ")) })
+    }
+}
+
+impl Extend<anyhow::Result<Progress>> for Tally {
+    fn extend<I: IntoIterator<Item = anyhow::Result<Progress>>>(&mut self, items: I) {
+        items.into_iter().for_each(|item| self.add(item));
     }
 }
 
 /// As many whole messages as leave room in a condition, and how many more there are.
-fn summary(failures: &[Failure]) -> String {
-    const ROOM: usize = 3000;
-    let mut length = 0;
-    let fits = |failure: &&Failure| {
-        length += failure.message.len() + 2;
-        length <= ROOM
-    };
-    let shown = failures.iter().take_while(fits).count().max(1);
-    let mut messages = Vec::from_iter(failures[..shown].iter().map(|failure| failure.message.clone()));
-    messages.extend((shown < failures.len()).then(|| format!("and {} more", failures.len() - shown)));
-    messages.join("; ")
+#[derive(Default)]
+struct Excerpt {
+    shown: Vec<String>,
+    length: usize,
+    left_out: usize,
+}
+
+impl Excerpt {
+    fn add(&mut self, message: String) {
+        const ROOM: usize = 3000;
+        self.length += message.len() + 2;
+        if self.shown.is_empty() || self.length <= ROOM {
+            self.shown.push(message);
+        } else {
+            self.left_out += 1;
+        }
+    }
+
+    fn text(mut self) -> String {
+        self.shown.extend((self.left_out > 0).then(|| format!("and {} more", self.left_out)));
+        self.shown.join("; ")
+    }
 }
 
 #[cfg(test)]
@@ -74,7 +101,9 @@ mod tests {
     #[test]
     fn a_thousand_failures_give_a_bounded_message_that_counts_the_rest() {
         let permanent = (0..999).map(|number| Err(Retry::never(anyhow!("{number:098}"))));
-        let failure = Progress::of_all(permanent.chain([Err(anyhow!("the only passing one"))]).collect()).unwrap_err();
+        let mut tally = Tally::default();
+        tally.extend(permanent.chain([Err(anyhow!("the only passing one"))]));
+        let failure = tally.sum().unwrap_err();
         assert!(failure.message.ends_with("029; and 970 more") && failure.message.len() < 3100, "{}", failure.message);
         assert_eq!(failure.when, When::Backoff);
     }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     json::{digest_of, items, remove_at},
-    object::{Address, Kind, Meta, Object},
+    object::{Address, Key, Kind, Meta, Object},
     ownership::{Identity, MARKER, Marker, Owned, Reading, RecordedRun},
 };
 
@@ -39,6 +39,27 @@ pub(crate) struct ObjectRules {
 }
 
 impl ObjectRules {
+    /// Fails if the object may not be where it is desired. Without `targets`, any namespace is allowed.
+    pub fn check_address(
+        &self,
+        address: &Address,
+        owner: &Key,
+        targets: Option<&BTreeSet<String>>,
+    ) -> anyhow::Result<()> {
+        address.key.check().map_err(|why| anyhow!("cannot make {address}: {why}"))?;
+        let home = owner.namespace();
+        match address.key.namespace() {
+            None if address.kind.is_namespaced() => bail!("{address} needs a namespace, since its primary has none"),
+            away if self.collected && home.is_some() && away != home => {
+                bail!("{address} is left to the garbage collector, which cannot reach beyond the primary's namespace")
+            }
+            Some(away) if Some(away) != home && targets.is_some_and(|targets| !targets.contains(away)) => {
+                bail!("cannot make {address}: {away} is not among this operator's target namespaces")
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn propagation(&self) -> Propagation {
         if self.foreground { Propagation::Foreground } else { Propagation::Background }
     }
@@ -75,23 +96,6 @@ pub(crate) struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// Fails if the object may not be where it is desired. Without `targets`, any namespace is allowed.
-    pub fn check_address(&self, targets: Option<&BTreeSet<String>>) -> anyhow::Result<()> {
-        let (address, owner) = (&self.address, self.marker.owner.id.key());
-        address.key.check().map_err(|why| anyhow!("cannot make {address}: {why}"))?;
-        let home = owner.namespace();
-        match address.key.namespace() {
-            None if address.kind.is_namespaced() => bail!("{address} needs a namespace, since its primary has none"),
-            away if self.rules.collected && home.is_some() && away != home => {
-                bail!("{address} is left to the garbage collector, which cannot reach beyond the primary's namespace")
-            }
-            Some(away) if Some(away) != home && targets.is_some_and(|targets| !targets.contains(away)) => {
-                bail!("cannot make {address}: {away} is not among this operator's target namespaces")
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// Both ways of creating fail on an existing object, so neither can touch a stranger's.
     ///
     /// `predecessor` is the object that was deleted to make way for this one.

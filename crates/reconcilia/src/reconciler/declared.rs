@@ -85,6 +85,11 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         self.set(|node| node.ready = Some(Box::new(move |live| Ok(condition(&T::deserialize(live)?).into()))))
     }
 
+    /// How many distinct items the node may have. With more it fails at once and changes nothing. The default is 100,000.
+    pub fn max_items(self, most: usize) -> Self {
+        self.set(|node| node.max_items = most)
+    }
+
     /// Adds a test that must hold, after the node's objects are gone, before its parents may be removed. It is polled.
     pub fn deleted_when<C: Into<Check> + 'static>(self, condition: impl Handler<R, C>) -> Self {
         self.set(|node| node.deleted = Some(hook(condition, |answer| Ok(answer.into()))))

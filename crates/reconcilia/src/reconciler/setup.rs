@@ -34,7 +34,14 @@ impl<R: Reconciler> Setup<R> {
 
     /// How many primaries are handled at once. The default is 16. Daemons and their sections do not count.
     pub fn concurrency(&mut self, workers: usize) -> &mut Self {
-        self.set(|settings| settings.workers = workers.max(1))
+        self.set(|settings| settings.workers = Some(workers.max(1)))
+    }
+
+    /// How many more primaries may be waiting for a request that takes over a second, as behind a slow webhook.
+    ///
+    /// The default is 1,024, or none if [`concurrency`](Self::concurrency) is set, which is then a strict bound.
+    pub fn slow_concurrency(&mut self, primaries: usize) -> &mut Self {
+        self.set(|settings| settings.slow_jobs = Some(primaries))
     }
 
     /// How long after a pass another runs although nothing changed, plus up to a tenth. The default is 10 hours.

@@ -8,20 +8,25 @@ use serde_json::Value;
 
 use super::{
     builders::Workflow,
+    context::Context,
     declared::{Declared, sort},
-    handler::{Handler, hook, plain},
+    handler::{Arguments, Handler, hook, plain},
     names::{Keys, NodeName},
     reconciler::Reconciler,
 };
 use crate::{
-    apply::{Declaration, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
+    apply::{Declaration, Desires, Env, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
     cluster::Watch,
-    object::{ClusterId, Kind, KubeObject},
+    object::{ClusterId, Key, Kind, KubeObject},
     plan::{ObjectRules, to_json_without_nones},
 };
 
 fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<Vec<Value>> {
     objects.into_iter().map(|object| Ok(to_json_without_nones(&object)?)).collect()
+}
+
+fn managed(kind: Kind, desires: Desires) -> Sort {
+    Sort::Managed(Managed { cluster: ClusterId::HOME, kind, desires, rules: ObjectRules::default() })
 }
 
 impl<R: Reconciler> Workflow<R> {
@@ -71,6 +76,49 @@ impl<R: Reconciler> Workflow<R> {
         self.managed(node.into(), Kind::of::<K>(), hook(desired, bodies))
     }
 
+    /// Any number of objects of one kind, each of which is computed only when it is needed. Unlike with
+    /// [`many`](Self::many), memory does not grow with their number times their size.
+    ///
+    /// `keys` says where they go. A key without a namespace means the primary's, and one that is listed twice counts
+    /// once. `desired` gives the object for one key, and need not name it.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+    /// # use reconcilia::prelude::*;
+    /// # struct Shards;
+    /// # impl Reconciler for Shards {
+    /// # type Primary = Namespace;
+    /// fn dependents(&self, flow: &Workflow<Self>) {
+    ///     flow.each(
+    ///         "shards",
+    ///         |space| Vec::from_iter((0..500).map(|shard| Key::new(&space.name_any(), &format!("shard-{shard}")))),
+    ///         |_, key| ConfigMap { data: Some([("id".into(), key.name().into())].into()), ..ConfigMap::default() },
+    ///     );
+    /// }
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn each<K: KubeObject, I: Keys>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        keys: impl Fn(&R::Primary) -> I + Send + Sync + 'static,
+        desired: impl Fn(&R::Primary, &Key) -> K + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        let keys = plain::<R, _>(move |primary| Ok(keys(primary).into_keys()));
+        self.by_key(node.into(), keys, move |_, primary, key, _| Ok(desired(primary, key)))
+    }
+
+    /// The same, with the keys from a handler. `desired` may read the context too, and an error fails only its key.
+    #[track_caller]
+    pub fn each_with<K: KubeObject>(
+        &self,
+        node: impl Into<NodeName<K>>,
+        keys: impl Handler<R, Vec<Key>>,
+        desired: impl Fn(&R, &R::Primary, &Key, &Context<R::Primary>) -> anyhow::Result<K> + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        self.by_key(node.into(), hook(keys, Ok), desired)
+    }
+
     /// Any number of objects of a kind that has no Rust type.
     #[track_caller]
     pub fn dynamic(
@@ -116,10 +164,21 @@ impl<R: Reconciler> Workflow<R> {
 
     #[track_caller]
     fn managed<T: 'static>(&self, node: NodeName<T>, kind: Kind, desired: Hook<Vec<Value>>) -> Declared<'_, R, T> {
-        self.add(
-            node,
-            Sort::Managed(Managed { cluster: ClusterId::HOME, kind, desired, rules: ObjectRules::default() }),
-        )
+        self.add(node, managed(kind, Desires::Whole(desired)))
+    }
+
+    #[track_caller]
+    fn by_key<K: KubeObject>(
+        &self,
+        node: NodeName<K>,
+        keys: Hook<Vec<Key>>,
+        desired: impl Fn(&R, &R::Primary, &Key, &Context<R::Primary>) -> anyhow::Result<K> + Send + Sync + 'static,
+    ) -> Declared<'_, R, K> {
+        let object = Box::new(move |env: &Env, key: &Key| {
+            let Arguments { reconciler, primary, cx } = Arguments::<R>::of(env)?;
+            Ok(to_json_without_nones(&desired(reconciler, primary, key, cx)?)?)
+        });
+        self.add(node, managed(Kind::of::<K>(), Desires::ByKey { keys, object }))
     }
 
     #[track_caller]

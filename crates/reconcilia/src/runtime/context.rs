@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use super::{
     backend::{Backend, PrimaryPatch},
-    conditions::status_of,
+    conditions::{LONGEST_MESSAGE, status_of},
     controller::Controller,
     handler_writes::HandlerWrites,
     period::Period,
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Report, run_workflow},
     cluster::{Reader, Write},
-    failure::{Retry, guarded},
+    failure::{Retry, abridge, guarded},
     json::map_at,
     object::{Address, ClusterId, Key, Kind, Object},
     plan::Propagation,
@@ -113,7 +113,7 @@ impl PassContext {
 
     /// Logs a failure, and publishes it as an Event unless the primary is gone.
     pub fn warn(&self, reason: &str, message: &str) {
-        tracing::warn!("{message}");
+        tracing::warn!("{}", abridge(message, 2 * LONGEST_MESSAGE));
         if self.inbox().takes_writes() {
             self.controller.events.warn(self.object(), reason, message);
         }

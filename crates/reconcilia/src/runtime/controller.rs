@@ -78,6 +78,7 @@ impl Controller {
         let name = kind.name().to_lowercase();
         let rules = Rules {
             backoff: settings.backoff,
+            budget: shared.retry_budget.clone(),
             resync: settings.resync,
             rate: settings.rate,
             timers: settings.timers.iter().map(|timer| timer.timing).collect(),

@@ -20,8 +20,8 @@ const BURST: u32 = 5;
 const REFILL: Duration = Duration::from_secs(60);
 /// The same message is not sent again for this long.
 const REPEAT: Duration = Duration::from_secs(600);
-/// The pause between any two Events of one controller.
-const SPACING: Duration = Duration::from_millis(50);
+/// The pause between any two Events of one operator.
+const SPACING: Duration = Duration::from_millis(100);
 
 pub(super) struct EventRecorder {
     shared: Arc<Shared>,
@@ -95,6 +95,7 @@ impl EventRecorder {
             (Kind::of::<Event>(), self.shared.identity.manager(), self.shared.clusters.home());
         let mut outbox = self.outbox.lock().await;
         while let Some((key, event)) = outbox.recv().await {
+            let _alone = self.shared.publishing.lock().await;
             if let Err(error) = cluster.write(permit, &kind, &key, &manager, None, Write::Create(&event)).await {
                 tracing::info!("{error}");
             }

@@ -122,6 +122,12 @@ impl Lane {
         self.running || self.current.is_some() || !self.departed.is_empty() || !self.out_of_scope.is_empty()
     }
 
+    /// Whether its last pass, or its last attempt at a teardown or a sweep, has failed.
+    pub fn is_failing(&self) -> bool {
+        let (end, pass) = (self.departed.front().map(|it| &it.slot), self.current.as_ref().map(|it| &it.pass));
+        [&self.out_of_scope_slot, &self.sweep].into_iter().chain(end).chain(pass).any(|slot| slot.failures > 0)
+    }
+
     pub fn is_empty(&self) -> bool {
         !self.is_busy() && self.remembered.is_none() && self.sweep.due.is_none()
     }
@@ -288,17 +294,15 @@ impl Lane {
                 let current = self.current.as_mut()?;
                 (&mut current.clocks.get_mut(timer)?.slot, Some(&mut current.resident))
             }
-            JobKind::Pass => {
-                let current = self.current.as_mut()?;
-                if let Some(rate) = rules.rate {
-                    current.passes.push_back(now);
-                    current.passes.drain(..current.passes.len().saturating_sub(rate.passes));
-                }
-                (&mut current.pass, Some(&mut current.resident))
-            }
+            JobKind::Pass => self.current.as_mut().map(|it| (&mut it.pass, Some(&mut it.resident)))?,
         };
+        let job = Job { kind, attempt: slot.start(rules, now)?, state: resident.and_then(Resident::lend) };
+        if let (JobKind::Pass, Some(rate), Some(current)) = (kind, rules.rate, &mut self.current) {
+            current.passes.push_back(now);
+            current.passes.drain(..current.passes.len().saturating_sub(rate.passes));
+        }
         self.running = true;
-        Some(Job { kind, attempt: slot.start(), state: resident.and_then(Resident::lend) })
+        Some(job)
     }
 
     /// Takes the state back, and schedules what the job has asked for unless its primary has moved on meanwhile.
@@ -307,7 +311,7 @@ impl Lane {
         let Some(state) = job.state else {
             // A newcomer that came meanwhile keeps its whole grace.
             let newcomer = self.sweep.due.take();
-            self.sweep.finish(done.next, rules, now);
+            self.sweep.finish(&done, rules, now);
             return newcomer.into_iter().for_each(|due| self.sweep.put_off(due));
         };
         let inbox = state.inbox.clone();
@@ -331,7 +335,7 @@ impl Lane {
 
     fn finish_end(&mut self, done: &Done, rules: &Rules, now: Instant) {
         let Some(Departed { resident, .. }) = self.departed.pop_front_if(|_| done.next.is_final()) else {
-            return self.departed.front_mut().into_iter().for_each(|it| it.slot.finish(done.next, rules, now));
+            return self.departed.front_mut().into_iter().for_each(|it| it.slot.finish(done, rules, now));
         };
         let has_come_back = self.residents().any(|other| other.inbox.uid == resident.inbox.uid);
         let may_be_held = resident.inbox.was_held() && !resident.inbox.is_gone() && !resident.inbox.is_rewound();
@@ -342,7 +346,7 @@ impl Lane {
     }
 
     fn finish_out_of_scope(&mut self, done: &Done, rules: &Rules, now: Instant) {
-        self.out_of_scope_slot.finish(done.next, rules, now);
+        self.out_of_scope_slot.finish(done, rules, now);
         // A trigger that came during the job may be news to it, so it is dismissed only once none has.
         if done.dismiss && self.out_of_scope_slot.due.is_none() {
             let until = later(now, REMEMBERED_FOR);
@@ -358,15 +362,15 @@ impl Current {
         match kind {
             JobKind::Tick(timer) => {
                 ticked = Some(timer);
-                self.clocks.get_mut(timer).into_iter().for_each(|clock| clock.slot.finish(done.next, rules, now));
+                self.clocks.get_mut(timer).into_iter().for_each(|clock| clock.slot.finish(&done, rules, now));
             }
             JobKind::Pass => {
-                self.pass.finish(done.next, rules, now);
+                self.pass.finish(&done, rules, now);
                 if let Some(resync) = rules.resync {
-                    self.pass.wake(later(now, resync.saturating_add(rules.environment.jitter(resync / 10))), false);
+                    self.pass.wake_by(later(now, resync.saturating_add(rules.environment.jitter(resync / 10))));
                 }
             }
-            _ => self.section.finish(done.next, rules, now),
+            _ => self.section.finish(&done, rules, now),
         }
         if done.reconcile {
             self.pass.wake(now, false);

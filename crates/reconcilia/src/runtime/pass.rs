@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail};
 use tokio::time::Instant;
 
 use super::{
@@ -20,7 +20,7 @@ use super::{
     teardown::finalise_terminating,
 };
 use crate::{
-    apply::{Env, Inbox, Report, find_handed_over, prepare},
+    apply::{Env, Inbox, Report, Trouble, find_handed_over, prepare},
     failure::{Failure, Retry, When},
     object::Object,
     plan::Progress,
@@ -107,6 +107,7 @@ async fn add_finalizer_and_reconcile(job: &JobContext, mut cx: Arc<PassContext>,
             Ok(true) => {}
             Ok(false) => return Done::FINISHED,
             Err(error) => {
+                cx.pass.post_troubles();
                 return report_failure(&cx, state, Effects::default(), &cx.pass.failure(&error), "ReconcileFailed")
                     .await;
             }
@@ -129,12 +130,11 @@ async fn add_finalizer(cx: &PassContext) -> anyhow::Result<Option<Arc<Object>>> 
     if is_paused(&meta) || !may_hold(&held) {
         return Err(Retry::stale("the primary changed"));
     }
-    let is_held = primaries.finalizer_patch(&meta).is_none();
-    ensure!(
-        is_held,
-        "the server did not keep our {}; does a webhook or a policy undo that?",
-        primaries.lacking(&meta).join(" and our ")
-    );
+    if primaries.finalizer_patch(&meta).is_some() {
+        cx.pass.note_trouble(Trouble::Stripped);
+        let lacking = primaries.lacking(&meta).join(" and our ");
+        bail!("the server did not keep our {lacking}; does a webhook or a policy undo that?");
+    }
     Ok(Some(held))
 }
 
@@ -158,6 +158,7 @@ async fn reconcile(job: &JobContext, cx: &PassContext, env: &Arc<Env>, state: &m
         anyhow::Ok(handled)
     });
     let (handled, report) = (handled.await, cx.report());
+    cx.pass.post_troubles();
     for (node, state) in report.iter().flat_map(|report| report.nodes()) {
         let labels = [("controller", controller.name.clone()), ("node", node.into()), ("state", state.label().into())];
         controller.shared.metrics().nodes.get_or_create(&labels).inc();

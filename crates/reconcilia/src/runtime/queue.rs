@@ -17,7 +17,12 @@ use super::{
     lane::{Job, JobKind, Lane},
     schedule::{Done, Next, Rules},
 };
-use crate::{failure::When, metrics::Metrics, object::Key};
+use crate::{
+    cluster::{Effort, SlowJobs},
+    failure::When,
+    metrics::Metrics,
+    object::Key,
+};
 
 /// One turn in so many goes to the backlog.
 const BACKLOG_SHARE: u8 = 4;
@@ -62,7 +67,20 @@ pub(super) trait Work: Send + Sync + 'static {
     fn may_start(&self, key: &Key) -> bool;
 
     /// Runs a job, and gives it back with the state that it was lent. It must not panic.
-    fn run(self: Arc<Self>, key: Key, job: Job) -> impl Future<Output = (Job, Done)> + Send + 'static;
+    fn run(
+        self: Arc<Self>,
+        key: Key,
+        job: Job,
+        effort: Arc<Effort>,
+    ) -> impl Future<Output = (Job, Done)> + Send + 'static;
+}
+
+/// How many jobs may run at once.
+#[derive(Clone, Copy)]
+pub(super) struct Concurrency {
+    pub workers: usize,
+    /// So many more may be waiting for a slow request. One that has its answer goes on, and counts as a worker again.
+    pub slow: usize,
 }
 
 pub(super) struct Queue {
@@ -109,6 +127,11 @@ impl Queue {
 
     pub fn keys(&self) -> Vec<Key> {
         self.state.lock().lanes.keys().cloned().collect()
+    }
+
+    /// Shows each lane to `visit`, which must leave its jobs as they are.
+    pub fn visit(&self, mut visit: impl FnMut(&mut Lane)) {
+        self.state.lock().lanes.values_mut().for_each(|entry| visit(&mut entry.lane));
     }
 
     /// Returns whether the lane has moved.
@@ -202,30 +225,34 @@ impl Queue {
     pub async fn run(
         &self,
         work: Arc<impl Work>,
-        workers: usize,
+        Concurrency { workers, slow }: Concurrency,
         mut health: watch::Receiver<()>,
         stop: &CancellationToken,
     ) {
         self.metrics.max_workers.get_or_create(&self.label("controller")).set(workers as i64);
         let active = self.metrics.active_workers.get_or_create_owned(&self.label("controller"));
+        let (slow_jobs, slow_gauge) =
+            (Arc::new(SlowJobs::default()), self.metrics.slow_jobs.get_or_create_owned(&self.label("controller")));
         // A daemon stays in its section for as long as it likes, so a section holds its lane but no worker.
         let (mut running, mut sections) = (JoinSet::new(), JoinSet::new());
         while let stopping = stop.is_cancelled()
             && !(stopping && running.is_empty() && sections.is_empty())
         {
             let alarm = self.wake_sleepers(Instant::now());
-            while running.len() < workers
+            while running.len() < workers.saturating_add(slow_jobs.count().min(slow))
                 && !stopping
                 && let Some((key, job)) = self.take(&*work)
             {
                 let tasks = if job.kind == JobKind::Section { &mut sections } else { &mut running };
-                let (run, began) = (work.clone().run(key.clone(), job), Instant::now());
+                let effort = Effort::new(&slow_jobs);
+                let (run, began) = (work.clone().run(key.clone(), job, effort.clone()), Instant::now());
                 tasks.spawn(async move {
                     let (job, done) = run.await;
-                    Finished { key, job, done, began }
+                    Finished { key, job, done: Done { requests: effort.requests(), ..done }, began }
                 });
             }
             active.set(running.len() as i64);
+            slow_gauge.set(slow_jobs.count() as i64);
             tokio::select! {
                 biased;
                 () = stop.cancelled(), if !stopping => {}
@@ -233,6 +260,7 @@ impl Queue {
                 Some(Ok(finished)) = sections.join_next() => self.finish(finished),
                 Some(Ok(finished)) = running.join_next() => self.finish(finished),
                 () = self.changed.notified() => {}
+                () = slow_jobs.changed.notified() => {}
                 () = tokio::time::sleep_until(alarm.unwrap_or_else(Instant::now)), if alarm.is_some() => {}
             }
         }

@@ -12,7 +12,7 @@ use super::{
     lane::{Job, JobKind, Lane},
     out_of_scope::look_after,
     pass::pass,
-    queue::Work,
+    queue::{Concurrency, Work},
     schedule::{Done, Next},
     sweep::{list_periodically, look_for_orphans, sweep},
     teardown::end,
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     apply::Applier,
-    cluster::{Permit, Reach},
+    cluster::{Effort, Permit, Reach},
     failure::When,
     object::Key,
 };
@@ -34,7 +34,8 @@ pub(crate) async fn run(controller: Arc<Controller>, permit: Permit) {
     let Controller { queue, settings, shared, tasks, .. } = &*controller;
     let beside = shared.isolation.apply(beside_the_queue(controller.clone(), permit.clone()).boxed());
     let worker = Arc::new(Worker { controller: controller.clone(), permit });
-    let queue = queue.run(worker, settings.workers, shared.clusters.health_changes(), &tasks.stop);
+    let concurrency = Concurrency { workers: settings.workers(), slow: settings.slow_jobs() };
+    let queue = queue.run(worker, concurrency, shared.clusters.health_changes(), &tasks.stop);
     tokio::join!(queue, tasks.stop.run_until_cancelled(beside));
     controller.wait_for_daemons().await;
 }
@@ -57,14 +58,19 @@ impl Work for Worker {
         (!controller.primaries.cover(key) || can_see()) && controller.tasks.relays.have_caught_up()
     }
 
-    fn run(self: Arc<Self>, key: Key, mut job: Job) -> impl Future<Output = (Job, Done)> + Send + 'static {
+    fn run(
+        self: Arc<Self>,
+        key: Key,
+        mut job: Job,
+        effort: Arc<Effort>,
+    ) -> impl Future<Output = (Job, Done)> + Send + 'static {
         let (isolation, span) = (self.controller.shared.isolation, span(&self.controller, &key, &job));
         let applier = self.controller.applier(&self.permit, &key);
         let run = async move {
             let done = AssertUnwindSafe(self.dispatch(applier, &key, &mut job)).catch_unwind().await;
             (job, done.unwrap_or(Done::retry(When::Backoff)))
         };
-        isolation.apply(run.instrument(span).boxed())
+        isolation.apply(effort.measure(run).instrument(span).boxed())
     }
 }
 

@@ -1,10 +1,13 @@
 //! When the jobs of a lane are due: after triggers, after failures, and by timers.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::period::{Period, later};
+use super::{
+    period::{Period, later},
+    retry_budget::RetryBudget,
+};
 use crate::{
     environment::Environment,
     failure::{Backoff, When},
@@ -13,6 +16,7 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct Rules {
     pub backoff: Backoff,
+    pub budget: Arc<RetryBudget>,
     pub resync: Option<Duration>,
     pub rate: Option<RateLimit>,
     pub timers: Vec<Timing>,
@@ -64,6 +68,8 @@ pub(super) struct Done {
     pub reconcile: bool,
     /// Whether a primary that is out of scope needs nothing more from us.
     pub dismiss: bool,
+    /// How many requests it has sent. The queue fills this in.
+    pub requests: u32,
 }
 
 #[derive(Debug)]
@@ -77,10 +83,11 @@ pub(super) enum Timers {
 
 impl Done {
     pub const FINISHED: Self = Self::new(Next::OnTrigger);
-    pub const HALTED: Self = Self { next: Next::OnTrigger, timers: Timers::Halt, reconcile: false, dismiss: false };
+    pub const HALTED: Self =
+        Self { next: Next::OnTrigger, timers: Timers::Halt, reconcile: false, dismiss: false, requests: 0 };
 
     pub const fn new(next: Next) -> Self {
-        Self { next, timers: Timers::Unchanged, reconcile: false, dismiss: false }
+        Self { next, timers: Timers::Unchanged, reconcile: false, dismiss: false, requests: 0 }
     }
 
     pub const fn retry(when: When) -> Self {
@@ -96,8 +103,20 @@ pub(super) struct Slot {
     pub failures: u32,
     /// How often in a row it has had to start over.
     restarts: u32,
-    /// Why it is due, if that is only because it has failed.
-    retry: Option<When>,
+    /// This is set while it is due only because it has failed.
+    retry: Option<DueRetry>,
+    /// What the running job has been charged as a retry.
+    charged: u32,
+}
+
+#[derive(Clone, Copy)]
+struct DueRetry {
+    /// The requests of the attempt that failed.
+    requests: u32,
+    /// How often the budget has put it off.
+    deferrals: u16,
+    /// Whether its time is our choice, and not the author's.
+    is_backoff: bool,
 }
 
 impl Slot {
@@ -105,29 +124,45 @@ impl Slot {
         Self { due: Some(now), urgent: true, ..Self::default() }
     }
 
-    pub fn wake(&mut self, at: Instant, urgent: bool) {
-        if self.due.is_none_or(|due| at <= due) || urgent {
-            self.retry = None;
-        }
-        self.due = Some(self.due.map_or(at, |due| due.min(at)));
+    /// Something has happened that calls for the job.
+    pub fn wake(&mut self, now: Instant, urgent: bool) {
+        (self.due, self.retry) = (Some(self.due.map_or(now, |due| due.min(now))), None);
         self.urgent |= urgent;
     }
 
-    /// Makes it due no sooner than `at`, whatever happens.
+    /// Makes it due at `at`, unless it is due sooner.
+    pub fn wake_by(&mut self, at: Instant) {
+        if self.due.is_none_or(|due| at < due) {
+            (self.due, self.retry) = (Some(at), None);
+        }
+    }
+
+    /// Makes it due at `at`, unless it is due later.
     pub fn put_off(&mut self, at: Instant) {
         (self.due, self.retry) = (self.due.max(Some(at)), None);
     }
 
     pub fn hasten_retry(&mut self, now: Instant) {
-        if self.retry == Some(When::Backoff) {
+        if self.retry.is_some_and(|retry| retry.is_backoff) {
             self.due = self.due.min(Some(now));
         }
     }
 
-    /// Takes note that the job starts, and returns its attempt number.
-    pub fn start(&mut self) -> u32 {
-        (self.due, self.urgent, self.retry) = (None, false, None);
-        self.failures.saturating_add(1)
+    /// Takes note that the job starts, and returns its attempt number. A retry that is over the budget is put off.
+    pub fn start(&mut self, rules: &Rules, now: Instant) -> Option<u32> {
+        const DEFERRAL: Backoff = Backoff { first: Duration::from_millis(50), most: Duration::from_secs(10) };
+        const NEW_FOR_ROUNDS: u32 = 8;
+        if let Some(retry) = &mut self.retry {
+            let rounds = self.failures.saturating_add(retry.deferrals.into());
+            if !rules.budget.spend(retry.requests, rounds <= NEW_FOR_ROUNDS, now) {
+                retry.deferrals = retry.deferrals.saturating_add(1);
+                self.due = Some(later(now, DEFERRAL.after(rounds, &rules.environment)));
+                return None;
+            }
+        }
+        self.charged = self.retry.take().map_or(0, |retry| retry.requests);
+        (self.due, self.urgent) = (None, false);
+        Some(self.failures.saturating_add(1))
     }
 
     /// Counts a result, and returns when it wants the next run.
@@ -149,10 +184,20 @@ impl Slot {
     }
 
     /// Counts a result. A trigger that came during the run still stands.
-    pub fn finish(&mut self, next: Next, rules: &Rules, now: Instant) {
-        let Some(at) = self.count(next, rules, now).filter(|at| self.due.is_none_or(|due| *at < due)) else { return };
+    pub fn finish(&mut self, done: &Done, rules: &Rules, now: Instant) {
+        if self.charged > 0 && !matches!(done.next, Next::Retry(_)) {
+            rules.budget.refund(self.charged);
+        }
+        let Some(at) = self.count(done.next, rules, now).filter(|at| self.due.is_none_or(|due| *at < due)) else {
+            return;
+        };
+        let retry = |is_backoff| Some(DueRetry { requests: done.requests, deferrals: 0, is_backoff });
         self.due = Some(at);
-        self.retry = if let Next::Retry(when) = next { Some(when) } else { None };
+        self.retry = match done.next {
+            Next::Retry(When::Backoff) => retry(true),
+            Next::Retry(When::After(_)) => retry(false),
+            _ => None,
+        };
     }
 }
 

@@ -38,7 +38,8 @@ pub enum Trigger {
 type ChangeTest = Box<dyn Fn(&Object, &Object) -> anyhow::Result<bool> + Send + Sync>;
 
 pub(crate) struct Settings {
-    pub workers: usize,
+    pub workers: Option<usize>,
+    pub slow_jobs: Option<usize>,
     pub resync: Option<Duration>,
     pub rate: Option<RateLimit>,
     pub timeout: Duration,
@@ -60,10 +61,22 @@ pub(crate) struct Settings {
     pub mistakes: Vec<String>,
 }
 
+impl Settings {
+    pub fn workers(&self) -> usize {
+        self.workers.unwrap_or(16)
+    }
+
+    /// An author who has set a bound may rely on it.
+    pub fn slow_jobs(&self) -> usize {
+        self.slow_jobs.unwrap_or(if self.workers.is_some() { 0 } else { 1024 })
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            workers: 16,
+            workers: None,
+            slow_jobs: None,
             resync: Some(Duration::from_secs(10 * 3600)),
             rate: None,
             timeout: Duration::from_secs(300),

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 
-use super::isolation::Isolation;
+use super::{isolation::Isolation, retry_budget::RetryBudget};
 use crate::{
     cluster::Clusters,
     environment::Environment,
@@ -24,6 +24,9 @@ pub(crate) struct Shared {
     /// The kinds whose CRDs are this operator's.
     pub own_kinds: Vec<String>,
     pub isolation: Isolation,
+    pub retry_budget: Arc<RetryBudget>,
+    /// This is held from the sending of an Event until the next may be sent.
+    pub publishing: tokio::sync::Mutex<()>,
     /// Where primaries are reconciled. More may be watched, in order to release finalizers there. No other lock is
     /// taken under this one.
     pub active: RwLock<Namespaces>,

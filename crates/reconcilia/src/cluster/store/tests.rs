@@ -159,3 +159,29 @@ fn a_tracker_gives_each_keys_net_change_and_keeps_nothing_of_what_came_and_went(
     store.removed(object(4, 5));
     assert_eq!(versions(&mut store), []);
 }
+
+#[test]
+fn a_list_that_cannot_follow_on_what_the_watch_has_shown_gives_a_restore_away() {
+    let mut store = Store::default();
+    store.advance("", 20);
+    store.applied(object(1, 10));
+    let relist = store.begin_relist();
+    let is_belied = |uid, version| store.is_belied_by(&relist, &object(uid, version));
+    assert!(!is_belied(1, 10) && !is_belied(1, 21) && !is_belied(2, 21));
+    assert!(is_belied(1, 9), "it is older");
+    assert!(is_belied(1, 15) && is_belied(2, 10), "the watch would have shown it");
+}
+
+#[test]
+fn a_version_that_comes_round_again_with_other_content_is_a_change() {
+    let with_data = |data: &str| {
+        let json = format!(r#"{{"metadata":{{"name":"a","uid":"1","resourceVersion":"10"}},"data":"{data}"}}"#);
+        Arc::new(Object::parse(&json).unwrap())
+    };
+    let mut store = Store::default();
+    store.advance("", 10);
+    store.applied(with_data("future"));
+    let mut relist = store.begin_relist();
+    assert_eq!(store.listed(&mut relist, with_data("present")).len(), 1);
+    assert_eq!(store.get(&Key::named("a")).unwrap().value()["data"], "present");
+}

@@ -16,6 +16,7 @@ use crate::{
     runtime::{
         lane::Departure,
         period::Period,
+        retry_budget::RetryBudget,
         schedule::{RateLimit, Timers, Timing},
         state::{Phase, PrimaryState, Step},
     },
@@ -123,7 +124,12 @@ impl Work for World {
         true
     }
 
-    fn run(self: Arc<Self>, key: Key, mut job: Job) -> impl Future<Output = (Job, Done)> + Send + 'static {
+    fn run(
+        self: Arc<Self>,
+        key: Key,
+        mut job: Job,
+        _: Arc<Effort>,
+    ) -> impl Future<Output = (Job, Done)> + Send + 'static {
         let life = self.primary(&job.state.as_ref().expect("the lane has no state to lend").inbox);
         let is_ending = life.deleting.load(SeqCst) || life.departed.load(SeqCst);
         let is_free = self.busy.lock().insert(key.clone(), job.kind).is_none();
@@ -148,6 +154,7 @@ impl Work for World {
 
 fn rules() -> Rules {
     Rules {
+        budget: Arc::new(RetryBudget::new(Default::default())),
         backoff: Backoff { first: MS * 5, most: MS * 80 },
         resync: None,
         rate: None,
@@ -160,7 +167,7 @@ fn rules() -> Rules {
 async fn drive(rules: Rules, workers: usize, world: &Arc<World>, script: impl AsyncFnOnce(&Queue)) {
     let (queue, stop) = (Queue::new(rules, Arc::new(Metrics::new()), String::new()), CancellationToken::new());
     let script = script(&queue).map(|()| stop.cancel());
-    tokio::join!(queue.run(world.clone(), workers, watch::channel(()).1, &stop), script);
+    tokio::join!(queue.run(world.clone(), Concurrency { workers, slow: 0 }, watch::channel(()).1, &stop), script);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,0 +1,93 @@
+//! Checks that a dependent still has our labels and our marker after admission has had its say.
+//!
+//! Without them no watch shows it, or nothing says whose it is. One that we have just created is taken back. Any other
+//! stays, as a *stray* that is read in every pass, until it is whole again or its time to go has come.
+
+use std::sync::Arc;
+
+use super::{history::Stray, pass::Pass, trouble::Trouble};
+use crate::{
+    cluster::{Answer, ApiError, Cause, Write},
+    object::{Address, Object},
+    ownership::Marker,
+    plan::{Action, Operation, Propagation},
+};
+
+const TAKE_BACK_TRIES: usize = 3;
+
+/// Carries out an action that is to leave `marker` on its object, and returns the object unless it is gone.
+pub(super) async fn carry_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<Option<Arc<Object>>, ApiError> {
+    let (executor, address) = (&pass.applier.executor, &action.address);
+    let is_create = matches!(action.operation, Operation::Create { .. });
+    // What replaces a deleted object must be made in any case, and may have taken over its Pods and claims.
+    let is_successor =
+        || pass.inbox().histories.find(address, |history| history.predecessor.as_ref().map(drop)).is_some();
+    if pass.dependents().stripping.is_expected(address) && !(is_create && is_successor()) {
+        Box::pin(try_out(pass, marker, action)).await?;
+    }
+    let Some(stored) = executor.carry_out(&pass.inbox().key, action).await?.stored() else { return Ok(None) };
+    let Err(mut error) = check(pass, marker, address, &stored) else { return Ok(Some(stored)) };
+    if executor.takes_effect() {
+        keep_track(pass, marker, address, &stored);
+        if is_create
+            && !is_successor()
+            && let Err(worse) = Box::pin(take_back(pass, address, &stored)).await
+        {
+            error.cause = Cause::Stripped(format!("{}; and it cannot be taken back: {worse}", error.cause));
+        }
+    }
+    Err(error)
+}
+
+/// Fails, and names the keys, if the server's answer lacks anything of `marker`.
+pub(super) fn check(pass: &Pass, marker: &Marker, address: &Address, answer: &Object) -> Result<(), ApiError> {
+    let lacking = marker.lacking(&pass.owned().identity, &answer.meta());
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    pass.dependents().stripping.note(address);
+    pass.note_trouble(Trouble::Stripped);
+    let why = format!("a webhook or a policy removes or changes our {}, which it must keep", lacking.join(" and our "));
+    Err(ApiError { action: format!("write {address}"), cause: Cause::Stripped(why) })
+}
+
+/// Remembers that an object is ours although it does not show that.
+pub(super) fn keep_track(pass: &Pass, marker: &Marker, address: &Address, object: &Object) {
+    pass.inbox().histories.edit(address, |history| history.stray = Some(Box::new(Stray::new(marker, object))));
+    pass.inbox().post_unconfirmed(address);
+}
+
+async fn try_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<(), ApiError> {
+    let (Address { cluster, kind, key }, manager) = (&action.address, pass.owned().identity.manager());
+    let write = match &action.operation {
+        Operation::Create { body, by_apply: false } => Write::Create(body),
+        Operation::Create { body, .. } | Operation::Update { body, .. } => Write::Apply(body),
+        Operation::Mark { patch, .. } => Write::Merge(patch),
+        Operation::Delete { .. } | Operation::Release { .. } => return Ok(()),
+    };
+    match pass.owned().clusters.get(*cluster).dry_run(kind, key, &manager, write).await {
+        Ok(answer) => answer.stored().map_or(Ok(()), |answer| check(pass, marker, &action.address, &answer)),
+        // The patch that comes before an update may clear its way, and the real one will tell.
+        Err(error) if error.is_final() && matches!(action.operation, Operation::Update { .. }) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Deletes by uid alone, since whatever has happened to it in this moment, it is the object that we made.
+async fn take_back(pass: &Pass, address: &Address, created: &Object) -> Result<(), ApiError> {
+    let (inbox, manager) = (pass.inbox(), pass.owned().identity.manager());
+    let delete = Write::Delete { uid: &created.uid, version: None, propagation: Propagation::Background };
+    let (ticket, mut tries) = (inbox.post_unconfirmed(address), 1);
+    loop {
+        match pass.applier.executor.write(&inbox.key, address, &manager, delete).await {
+            Err(error) if error.may_have_happened() && tries < TAKE_BACK_TRIES => tries += 1,
+            Err(error) => return Err(error),
+            Ok(Answer::Stored(_)) => return Ok(()),
+            Ok(Answer::Removed(_)) => break,
+        }
+    }
+    tracing::info!("took back {address}");
+    inbox.histories.edit_existing(address, |history| history.stray = None);
+    inbox.confirm(ticket);
+    Ok(())
+}
