@@ -34,7 +34,7 @@ pub(crate) use self::{
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
     collection::Query,
-    connect::{Protocol, connect, find_cluster},
+    connect::{Protocol, Server, connect, find_cluster},
     effort::{Effort, SlowJobs},
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Premise, Term},

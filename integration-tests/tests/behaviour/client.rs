@@ -170,3 +170,34 @@ async fn the_probe_port_closes_its_oldest_idle_connections() {
     until("the oldest are closed", async || idle.iter().filter(is_closed).count() >= 36).await;
     assert!(!is_closed(&&idle[99]));
 }
+
+#[tokio::test]
+async fn the_probes_answer_on_ipv6_and_an_ipv6_socket_takes_ipv4_too() {
+    let t = World::new().await;
+    // The second stands for `[::]`, which a test must not open: it too is an IPv6 address that IPv4 clients reach.
+    for (listen, client) in [("[::1]", "[::1]"), ("[::ffff:127.0.0.1]", "127.0.0.1")] {
+        let mut operator = Binary::start(&mut t.command("mirror", &["run", "--listen", &format!("{listen}:0")])).await;
+        let port = operator.address.strip_prefix(listen).expect("it listens elsewhere");
+        operator.address = format!("{client}{port}");
+        operator.readiness("200 OK").await;
+        assert_has(&operator.fetch("/healthz").await, &["200 OK"]);
+        assert_has(&operator.fetch("/metrics").await, &["rest_client_requests_total"]);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_idle_connection_to_the_server_is_probed_within_five_seconds() {
+    let t = World::new().await;
+    let operator = t.spawn("mirror", &[]).await;
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", operator.process.id())).unwrap();
+    let sockets = Vec::from_iter(descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok()));
+    // The sixth column has the kind of timer, where 02 is keepalive, and its hundredths of a second. The tenth has the inode.
+    let time_to_probe = |line: &str| {
+        let columns = Vec::from_iter(line.split_whitespace());
+        let is_operators = sockets.contains(&format!("socket:[{}]", columns[9]).into());
+        u64::from_str_radix(columns[5].strip_prefix("02:").filter(|_| is_operators)?, 16).ok()
+    };
+    let times = Vec::from_iter(std::fs::read_to_string("/proc/net/tcp").unwrap().lines().filter_map(time_to_probe));
+    assert!(!times.is_empty() && times.iter().all(|time| *time <= 500), "{times:?}");
+}

@@ -10,6 +10,7 @@ mod client;
 mod commands;
 mod convergence;
 mod crds;
+mod credentials;
 mod daemons;
 mod deletion;
 mod drift;

@@ -104,11 +104,11 @@ async fn run(operator: Definition, flags: Run) -> anyhow::Result<()> {
             _ = interrupt.recv() => {}
         }
     };
-    let config = find_cluster(&operator.name).await?;
-    let (client, lease_client) = (connect(&config, Protocol::Http2)?, LeaseClient::Own(Box::new(config.clone())));
+    let server = find_cluster(&operator.name).await?;
+    let (client, lease_client) = (connect(&server, Protocol::Http2)?, LeaseClient::Own(Box::new(server.clone())));
     run::run(operator, client, lease_client, options, Box::pin(shutdown))
         .await
-        .map_err(|error| error.at(&config).into())
+        .map_err(|error| error.at(&server.config).into())
 }
 
 /// Outside a cluster, several operators may run side by side, so a taken port is no error there.

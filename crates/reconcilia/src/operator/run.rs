@@ -21,7 +21,7 @@ use super::{
     reserved_thread::ReservedThread,
 };
 use crate::{
-    cluster::{NOT_LEADER, Permit, Protocol, Term, connect},
+    cluster::{NOT_LEADER, Permit, Protocol, Server, Term, connect},
     runtime::{self, Isolation},
 };
 
@@ -30,7 +30,7 @@ type Shutdown = BoxFuture<'static, ()>;
 /// Which client renews the Lease.
 pub(super) enum LeaseClient {
     /// It has one of its own, on the reserved thread.
-    Own(Box<kube::Config>),
+    Own(Box<Server>),
     /// It shares the author's, whose connections are served by the author's tokio runtime.
     Shared,
 }
@@ -135,8 +135,8 @@ impl Candidate {
         let _entered = runtime.enter();
         let client = match lease_client {
             // A Lease cannot wait for HTTP/2's pings to find a dead connection.
-            LeaseClient::Own(config) => {
-                connect(&config, Protocol::Http1).map_err(|error| Error::Connect(format!("{error:#}")))?
+            LeaseClient::Own(server) => {
+                connect(&server, Protocol::Http1).map_err(|error| Error::Connect(format!("{error:#}")))?
             }
             LeaseClient::Shared => shared.clone(),
         };

@@ -19,10 +19,10 @@ pub(in crate::operator) struct Inspection {
 
 impl Inspection {
     pub async fn open(mut operator: Definition, options: Options) -> anyhow::Result<Self> {
-        let config = find_cluster(&operator.name).await?;
-        let (client, sets) = (connect(&config, Protocol::Http2)?, operator.namespaces.take());
+        let server = find_cluster(&operator.name).await?;
+        let (client, sets) = (connect(&server, Protocol::Http2)?, operator.namespaces.take());
         let controllers = Controllers::connect(operator, client.clone(), &options, Term::Unlimited, Isolation::None);
-        let controllers = controllers.await.map_err(|error| error.at(&config))?;
+        let controllers = controllers.await.map_err(|error| error.at(&server.config))?;
         NamespaceFollower::new(&controllers, client, &options, sets)?.start_or_fail().await?;
         let clusters = &controllers.shared.clusters;
         clusters
@@ -31,7 +31,7 @@ impl Inspection {
         if let Some(cache) = clusters.caches().iter().find(|cache| !cache.is_filled()) {
             bail!("{}", cache.problems().join("; "));
         }
-        Ok(Self { controllers, options, default_namespace: config.default_namespace })
+        Ok(Self { controllers, options, default_namespace: server.config.default_namespace })
     }
 }
 
