@@ -19,11 +19,17 @@ async fn no_cluster_a_bad_kubeconfig_or_a_bad_flag_gives_one_message() {
     let server = format!("http://{}", socket.local_addr().unwrap());
     let dead = json!({"current-context": "a", "clusters": [{"name": "a", "cluster": {"server": server}}], "contexts": [{"name": "a", "context": {"cluster": "a"}}]});
     let (dead, broken) = (file("dead", &dead.to_string()), file("broken", "users:\n- user: {token: hunter2\n"));
+    let mut with_plugin = serde_json::from_str::<Value>(&std::fs::read_to_string(&dead).unwrap()).unwrap();
+    let plugin = json!({"command": "sh", "args": ["-c", "echo hunter2; exit 3"]});
+    with_plugin["users"] = json!([{"name": "a", "user": {"exec": plugin}}]);
+    with_plugin["contexts"][0]["context"]["user"] = json!("a");
+    let with_plugin = file("plugin", &with_plugin.to_string());
     let cases = [
         ("", "run", "no cluster found"),
         ("/nowhere/config", "run", "/nowhere/config"),
         (&broken, "run", "the kubeconfig is not valid at line"),
         (&dead, "run", &server),
+        (&with_plugin, "run", "the exec plugin sh: it ended with exit status: 3"),
         (&dead, "run --orphan-grace soon", "--orphan-grace"),
         (&dead, "run --selector a=b=c", "is not a label selector"),
         (&dead, "run --watch-namespace Team_A", "\"Team_A\" is not a valid namespace"),
@@ -36,6 +42,19 @@ async fn no_cluster_a_bad_kubeconfig_or_a_bad_flag_gives_one_message() {
         let message = output(&mut command, "").await.failure();
         assert_has(&message, &[cause]);
         assert!(message.matches("error: ").count() == 1 && !message.contains("hunter2"), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn plan_refuses_too_much_input_from_a_file_and_from_standard_input() {
+    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), format!("{{}}{}", " ".repeat(64 << 20)));
+    std::fs::write(&file, &text).unwrap();
+    let path = file.path().to_str().unwrap();
+    for (argument, input, name) in [(path, "", path), ("-", &text, "standard input")] {
+        let mut command = Command::new(example("mirror"));
+        let message =
+            output(command.args(["plan", "-f", argument]).env("KUBECONFIG", "/nowhere"), input).await.failure();
+        assert_eq!(message, format!("error: {name}: this is more than 64 MiB; split the input\n"));
     }
 }
 

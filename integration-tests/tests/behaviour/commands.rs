@@ -80,8 +80,30 @@ async fn plan_shows_creations_diffs_and_deletions_and_changes_nothing() {
         &["standard input:7:", "unknown field \"spec.date\""],
     );
     assert_has(&plan(&head).await.out, &["! copies failed", "namespaces \"a\" not found"]);
+    let huge = mirror("m", &json!({"data": {"k": "x".repeat(3 << 20)}})).to_string();
+    assert_has(&plan(&huge).await.failure(), &["standard input:1: this Mirror is more than 3 MiB"]);
     assert_has(&plan("").await.failure(), &["holds no Mirror"]);
     assert_eq!(t.proxy.writes().len(), writes);
+}
+
+#[tokio::test]
+async fn plan_sums_up_other_kinds_in_one_bounded_line() {
+    let t = World::new().await;
+    let object = |api_version: &str, kind: &str| json!({"apiVersion": api_version, "kind": kind});
+    let mut objects = vec![object("v1", "ConfigMap"); 2000];
+    objects.extend(vec![object("other.io/v1", "Mirror"); 3]);
+    objects.extend(vec![object("v1", &"Long\n".repeat(1000)); 2]);
+    objects.extend((0..100).map(|number| object("v1", &format!("Kind{number}"))));
+    objects.push(
+        json!({"apiVersion": MIRROR.0, "kind": "Mirror", "metadata": {"name": "m"}, "spec": {"targets": [t.away]}}),
+    );
+    for separator in ["\n", "\n---\n"] {
+        let input = Vec::from_iter(objects.iter().map(Value::to_string)).join(separator);
+        let Output { ok, out, err } = run(&t, "mirror", &["plan", "-f", "-", "-n", &t.home], &input).await;
+        assert!(ok && err.lines().count() == 1 && err.len() < 400, "{err}");
+        assert_has(&err, &["does not reconcile: 2000 ConfigMap, 3 Mirror.other.io, 2 Long", "and 93 of other kinds"]);
+        assert_has(&out, &[&format!("+ create ConfigMap {}/m", t.away)]);
+    }
 }
 
 #[tokio::test]

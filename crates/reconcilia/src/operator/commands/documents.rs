@@ -1,5 +1,7 @@
 //! Reads a file of objects as kubectl does, and remembers the line of each field.
 
+mod limits;
+
 use std::{fmt, io::Read, path::Path};
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -8,7 +10,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use crate::plan::yaml_options;
+use self::limits::{Limit, MOST_BYTES, check_json, check_yaml, options};
 
 pub(in crate::operator) struct Document {
     pub value: Value,
@@ -17,6 +19,14 @@ pub(in crate::operator) struct Document {
 }
 
 impl Document {
+    pub fn kind(&self) -> &str {
+        self.value["kind"].as_str().unwrap_or_default()
+    }
+
+    pub fn api_version(&self) -> &str {
+        self.value["apiVersion"].as_str().unwrap_or_default()
+    }
+
     /// `file:line` of a field such as `spec.targets[0]`, or of as much of it as there is.
     pub fn place(&self, field: &str) -> String {
         let mut lines = &self.lines;
@@ -29,15 +39,18 @@ impl Document {
 }
 
 pub(in crate::operator) fn read_documents(path: &Path) -> anyhow::Result<Vec<Document>> {
-    let (file, mut bytes) =
-        (if path == "-" { "standard input".into() } else { path.display().to_string() }, Vec::new());
-    let read = if path == "-" {
-        std::io::stdin().read_to_end(&mut bytes)
-    } else {
-        std::fs::File::open(path).and_then(|mut open| open.read_to_end(&mut bytes))
-    };
-    read.with_context(|| format!("cannot read {file}"))?;
-    parse(&file, &decode(&file, &bytes)?)
+    if path == "-" {
+        return read_from("standard input", &mut std::io::stdin());
+    }
+    let file = path.display().to_string();
+    read_from(&file, &mut std::fs::File::open(path).with_context(|| format!("cannot read {file}"))?)
+}
+
+fn read_from(file: &str, input: &mut dyn Read) -> anyhow::Result<Vec<Document>> {
+    let mut bytes = Vec::new();
+    input.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {file}"))?;
+    ensure!(bytes.len() <= MOST_BYTES, "{file}: {}", Limit::Bytes);
+    parse(file, &decode(file, &bytes)?)
 }
 
 /// Reads UTF-8, or the UTF-16 with a byte order mark that PowerShell's redirection writes.
@@ -57,7 +70,11 @@ fn decode(file: &str, bytes: &[u8]) -> anyhow::Result<String> {
 }
 
 fn parse(file: &str, text: &str) -> anyhow::Result<Vec<Document>> {
-    let parsed = match text.trim_start().starts_with('{').then(|| json(file, text)) {
+    let may_be_json = text.trim_start().starts_with('{');
+    if may_be_json {
+        check_json(text).map_err(|(line, limit)| anyhow!("{file}:{line}: {limit}"))?;
+    }
+    let parsed = match may_be_json.then(|| json(file, text)) {
         Some(Ok(parsed)) => parsed,
         Some(Err(error)) => yaml(file, text).map_err(|_| error)?,
         None => yaml(file, text)?,
@@ -85,19 +102,8 @@ fn json(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
     Ok(parsed)
 }
 
-/// The parser's own bounds refuse files that kubectl reads. These still keep an alias bomb from using up the memory.
-fn options() -> serde_saphyr::Options {
-    let mut options = yaml_options();
-    options.budget = serde_saphyr::budget! {
-        max_documents: 100_000,
-        max_nodes: 3_000_000,
-        max_events: 6_000_000,
-        enforce_alias_anchor_ratio: false,
-    };
-    options
-}
-
 fn yaml(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
+    check_yaml(text).map_err(|(line, limit)| anyhow!("{file}:{line}: {limit}"))?;
     // The parser's own message quotes the file, which may hold a Secret.
     let values: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options()).map_err(|error| {
         anyhow!("{file}:{}: {}", error.location().map_or(1, |place| place.line()), error.without_snippet())
@@ -200,7 +206,7 @@ mod tests {
     use super::*;
 
     fn read(bytes: &[u8]) -> anyhow::Result<Vec<(String, String)>> {
-        let documents = parse("f", &decode("f", bytes)?)?;
+        let documents = read_from("f", &mut &*bytes)?;
         Ok(documents.iter().map(|document| (document.value["kind"].to_string(), document.place("spec.a[1]"))).collect())
     }
 
@@ -275,8 +281,58 @@ mod tests {
         let level = |n: u8| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9));
         let nested = format!("a0: &a0 x\n{}", String::from_iter((1..12).map(level)));
         let long = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a, ".repeat(1000));
-        for bomb in [nested, long] {
-            assert!(read(format!("kind: A\napiVersion: v1\n{bomb}").as_bytes()).is_err());
+        let merge = |n: u8| format!("a{n}: &a{n} {{<<: [*a{0}, *a{0}], k{n}: v}}\n", n - 1);
+        let merged = format!("a0: &a0 {{k: v}}\n{}", String::from_iter((1..40).map(merge)));
+        for bomb in [nested, long, merged] {
+            let error = read(format!("kind: A\napiVersion: v1\n{bomb}").as_bytes()).unwrap_err().to_string();
+            assert!(error.contains("aliases"), "{error}");
+        }
+    }
+
+    #[test]
+    fn every_item_of_a_long_list_may_merge_an_anchor() {
+        let text = format!("kind: List\nitems:\n- &a {{kind: A, apiVersion: v1}}\n{}", "- <<: *a\n".repeat(15_000));
+        assert_eq!(read(text.as_bytes()).unwrap().len(), 15_001);
+    }
+
+    #[test]
+    fn a_long_run_of_comments_is_read_and_hides_no_bomb() {
+        let head = format!("kind: A\napiVersion: v1\nspec:\n{}  a: [x, y]\n", "# note\n".repeat(300));
+        assert_eq!(read(head.as_bytes()).unwrap()[0].1, "f:304");
+        let bomb = format!("{head}a: &a {}\nb: [{}]", "x".repeat(100_000), "*a, ".repeat(1000));
+        let error = read(bomb.as_bytes()).unwrap_err().to_string();
+        assert_eq!(error, "f:306: with its aliases expanded this is more than 64 MiB");
+    }
+
+    #[test]
+    fn input_without_an_end_is_refused() {
+        let error = read_from("f", &mut std::io::repeat(b' ')).err().unwrap().to_string();
+        assert!(error.starts_with("f: this is more than 64 MiB"), "{error}");
+    }
+
+    #[test]
+    fn json_has_the_limits_of_yaml() {
+        let nested = |levels: usize| format!("{}{}", "[".repeat(levels - 1), "]".repeat(levels - 1));
+        let forms = |value: String| {
+            [
+                format!(r#"{{"kind": "A", "apiVersion": "v1", "a": {value}}}"#),
+                format!("kind: A\napiVersion: v1\na: {value}"),
+            ]
+        };
+        for text in forms(nested(64)) {
+            // The commands run on the main thread, which has this much stack.
+            let reader = std::thread::Builder::new().stack_size(8 << 20).spawn(move || read(text.as_bytes()));
+            assert_eq!(reader.unwrap().join().unwrap().unwrap().len(), 1);
+        }
+        let mut cases = vec![
+            ("{}".repeat(100_001), "more than 100,000 documents"),
+            ("---\n".repeat(100_001), "more than 100,000 documents"),
+            (format!(r#"{{"a": [{}0]}}"#, "0,".repeat(3_000_000)), "more than 3,000,000 keys and values"),
+        ];
+        cases.extend([65, 100_000].map(nested).into_iter().flat_map(forms).map(|text| (text, "more than 64 levels")));
+        for (text, limit) in cases {
+            let error = read(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(limit), "{error}");
         }
     }
 

@@ -1,6 +1,6 @@
 //! `plan`: what the primaries in a file would create, change and delete, by server-side dry run.
 
-use std::sync::Arc;
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
@@ -22,22 +22,34 @@ use crate::{
     },
 };
 
+/// How many kinds the line about other objects names.
+const MOST_KINDS: usize = 10;
+/// An API server takes no larger request.
+const MOST_PRIMARY_BYTES: usize = 3 << 20;
+
 pub(in crate::operator) async fn plan(
     inspection: &Inspection,
     documents: Vec<Document>,
     namespace: Option<String>,
 ) -> anyhow::Result<()> {
     let controllers = &inspection.controllers.all;
-    let (mut primaries, mut failures) = (0, 0);
+    let (mut primaries, mut others) = (Vec::new(), BTreeMap::new());
     for document in &documents {
-        let (kind, api_version) = (&document.value["kind"], document.value["apiVersion"].as_str().unwrap_or_default());
-        let group = group_of(api_version);
-        let Some(controller) = controllers.iter().find(|of| *kind == of.kind().name() && group == of.kind().group())
-        else {
-            eprintln!("{}: passing over {kind}, which this operator does not reconcile", document.place(""));
-            continue;
-        };
-        let ours = controller.kind().api_version();
+        let (kind, group) = (document.kind(), group_of(document.api_version()));
+        match controllers.iter().find(|of| kind == of.kind().name() && group == of.kind().group()) {
+            Some(controller) => primaries.push((controller, document)),
+            None => *others.entry((kind, group)).or_default() += 1,
+        }
+    }
+    if !others.is_empty() {
+        eprintln!("passing over what this operator does not reconcile: {}", summarize(others));
+    }
+    let kinds: Vec<_> = controllers.iter().map(|controller| controller.kind().name()).collect();
+    ensure!(!primaries.is_empty(), "the input holds no {}", kinds.join(" or "));
+
+    let mut failures = 0;
+    for (controller, document) in primaries {
+        let (ours, api_version) = (controller.kind().api_version(), document.api_version());
         ensure!(api_version == ours, "{}: this operator reads {ours}, not {api_version}", document.place("apiVersion"));
         let primary =
             as_stored(controller, document, namespace.as_deref().unwrap_or(&inspection.default_namespace)).await?;
@@ -55,18 +67,37 @@ pub(in crate::operator) async fn plan(
         {
             say(format_args!("  ! {node} {state}"))?;
         }
-        primaries += 1;
         failures += report.errors().count();
     }
-    let kinds: Vec<_> = controllers.iter().map(|controller| controller.kind().name()).collect();
-    ensure!(primaries > 0, "the input holds no {}", kinds.join(" or "));
     ensure!(failures == 0, "the plan is not complete, since a node failed");
     Ok(())
+}
+
+/// One bounded line from the counts by kind and group, as in `12 ConfigMap, 3 Deployment.apps`.
+fn summarize(counts: BTreeMap<(&str, &str), usize>) -> String {
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_by_key(|(_, count)| Reverse(*count));
+    let left_out: usize = counts.iter().skip(MOST_KINDS).map(|(_, count)| count).sum();
+    let show = |((kind, group), count): &((&str, &str), usize)| {
+        let dot = if group.is_empty() { "" } else { "." };
+        // The file may hold any text there.
+        let name = [kind, dot, group].into_iter().flat_map(str::escape_debug).take(100);
+        format!("{count} {}", String::from_iter(name))
+    };
+    let mut parts = Vec::from_iter(counts.iter().take(MOST_KINDS).map(show));
+    parts.extend((left_out > 0).then(|| format!("and {left_out} of other kinds")));
+    parts.join(", ")
 }
 
 /// The primary as the server would store it, with its defaults.
 async fn as_stored(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
     let (kind, cluster) = (controller.kind(), controller.owned().clusters.home());
+    // This comes before the copies below, each of which can take a hundred times the memory of its text.
+    ensure!(
+        document.value.to_string().len() <= MOST_PRIMARY_BYTES,
+        "{}: this {kind} is more than 3 MiB as JSON, which no API server accepts",
+        document.place("")
+    );
     let mut body = document.value.clone();
     remove_at(&mut body, "/status");
     let may_hold_nulls = !kind.is_built_in() && has_null_fields(&body);
