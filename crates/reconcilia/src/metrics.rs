@@ -37,6 +37,7 @@ pub(crate) struct Metrics {
     pub oldest_teardown: Gauges<1>,
     pub slow_jobs: Gauges<1>,
     pub deferred_retries: Counter,
+    pub waiting_namespaces: Gauge,
 }
 
 impl Metrics {
@@ -77,13 +78,13 @@ impl Metrics {
                 r,
                 Counter::default(),
                 "reconcilia_restores",
-                "Times that a cluster was seen to go back in time",
+                "Restores of etcd that were noticed",
             ),
             failing_watches: add(
                 r,
                 Family::default(),
                 "reconcilia_failing_watches",
-                "Watches that cannot list or watch",
+                "Watches that fail",
             ),
             denials: add(r, Gauge::default(), "reconcilia_missing_permissions", "Permissions lately found missing"),
             troubled: add(r, Family::default(), "reconcilia_troubled_primaries", "Primaries in trouble, by cause"),
@@ -98,8 +99,9 @@ impl Metrics {
                 r,
                 Counter::default(),
                 "reconcilia_deferred_retries",
-                "Retries put off by the budget",
+                "Retries that were put off",
             ),
+            waiting_namespaces: add(r, Gauge::default(), "reconcilia_waiting_namespaces", "Namespaces in teardown"),
             registry,
         }
     }

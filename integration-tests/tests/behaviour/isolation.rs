@@ -32,8 +32,7 @@ async fn a_namespace_that_cannot_be_listed_holds_up_only_those_who_need_it() {
     t.copy("needy").has("/data/k", json!("new")).await;
 
     needy.delete().await;
-    needy.until("held", |it| condition(it, "Ready")["reason"] != "ReconcileFailed").await;
-    needy.unready(&why).await;
+    assert_has(&needy.unready("cannot be ruled out").await["status"].to_string(), &[&why]);
     operator.metric_reaches("reconcilia_oldest_teardown_seconds", "", 1.0).await;
     drop(refusal);
     needy.gone().await;
@@ -58,11 +57,9 @@ async fn a_forbidden_kind_holds_up_only_the_primaries_whose_node_is_active() {
     active.unready("cannot list services").await;
     assert!(t.copy("active").exists().await);
 
-    // It may have had a Service before, for all that the operator can see.
     inactive.delete().await;
-    inactive.unready("cannot list services").await;
-    drop(refusal);
     inactive.gone().await;
+    drop(refusal);
     active.ready().await;
 }
 

@@ -28,6 +28,16 @@ fn rules(objects: &[Value]) -> Vec<String> {
     objects.iter().filter(|object| object["kind"].as_str().unwrap().ends_with("Role")).flat_map(of_role).collect()
 }
 
+/// The rules of the ClusterRoles that have a ClusterRoleBinding.
+fn cluster_wide_rules(objects: &[Value]) -> Vec<String> {
+    let is_bound = |role: &&Value| {
+        let binds =
+            |it: &Value| it["kind"] == "ClusterRoleBinding" && it["roleRef"]["name"] == role["metadata"]["name"];
+        role["kind"] == "ClusterRole" && objects.iter().any(binds)
+    };
+    rules(&Vec::from_iter(objects.iter().filter(is_bound).cloned()))
+}
+
 #[tokio::test]
 async fn rbac_follows_from_the_declaration() {
     let t = World::new().await;
@@ -49,9 +59,11 @@ async fn rbac_follows_from_the_declaration() {
     let (text, reaper) = manifests(&t, "reaper", &[]).await;
     assert!(rules(&reaper).contains(&"ClusterRole pods delete,get,list,patch,watch".into()));
     assert_has(&text, &["name: TZ", "value: UTC"]);
-    assert!(!manifests(&t, "webpage", &["--watch-namespace", &t.away]).await.0.contains("ClusterRole"));
-    let far_reaching = rules(&manifests(&t, "mirror", &["--watch-namespace", &t.away]).await.1);
-    assert_eq!(far_reaching.iter().filter(|rule| rule.starts_with("ClusterRole")).collect::<Vec<_>>(), [expected[0]]);
+    assert!(!manifests(&t, "webpage", &["--watch-namespace", &t.home]).await.0.contains("ClusterRole"));
+    let by_name = ["ClusterRole namespaces get", "ClusterRole rolebindings list,watch"];
+    assert_eq!(cluster_wide_rules(&manifests(&t, "webpage", &["--watch-namespace", &t.away]).await.1), by_name);
+    let far_reaching = cluster_wide_rules(&manifests(&t, "mirror", &["--watch-namespace", &t.away]).await.1);
+    assert_eq!(far_reaching, [expected[0], by_name[0], by_name[1]]);
 }
 
 #[tokio::test]
@@ -72,10 +84,10 @@ async fn every_examples_pods_are_admitted_under_the_restricted_standard() {
 async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restored() {
     let t = World::new().await;
     let scope = ["--watch-namespace", &t.home, "--target-namespace", &t.away, "--selector=!ignored"];
-    let (text, _) = manifests(&t, "mirror", &scope).await;
+    let (text, objects) = manifests(&t, "mirror", &scope).await;
     let install =
         async || t.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], &text).await.success();
-    assert!(!text.contains("ClusterRole"));
+    assert_eq!(cluster_wide_rules(&objects), ["ClusterRole namespaces get"]);
     install().await;
     let (name, folder) = (format!("mirror-{}", t.home), tempfile::tempdir().unwrap());
     let mut config: Value =
@@ -90,10 +102,9 @@ async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restor
     let (mirror, copy) = t.copied(MIRROR, "m").await;
 
     t.at(("rbac.authorization.k8s.io/v1", "Role", "roles"), &t.away, &name).patch(json!({"rules": []})).await;
-    operator.readiness(&format!("cannot watch configmaps in {}", t.away)).await;
+    operator.readiness(&format!("not permitted to list configmaps in {}", t.away)).await;
     mirror.delete().await;
-    mirror.unready("cannot delete resource \"configmaps\"").await;
-    operator.readiness(&format!("not permitted to delete configmaps in {}", t.away)).await;
+    mirror.unready("cannot list resource \"configmaps\"").await;
     install().await;
     mirror.gone().await;
     assert!(!copy.exists().await);

@@ -239,6 +239,6 @@ async fn a_target_outside_the_target_namespaces_fails_with_a_message() {
     let mirror = t.here(MIRROR, "m").create(json!({"spec": {"targets": ["kube-system", t.away, t.home]}})).await;
     mirror.unready("kube-system is not among this operator's target namespaces").await;
     assert!(t.copy("m").exists().await && t.here(CONFIG_MAP, "m").exists().await);
-    let mut requests = t.proxy.requests().into_iter().filter(|request| !request.resource.is_empty());
+    let mut requests = t.proxy.requests().into_iter().filter(|it| !it.resource.is_empty() && !is_about_access(it));
     assert!(requests.all(|request| request.namespace == t.home || request.namespace == t.away));
 }

@@ -23,6 +23,11 @@ pub async fn until<F: Future<Output = bool>>(what: &str, condition: impl Fn() ->
     reconcilia_test::eventually(what, async || Ok(condition().await)).await.unwrap();
 }
 
+/// Whether an operator asks about its own teardown bindings, which it does across namespaces.
+pub fn is_about_access(request: &reconcilia_test::Request) -> bool {
+    request.resource == "selfsubjectaccessreviews" || request.resource == "rolebindings" && !request.is_write()
+}
+
 #[track_caller]
 pub fn assert_has(text: &str, parts: &[&str]) {
     for part in parts {

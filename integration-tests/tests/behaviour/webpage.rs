@@ -40,5 +40,6 @@ async fn the_ingress_waits_for_the_deployment_html_rolls_the_pods_and_teardown_i
     let mut deleted: Vec<_> = t.accepted().split_off(known).into_iter().map(|write| write.resource).collect();
     deleted[1..3].sort();
     assert_eq!(deleted, ["ingresses", "deployments", "services", "configmaps", "webpages"]);
-    assert!(t.proxy.requests().iter().all(|request| request.resource.is_empty() || request.namespace == t.home));
+    let mut requests = t.proxy.requests().into_iter().filter(|request| !is_about_access(request));
+    assert!(requests.all(|request| request.resource.is_empty() || request.namespace == t.home));
 }

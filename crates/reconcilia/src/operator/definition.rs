@@ -8,7 +8,7 @@ use k8s_openapi::{
 };
 use serde_json::Value;
 
-use super::{crd, error::Error};
+use super::{crd, error::Error, options::Options};
 use crate::{
     object::{Kind, check_dns_label},
     runtime::Blueprint,
@@ -57,6 +57,22 @@ impl Definition {
     /// What `crds` and `manifests` print. Only they fail on a CRD's mistakes, since `run` may use one from elsewhere.
     pub fn printable_crds(&self) -> anyhow::Result<Vec<Value>> {
         crd::printable(self.installed_crds(), &Vec::from_iter(self.blueprints.iter().map(|blueprint| &blueprint.kind)))
+    }
+
+    /// The kinds of primary whose finalizers can hold up the deletion of a namespace.
+    pub fn finalized_kinds(&self) -> Vec<Kind> {
+        let finalizing = self.blueprints.iter().filter(|it| it.kind.is_namespaced() && it.releases_finalizers());
+        finalizing.map(|blueprint| blueprint.kind.clone()).collect()
+    }
+
+    /// The namespaces in which primaries are watched, if they are fixed. Only then are Roles enough.
+    pub fn watched(&self, options: &Options) -> Option<BTreeSet<String>> {
+        options.watched().filter(|_| self.namespaces.is_none())
+    }
+
+    /// The namespaces in which teardown needs rights that would go with the namespace.
+    pub fn finalizes_under_roles(&self, options: &Options) -> BTreeSet<String> {
+        self.watched(options).filter(|_| !self.finalized_kinds().is_empty()).unwrap_or_default()
     }
 
     pub fn check(&self) -> Result<(), Error> {

@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 use super::{
     definition::{Definition, Variable},
     options::Options,
-    rbac,
+    rbac::Rules,
+    teardown_binding::TeardownBinding,
 };
 use crate::{json::drop_nulls, object::check_dns_label};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// What `manifests` was asked for.
 pub(super) struct Installation<'a> {
@@ -22,18 +25,10 @@ pub(super) struct Installation<'a> {
 impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
         self.options.check().and(check_dns_label("namespace", self.namespace)).map_err(anyhow::Error::msg)?;
-        let (name, home) = (self.name(), Some(self.namespace));
+        let home = Some(self.namespace);
         let mut objects = self.operator.printable_crds()?;
         objects.push(self.object("v1", "ServiceAccount", home, json!({})));
-        for (place, rules) in rbac::rules(self.operator, self.options, self.namespace) {
-            let (group, role) = ("rbac.authorization.k8s.io", if place.is_some() { "Role" } else { "ClusterRole" });
-            let binding = json!({
-                "roleRef": {"apiGroup": group, "kind": role, "name": name},
-                "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": self.namespace}],
-            });
-            objects.push(self.object(&format!("{group}/v1"), role, place.as_deref(), json!({"rules": rules})));
-            objects.push(self.object(&format!("{group}/v1"), &format!("{role}Binding"), place.as_deref(), binding));
-        }
+        objects.extend(self.rbac());
         let deployment = self.object("apps/v1", "Deployment", home, self.deployment());
         objects.push(self.operator.adjustments.iter().try_fold(deployment, |deployment, adjust| adjust(deployment))?);
         if !self.operator.observer {
@@ -45,6 +40,54 @@ impl Installation<'_> {
         }
         objects.iter_mut().for_each(drop_nulls);
         Ok(objects)
+    }
+
+    fn rbac(&self) -> Vec<Value> {
+        let Rules { by_namespace, torn_down, teardown, namespaces } =
+            Rules::new(self.operator, self.options, self.namespace);
+        let mut objects = Vec::new();
+        for (place, rules) in by_namespace {
+            let role = self.role(&self.name(), place.as_deref(), rules);
+            let binding = self.binding(&self.name(), place.as_deref(), &role);
+            objects.extend([role, binding]);
+        }
+        // Installations that need only Roles may have one name, so their own namespace tells these ClusterRoles apart.
+        let name_for = |purpose: &str| format!("{}:{}:{purpose}", self.name(), self.namespace);
+        if !namespaces.is_empty() {
+            let role = self.role(&name_for("namespaces"), None, namespaces);
+            let binding = self.binding(&name_for("namespaces"), None, &role);
+            objects.extend([role, binding]);
+        }
+        if !torn_down.is_empty() {
+            let role = self.role(&name_for("teardown"), None, teardown);
+            let TeardownBinding { name, finalizer, .. } = TeardownBinding::new(&self.operator.name, self.options);
+            objects.push(role.clone());
+            for namespace in torn_down {
+                let mut binding = self.binding(&name, Some(&namespace), &role);
+                // It is there from the start, so it does not matter whether the operator has run since.
+                binding["metadata"]["finalizers"] = json!([finalizer]);
+                objects.push(binding);
+            }
+        }
+        objects
+    }
+
+    fn role(&self, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> Value {
+        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
+        let mut role = self.object(&format!("{RBAC}/v1"), kind, namespace, json!({"rules": rules}));
+        role["metadata"]["name"] = json!(name);
+        role
+    }
+
+    fn binding(&self, name: &str, namespace: Option<&str>, role: &Value) -> Value {
+        let kind = if namespace.is_some() { "RoleBinding" } else { "ClusterRoleBinding" };
+        let content = json!({
+            "roleRef": {"apiGroup": RBAC, "kind": role["kind"], "name": role["metadata"]["name"]},
+            "subjects": [{"kind": "ServiceAccount", "name": self.name(), "namespace": self.namespace}],
+        });
+        let mut binding = self.object(&format!("{RBAC}/v1"), kind, namespace, content);
+        binding["metadata"]["name"] = json!(name);
+        binding
     }
 
     fn name(&self) -> String {

@@ -2,13 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::core::v1::{Event, Namespace};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Event, Namespace},
+};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
     crd,
     definition::{Definition, Permission},
     options::Options,
+    teardown_binding::TeardownBinding,
 };
 use crate::{
     apply::Sort,
@@ -33,6 +38,32 @@ struct Resource {
 struct Grants(BTreeMap<Resource, BTreeSet<String>>);
 
 impl Grants {
+    fn of(operator: &Definition, options: &Options, watched: &Where) -> Self {
+        let mut grants = Self::default();
+        for blueprint in &operator.blueprints {
+            grants.add_reconciler(operator, blueprint, options, watched);
+        }
+        for Permission { kind, verbs } in &operator.permissions {
+            grants.add(kind, "", verbs, watched);
+        }
+        if options.namespace_selector.is_some() {
+            grants.add(&Kind::of::<Namespace>(), "", &["list", "watch"], &None);
+        }
+        grants
+    }
+
+    /// The rules by namespace.
+    fn rules(self) -> BTreeMap<Option<String>, Vec<Value>> {
+        let mut rules = BTreeMap::<_, Vec<Value>>::new();
+        for (Resource { namespace, group, name }, verbs) in self.0 {
+            rules
+                .entry(namespace)
+                .or_default()
+                .push(json!({"apiGroups": [group], "resources": [name], "verbs": verbs}));
+        }
+        rules
+    }
+
     fn add(&mut self, kind: &Kind, subresource: &str, verbs: &[impl AsRef<str>], place: &Where) {
         let places = match place.as_ref().filter(|_| kind.is_namespaced()) {
             Some(namespaces) => namespaces.iter().cloned().map(Some).collect(),
@@ -95,32 +126,64 @@ impl Grants {
     }
 }
 
-/// The rules by namespace, for an operator that is installed in `home`. `None` is the ClusterRole.
-pub(super) fn rules(operator: &Definition, options: &Options, home: &str) -> BTreeMap<Option<String>, Vec<Value>> {
-    let watched = options.watched().filter(|_| operator.namespaces.is_none());
-    let mut grants = Grants::default();
-    for blueprint in &operator.blueprints {
-        grants.add_reconciler(operator, blueprint, options, &watched);
+/// The rules of each role of one installation.
+pub(super) struct Rules {
+    /// `None` is the ClusterRole that is bound across the cluster.
+    pub by_namespace: BTreeMap<Option<String>, Vec<Value>>,
+    /// The namespaces that get a teardown binding.
+    pub torn_down: BTreeSet<String>,
+    /// What a teardown binding grants in its namespace.
+    pub teardown: Vec<Value>,
+    /// The reads by name, across the cluster, that show what has become of the namespaces with Roles.
+    pub namespaces: Vec<Value>,
+}
+
+impl Rules {
+    /// For an operator that is installed in `home`.
+    pub fn new(operator: &Definition, options: &Options, home: &str) -> Self {
+        let mut by_namespace = Grants::of(operator, options, &operator.watched(options)).rules();
+        for rule in &operator.rules {
+            by_namespace.entry(None).or_default().push(json!(rule));
+        }
+        if !operator.observer {
+            let (leases, own) = (Kind::of::<Lease>(), [options.installation(&operator.name)]);
+            let rules = [rule(&leases, &["create"]), rule_by_name(&leases, &["get", "list", "patch", "watch"], own)];
+            by_namespace.entry(Some(home.into())).or_default().extend(rules);
+        }
+
+        // The operator goes with its own namespace, so it can neither release a binding there nor see it go.
+        let mut torn_down = operator.finalizes_under_roles(options);
+        torn_down.remove(home);
+        let others: Vec<_> = by_namespace.keys().flatten().filter(|namespace| *namespace != home).collect();
+        let (mut teardown, mut namespaces) = (Vec::new(), Vec::new());
+        if !others.is_empty() {
+            namespaces.push(rule_by_name(&Kind::of::<Namespace>(), &["get"], others));
+        }
+        if !torn_down.is_empty() {
+            let (bindings, own) = (TeardownBinding::kind(), [TeardownBinding::new(&operator.name, options).name]);
+            namespaces.push(rule_by_name(&bindings, &["list", "watch"], &own));
+            teardown = in_any_watched_namespace(operator, options);
+            // Through a RoleBinding, a right to Namespaces covers only the binding's own.
+            teardown.extend([rule(&Kind::of::<Namespace>(), &["get"]), rule_by_name(&bindings, &["patch"], &own)]);
+        }
+        Self { by_namespace, torn_down, teardown, namespaces }
     }
-    for Permission { kind, verbs } in &operator.permissions {
-        grants.add(kind, "", verbs, &watched);
-    }
-    if options.namespace_selector.is_some() {
-        grants.add(&Kind::of::<Namespace>(), "", &["list", "watch"], &None);
-    }
-    let mut rules = BTreeMap::<_, Vec<Value>>::new();
-    for (Resource { namespace, group, name }, verbs) in grants.0 {
-        rules.entry(namespace).or_default().push(json!({"apiGroups": [group], "resources": [name], "verbs": verbs}));
-    }
-    for rule in &operator.rules {
-        rules.entry(None).or_default().push(json!(rule));
-    }
-    if !operator.observer {
-        let create = json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create"]});
-        let mut own = create.clone();
-        own["verbs"] = json!(["get", "list", "patch", "watch"]);
-        own["resourceNames"] = json!([options.installation(&operator.name)]);
-        rules.entry(Some(home.into())).or_default().extend([create, own]);
-    }
-    rules
+}
+
+/// The rules that a namespace has just because primaries are watched in it.
+fn in_any_watched_namespace(operator: &Definition, options: &Options) -> Vec<Value> {
+    // It is not a valid name, so no other rule is about it.
+    let any = "*".to_owned();
+    Grants::of(operator, options, &Some([any.clone()].into())).rules().remove(&Some(any)).unwrap_or_default()
+}
+
+fn rule(kind: &Kind, verbs: &[&str]) -> Value {
+    json!({"apiGroups": [kind.group()], "resources": [kind.plural()], "verbs": verbs})
+}
+
+/// There must be a name, since a rule without any covers every object.
+fn rule_by_name(kind: &Kind, verbs: &[&str], names: impl Serialize) -> Value {
+    let mut rule = rule(kind, verbs);
+    rule["resourceNames"] = json!(names);
+    rule
 }

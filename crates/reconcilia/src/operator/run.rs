@@ -1,6 +1,6 @@
 //! An operator from start to stop.
 
-use std::{pin::pin, sync::Arc};
+use std::{future::pending, pin::pin, sync::Arc};
 
 use futures::{
     FutureExt,
@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::instrument::WithSubscriber;
 
 use super::{
+    binding_keeper::BindingKeeper,
     controllers::Controllers,
     definition::Definition,
     election::Election,
@@ -19,6 +20,7 @@ use super::{
     options::Options,
     probes::{Probes, bind},
     reserved_thread::ReservedThread,
+    teardown_binding::TeardownBinding,
 };
 use crate::{
     cluster::{NOT_LEADER, Permit, Protocol, Server, Term, connect},
@@ -61,6 +63,8 @@ async fn run_until(
     };
     let shares_client = options.leader_elect && matches!(lease_client, LeaseClient::Shared);
     let isolation = if shares_client { Isolation::BlockingThreads } else { Isolation::None };
+    let may_have_bindings = !operator.finalizes_under_roles(&options).is_empty();
+    let (binding, finalized) = (TeardownBinding::new(&operator.name, &options), operator.finalized_kinds());
     let sets = operator.namespaces.take();
     let reserved = ReservedThread::start().await?;
     let controllers = tokio::select! {
@@ -71,6 +75,8 @@ async fn run_until(
     let candidate =
         options.leader_elect.then(|| Candidate::new(&controllers, &client, lease_client, &reserved, &options));
     let candidate = candidate.transpose()?;
+    let keeper =
+        may_have_bindings.then(|| Arc::new(BindingKeeper::new(binding, client.clone(), &controllers, &finalized)));
     let mut namespaces = NamespaceFollower::new(&controllers, client, &options, sets)?;
     if let Some(address) = options.listen {
         let extra = candidate.iter().map(|it| it.election.cluster()).chain(namespaces.cluster()).collect();
@@ -84,9 +90,9 @@ async fn run_until(
     }
     let work = async {
         match &candidate {
-            Some(candidate) => candidate.lead(&controllers, &options, &mut shutdown).await,
+            Some(candidate) => candidate.lead(&controllers, keeper, &options, &mut shutdown).await,
             None => {
-                work(&controllers, &controllers.permit, &options, &mut shutdown).await;
+                work(&controllers, keeper, &controllers.permit, &options, &mut shutdown).await;
                 Ok(())
             }
         }
@@ -99,13 +105,21 @@ async fn run_until(
 }
 
 /// Runs the controllers until `shutdown`, and then lets them finish.
-async fn work(controllers: &Controllers, permit: &Permit, options: &Options, shutdown: &mut Shutdown) {
+async fn work(
+    controllers: &Controllers,
+    keeper: Option<Arc<BindingKeeper>>,
+    permit: &Permit,
+    options: &Options,
+    shutdown: &mut Shutdown,
+) {
     let run = |controller: &Arc<_>| runtime::run(Arc::clone(controller), permit.clone()).boxed();
     let mut running = pin!(join_all(controllers.all.iter().map(run)));
+    let keeping = keeper.map_or_else(|| pending().boxed(), |keeper| keeper.run(permit.clone()));
     tokio::select! {
         biased;
         () = shutdown => {}
         _ = &mut running, if !controllers.all.is_empty() => return,
+        never = keeping => match never {},
     }
     tracing::info!("shutting down");
     controllers.stop();
@@ -148,7 +162,13 @@ impl Candidate {
     }
 
     /// Waits for the Lease, works while it is ours, and hands it on at `shutdown`.
-    async fn lead(&self, controllers: &Controllers, options: &Options, shutdown: &mut Shutdown) -> Result<(), Error> {
+    async fn lead(
+        &self,
+        controllers: &Controllers,
+        keeper: Option<Arc<BindingKeeper>>,
+        options: &Options,
+        shutdown: &mut Shutdown,
+    ) -> Result<(), Error> {
         let (acquired, on_acquired) = tokio::sync::oneshot::channel();
         let (election, permit) = (self.election.clone(), controllers.permit.clone());
         let mut holding = self.spawn(async move {
@@ -164,7 +184,7 @@ impl Candidate {
         }
         let work = async {
             let permit = controllers.permit.granted_in(controllers.shared.clusters.relist().await);
-            work(controllers, &permit, options, shutdown).await;
+            work(controllers, keeper, &permit, options, shutdown).await;
         };
         let lost = tokio::select! {
             biased;

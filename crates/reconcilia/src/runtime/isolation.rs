@@ -20,7 +20,7 @@ pub(crate) enum Isolation {
 }
 
 impl Isolation {
-    pub(super) fn apply<T: Send + 'static>(self, future: BoxFuture<'static, T>) -> BoxFuture<'static, T> {
+    pub fn apply<T: Send + 'static>(self, future: BoxFuture<'static, T>) -> BoxFuture<'static, T> {
         match self {
             Self::None => future,
             Self::BlockingThreads => Box::pin(poll_on_blocking_threads(Box::pin(future.with_current_subscriber()))),

@@ -36,9 +36,9 @@ impl Installation {
         for object in manifests.iter().filter(|object| object["apiVersion"] == "rbac.authorization.k8s.io/v1") {
             Object::apply(&client, object).await?;
         }
-        for role in &manifests {
-            for rule in role["rules"].as_array().into_iter().flatten() {
-                wait_until_allowed(&client, &user, &role["metadata"]["namespace"], rule).await?;
+        for binding in manifests.iter().filter(|object| object["roleRef"].is_object()) {
+            for rule in bound_rules(binding, &manifests) {
+                wait_until_allowed(&client, &user, &binding["metadata"]["namespace"], rule).await?;
             }
         }
 
@@ -60,6 +60,16 @@ impl Installation {
         command.env("KUBECONFIG", proxy.kubeconfig()).env_remove("RUST_LOG");
         Operator::start(&mut command, proxy).await
     }
+}
+
+/// The rules that a binding grants. Those of a ClusterRole hold only where its binding is.
+fn bound_rules<'a>(binding: &'a Value, manifests: &'a [Value]) -> impl Iterator<Item = &'a Value> {
+    let is_bound = |role: &&Value| {
+        role["kind"] == binding["roleRef"]["kind"]
+            && role["metadata"]["name"] == binding["roleRef"]["name"]
+            && (role["kind"] == "ClusterRole" || role["metadata"]["namespace"] == binding["metadata"]["namespace"])
+    };
+    manifests.iter().filter(is_bound).filter_map(|role| role["rules"].as_array()).flatten()
 }
 
 async fn wait_until_allowed(client: &Client, user: &str, namespace: &Value, rule: &Value) -> anyhow::Result<()> {

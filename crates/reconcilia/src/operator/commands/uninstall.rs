@@ -9,7 +9,10 @@ use super::inspection::{Inspection, say};
 use crate::{
     cluster::{Permit, Query},
     object::{Kind, Object},
-    operator::election::{duration_of, holder},
+    operator::{
+        election::{duration_of, holder},
+        teardown_binding::TeardownBinding,
+    },
     ownership::{Inventory, ON_DELETE},
     plan::Progress,
     runtime::{Controller, inspect},
@@ -49,7 +52,9 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
             orphans.push((controller, found));
         }
     }
-    let is_idle = primaries.is_empty() && orphans.is_empty();
+    let bindings = held_bindings(inspection).await?;
+    bindings.iter().try_for_each(|binding| say(format_args!("release RoleBinding {}", binding.key)))?;
+    let is_idle = primaries.is_empty() && orphans.is_empty() && bindings.is_empty();
     if !confirmed && !is_idle {
         eprint!("Go ahead? The operator's cleanup handlers will not run. [y/N] ");
         let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await?.transpose()?;
@@ -78,6 +83,35 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
         }
     }
     ensure!(failures == 0, "{failures} of {} primaries are not released; run this again", primaries.len());
+    release_bindings(inspection).await
+}
+
+fn teardown_binding(inspection: &Inspection) -> TeardownBinding {
+    TeardownBinding::new(&inspection.controllers.shared.identity.operator, &inspection.options)
+}
+
+/// The teardown bindings in scope that have our finalizer. An account that may not list them is taken to have none.
+async fn held_bindings(inspection: &Inspection) -> anyhow::Result<Vec<Arc<Object>>> {
+    let (shared, binding) = (&inspection.controllers.shared, teardown_binding(inspection));
+    let (cluster, scope) = (shared.clusters.home(), shared.active.read().clone());
+    let mut found = Vec::new();
+    for namespace in scope.each() {
+        if binding.may(&cluster, "list", namespace).await? {
+            found.extend(cluster.list(&binding.query(namespace)).await?);
+        }
+    }
+    found.retain(|found| binding.is_held(found));
+    Ok(found)
+}
+
+/// This comes last, because the steps before it may need the rights that the bindings grant.
+async fn release_bindings(inspection: &Inspection) -> anyhow::Result<()> {
+    let (controllers, binding) = (&inspection.controllers, teardown_binding(inspection));
+    for held in held_bindings(inspection).await? {
+        let released = binding.release(&controllers.shared.clusters.home(), &controllers.permit, &held).await;
+        released.context("not every RoleBinding is released; run this again")?;
+        say(format_args!("RoleBinding {}: released", held.key))?;
+    }
     Ok(())
 }
 
