@@ -74,18 +74,8 @@ impl Metrics {
             swept: add(r, Family::default(), "reconcilia_swept", "Orphans that the sweep removed"),
             ticks: add(r, Family::default(), "reconcilia_timer_ticks", "Timer ticks, by result"),
             cached: add(r, Family::default(), "reconcilia_cache_objects", "Objects in the caches"),
-            restores: add(
-                r,
-                Counter::default(),
-                "reconcilia_restores",
-                "Restores of etcd that were noticed",
-            ),
-            failing_watches: add(
-                r,
-                Family::default(),
-                "reconcilia_failing_watches",
-                "Watches that fail",
-            ),
+            restores: add(r, Counter::default(), "reconcilia_restores", "Restores of etcd that were noticed"),
+            failing_watches: add(r, Family::default(), "reconcilia_failing_watches", "Watches that fail"),
             denials: add(r, Gauge::default(), "reconcilia_missing_permissions", "Permissions lately found missing"),
             troubled: add(r, Family::default(), "reconcilia_troubled_primaries", "Primaries in trouble, by cause"),
             oldest_teardown: add(
@@ -95,12 +85,7 @@ impl Metrics {
                 "Longest wait for our finalizer",
             ),
             slow_jobs: add(r, Family::default(), "reconcilia_slow_jobs", "Lanes that wait for a slow request"),
-            deferred_retries: add(
-                r,
-                Counter::default(),
-                "reconcilia_deferred_retries",
-                "Retries that were put off",
-            ),
+            deferred_retries: add(r, Counter::default(), "reconcilia_deferred_retries", "Retries that were put off"),
             waiting_namespaces: add(r, Gauge::default(), "reconcilia_waiting_namespaces", "Namespaces in teardown"),
             registry,
         }

@@ -153,14 +153,17 @@ async fn logs_can_be_json_with_a_span_per_pass_and_the_dashboard_asks_only_for_r
     let dashboard: Value =
         serde_json::from_slice(&std::fs::read(tools::root().join("deploy/grafana-dashboard.json")).unwrap()).unwrap();
     let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
-    let selectors = queries.flat_map(|target| {
+    let alerts: Value =
+        serde_saphyr::from_str(&std::fs::read_to_string(tools::root().join("deploy/alerts.yaml")).unwrap()).unwrap();
+    let selectors = queries.chain(alerts["groups"][0]["rules"].as_array().unwrap()).flat_map(|target| {
         target["expr"].as_str().unwrap().split_inclusive('{').filter_map(|part| part.strip_suffix('{'))
     });
     let names: BTreeSet<_> = selectors.map(|before| before.rsplit(['(', ' ']).next().unwrap()).collect();
-    assert!(names.len() >= 10);
+    assert!(names.len() >= 18);
     let served = async || operator.fetch("/metrics").await + &timers.fetch("/metrics").await;
     for name in names {
-        until(&format!("{name} is served"), async || served().await.contains(&format!("\n{name}{{"))).await;
+        let is_sample = |line: &str| line.split(['{', ' ']).next() == Some(name);
+        until(&format!("{name} is served"), async || served().await.lines().any(is_sample)).await;
     }
     assert!(!served().await.contains("unique-name"));
 }

@@ -75,5 +75,6 @@ async fn sweep(controller: &Controller, permit: &Permit, namespace: &str) -> any
 /// Whether the caches show every dependent that a primary in `namespace` can have had.
 fn sees_all_dependents(controller: &Controller, permit: &Permit, namespace: &str) -> bool {
     let caches = controller.owned().caches();
-    caches.iter().all(|cache| cache.is_current(Reach::PrimaryIn(Some(namespace)))) && permit.for_job(&caches).has_fresh_caches()
+    caches.iter().all(|cache| cache.is_current(Reach::PrimaryIn(Some(namespace))))
+        && permit.for_job(&caches).has_fresh_caches()
 }

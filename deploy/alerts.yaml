@@ -1,0 +1,47 @@
+# Prometheus rules for an operator. docs/on-call.md says what to do about each.
+groups:
+  - name: reconcilia
+    rules:
+      - alert: OperatorHasNoLeader
+        expr: sum by (job, name) (leader_election_master_status{}) == 0
+        for: 5m
+        annotations:
+          summary: No replica of {{ $labels.name }} leads, so nothing is reconciled or finalised.
+      - alert: OperatorFinalizerStuck
+        expr: max by (job, controller) (reconcilia_oldest_teardown_seconds{}) > 1800
+        annotations:
+          summary: A {{ $labels.controller }} has waited for its teardown for over 30 minutes.
+      - alert: OperatorHoldsUpNamespace
+        expr: max by (job) (reconcilia_waiting_namespaces{}) > 0
+        for: 30m
+        annotations:
+          summary: A deleted namespace waits for the teardown of its primaries.
+      - alert: OperatorSawRestore
+        expr: sum by (job) (increase(reconcilia_restores_total{}[1h])) > 0
+        annotations:
+          summary: The cluster has gone back in time. Check what the operator keeps outside it.
+      - alert: OperatorLacksPermission
+        expr: max by (job) (reconcilia_missing_permissions{}) > 0
+        for: 5m
+        annotations:
+          summary: The operator is denied a request. Its /readyz names the verb and the resource.
+      - alert: OperatorWatchFails
+        expr: max by (job, kind) (reconcilia_failing_watches{}) > 0
+        for: 5m
+        annotations:
+          summary: The operator cannot watch {{ $labels.kind }}, and the primaries that need it wait.
+      - alert: OperatorPrimariesInTrouble
+        expr: max by (job, controller, cause) (reconcilia_troubled_primaries{}) > 0
+        for: 15m
+        annotations:
+          summary: "{{ $value }} of kind {{ $labels.controller }} are not ready: {{ $labels.cause }}."
+      - alert: OperatorRequestsSlow
+        expr: max by (job, controller) (reconcilia_slow_jobs{}) > 0
+        for: 15m
+        annotations:
+          summary: Requests for a {{ $labels.controller }} take over a second, as behind a slow webhook.
+      - alert: OperatorRetriesOverBudget
+        expr: sum by (job) (rate(reconcilia_deferred_retries_total{}[5m])) > 0
+        for: 15m
+        annotations:
+          summary: So much is failing that retries are being put off.
