@@ -42,6 +42,27 @@ async fn a_new_object_that_is_stripped_is_taken_back_and_not_made_again() {
 }
 
 #[tokio::test]
+async fn a_stripped_object_goes_with_an_owner_that_vanishes_while_its_kind_cannot_be_watched() {
+    let t = World::new().await;
+    let [(strip, key), ..] = strippers();
+    let _webhook = Webhook::start(&t, &["UPDATE"], "services", Some(strip)).await;
+    let _operator = t.keeping(services).await;
+    let (widget, live) = (t.have(&[service(json!({}))]).await, t.here(SERVICE, "it"));
+    live.annotate("edited", "yes").await;
+    widget.unready(key).await;
+    let refusal = t.proxy.inject(Fault::Refuse(403), |request| request.resource == "services");
+    t.proxy.cut_watches();
+    widget.patch(json!({"metadata": {"annotations": {"reconcilia.dev/reconcile-at": "now"}}})).await;
+    widget.unready("cannot list services").await;
+    widget.delete().await;
+    widget.unready("cannot be ruled out").await;
+    widget.patch(json!({"metadata": {"finalizers": null}})).await;
+    t.widget("later", json!({})).await.until("reported on", |it| it["status"].is_object()).await;
+    drop(refusal);
+    live.gone().await;
+}
+
+#[tokio::test]
 async fn an_object_that_an_update_strips_is_reported_and_stays_until_its_owner_goes() {
     for (strip, key) in strippers() {
         let t = World::new().await;

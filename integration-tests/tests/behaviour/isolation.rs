@@ -32,7 +32,8 @@ async fn a_namespace_that_cannot_be_listed_holds_up_only_those_who_need_it() {
     t.copy("needy").has("/data/k", json!("new")).await;
 
     needy.delete().await;
-    assert_has(&needy.unready("cannot be ruled out").await["status"].to_string(), &[&why]);
+    t.copy("needy").gone().await;
+    assert_has(&needy.has("/status/observedGeneration", json!(3)).await["status"].to_string(), &[&why]);
     operator.metric_reaches("reconcilia_oldest_teardown_seconds", "", 1.0).await;
     drop(refusal);
     needy.gone().await;
@@ -57,10 +58,33 @@ async fn a_forbidden_kind_holds_up_only_the_primaries_whose_node_is_active() {
     active.unready("cannot list services").await;
     assert!(t.copy("active").exists().await);
 
+    // Its node may have been active earlier.
     inactive.delete().await;
-    inactive.gone().await;
+    inactive.unready("cannot be ruled out").await;
     drop(refusal);
+    inactive.gone().await;
     active.ready().await;
+}
+
+#[tokio::test]
+async fn a_forbidden_kind_that_only_a_condition_reads_does_not_hold_up_teardown() {
+    let t = World::new().await;
+    let gate = async |_: &Script, _: &Widget, cx: &Cx| {
+        Ok(cx.cache().list::<k8s_openapi::api::core::v1::Secret>().map(|_| true)?)
+    };
+    let _operator = t
+        .keeping(move |flow| {
+            flow.observe::<k8s_openapi::api::core::v1::Secret, _>("secrets", |_| None);
+            flow.many("copies", copies).when_with(gate);
+        })
+        .await;
+    let (widget, copy) = t.copied(WIDGET, "w").await;
+    let _refusal = forbid(&t, |request| request.resource == "secrets");
+    widget.set_spec(json!({"data": {"k": "new"}})).await;
+    widget.unready("cannot list secrets").await;
+    widget.delete().await;
+    widget.gone().await;
+    assert!(!copy.exists().await);
 }
 
 #[tokio::test]

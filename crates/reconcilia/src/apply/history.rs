@@ -53,6 +53,7 @@ impl Futile {
 }
 
 /// An object that came back from a write of ours without our labels or our marker.
+#[derive(Clone)]
 pub(super) struct Stray {
     uid: Box<str>,
     marker: Marker,

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{history::Histories, trouble::Troubles};
 use crate::{
-    cluster::Told,
+    cluster::{Rewinds, Told},
     object::{Address, Key, Object},
     ownership::{Finalizer, ON_DELETE},
 };
@@ -19,6 +19,7 @@ use crate::{
 pub(crate) struct Inbox {
     pub key: Key,
     pub uid: Box<str>,
+    pub made_in: Rewinds,
     pub(super) finalizer: Arc<Finalizer>,
     /// No other lock is taken under this one.
     news: Mutex<News>,
@@ -72,7 +73,7 @@ pub(crate) struct Ticket {
 }
 
 impl Inbox {
-    pub fn new(finalizer: Arc<Finalizer>, object: &Arc<Object>) -> Self {
+    pub fn new(finalizer: Arc<Finalizer>, object: &Arc<Object>, made_in: Rewinds) -> Self {
         let news = Mutex::new(News {
             latest: object.clone(),
             asks_to_retain: None,
@@ -91,6 +92,7 @@ impl Inbox {
         let inbox = Self {
             key: object.key.clone(),
             uid: object.uid.clone(),
+            made_in,
             finalizer,
             news,
             histories: Histories::default(),
@@ -233,6 +235,16 @@ impl Inbox {
         Ticket { address: address.clone(), number }
     }
 
+    /// Takes over what an earlier inbox of this uid knows of dependents that no watch shows.
+    pub fn inherit(&self, earlier: &Self) {
+        for Ticket { address, .. } in earlier.unconfirmed() {
+            if let Some(stray) = earlier.histories.find(&address, |history| history.stray.clone()) {
+                self.histories.edit(&address, |history| _ = history.stray.get_or_insert(stray));
+            }
+            self.post_unconfirmed(&address);
+        }
+    }
+
     pub(super) fn unconfirmed(&self) -> Vec<Ticket> {
         let news = self.news.lock();
         news.unconfirmed.iter().map(|(address, &number)| Ticket { address: address.clone(), number }).collect()
@@ -263,7 +275,8 @@ impl Inbox {
     pub fn for_test(key: &Key, uid: &str) -> Self {
         let identity = crate::ownership::Identity { operator: "op".into(), instance: "default".into() };
         let json = serde_json::json!({"metadata": {"name": key.name(), "namespace": key.namespace(), "uid": uid}});
-        Self::new(Arc::new(Finalizer::new(&identity, Vec::new())), &Arc::new(Object::parse(&json.to_string()).unwrap()))
+        let object = Arc::new(Object::parse(&json.to_string()).unwrap());
+        Self::new(Arc::new(Finalizer::new(&identity, Vec::new())), &object, Rewinds::default())
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
     let states = pass.dependents().graph.remove(&Nodes { pass, env }, CONCURRENCY).await;
     record(pass, states, &mut report);
     if report.is_ready()
-        && let Err(error) = pass.owned().caches().iter().try_for_each(|cache| check_nothing_hidden(pass, cache))
+        && let Err(error) = check_all_is_visible(pass)
     {
         report.fail("markers", pass.failure(&error));
     }
@@ -54,6 +54,14 @@ async fn begin(pass: &Pass) -> anyhow::Result<()> {
     }
     let has_externals = pass.dependents().declared.externals().next().is_some();
     if has_externals || own.iter().any(|owned| !is_collected(pass, owned)) { is_visible } else { Ok(()) }
+}
+
+/// The sweep cannot find a stray, so that is waited for even when the primary is gone.
+fn check_all_is_visible(pass: &Pass) -> anyhow::Result<()> {
+    let (inbox, owned) = (pass.inbox(), pass.owned());
+    owned.caches().iter().try_for_each(|cache| check_nothing_hidden(pass, cache))?;
+    let is_stray = |address: &Address| inbox.histories.find(address, |it| it.stray.as_ref().map(drop)).is_some();
+    inbox.histories.addresses().into_iter().filter(is_stray).try_for_each(|address| owned.check_current(&address))
 }
 
 fn is_anything_left(pass: &Pass) -> bool {

@@ -310,9 +310,14 @@ impl Cache {
         before
     }
 
-    /// Takes note that a list is getting on, which wakes nobody.
+    /// Takes note that a list is getting on, which is news only if it was overdue.
     pub(super) fn note_progress(&self, namespace: &str) {
-        if let Some(Health { activity: Activity::Listing(since), .. }) = self.watches.write().get_mut(namespace) {
+        let mut watches = self.watches.write();
+        let Some(health) = watches.get_mut(namespace) else { return };
+        if health.sight(self.timeline.past()) == Sight::Overdue {
+            self.timeline.health_changed.send_replace(());
+        }
+        if let Activity::Listing(since) = &mut health.activity {
             *since = Instant::now();
         }
     }

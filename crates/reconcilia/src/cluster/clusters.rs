@@ -153,6 +153,27 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_watch_that_is_accepted_and_ends_at_once_is_failing_and_backs_off() {
+        for list_takes in [Duration::ZERO, Duration::from_secs(2)] {
+            let (listed, lists) = std::sync::mpsc::channel();
+            let answer = move |request: http::Request<Body>| {
+                let is_list = request.uri().query().is_some_and(|query| query.contains("limit="));
+                is_list.then(|| listed.send(()));
+                async move {
+                    tokio::time::sleep(if is_list { list_takes } else { Duration::ZERO }).await;
+                    let body = if is_list { r#"{"metadata":{"resourceVersion":"1"},"items":[]}"# } else { "" };
+                    Ok::<_, Infallible>(http::Response::new(Body::from(body.as_bytes().to_vec())))
+                }
+            };
+            let clusters = following();
+            let cache = clusters.add(kube::Client::new(tower::service_fn(answer), "default")).cache(nodes());
+            tokio::time::sleep(Duration::from_secs(60)).await;
+            assert!(cache.problems()[0].contains("cannot watch nodes") && cache.recovered_at().is_none());
+            assert!(lists.try_iter().count() < 40);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn each_permit_trusts_only_what_was_listed_since_it_was_granted() {
         let clusters = following();
         let caches = [clusters.home().cache(nodes())];

@@ -5,11 +5,12 @@
 //! gets also rests on what that job has read.
 
 use std::{
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use kube::client::Body;
+use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
@@ -56,14 +57,20 @@ pub(crate) struct Premise {
     primary: Key,
     rewinds: Rewinds,
     /// The first of the author's reads that a cache could not answer. The author may have passed over that error.
-    failed_read: OnceLock<Failure>,
+    /// No other lock is taken under this one.
+    failed_read: Mutex<Option<Failure>>,
 }
 
 impl Premise {
     pub fn new(primaries: &Arc<Cache>, primary: &Key) -> Arc<Self> {
         let listed_in = primaries.find(Reach::Namespace(primary.namespace()), |health, _| Some(health.rewinds));
         let rewinds = listed_in.unwrap_or_else(|| primaries.rewinds());
-        Arc::new(Self { primaries: primaries.clone(), primary: primary.clone(), rewinds, failed_read: OnceLock::new() })
+        Arc::new(Self {
+            primaries: primaries.clone(),
+            primary: primary.clone(),
+            rewinds,
+            failed_read: Mutex::default(),
+        })
     }
 
     pub(super) fn home(&self) -> Option<&str> {
@@ -72,11 +79,16 @@ impl Premise {
 
     /// Fails unless the author may read these watches of a cache.
     pub fn check_read(&self, cache: &Cache, reach: Reach) -> anyhow::Result<()> {
-        cache.check_current(reach).inspect_err(|error| _ = self.failed_read.set(Failure::of(error)))
+        cache.check_current(reach).inspect_err(|error| _ = self.failed_read.lock().get_or_insert(Failure::of(error)))
     }
 
     pub fn check_reads(&self) -> anyhow::Result<()> {
-        self.failed_read.get().map_or(Ok(()), |failure| Err(failure.clone().into_error()))
+        self.failed_read.lock().clone().map_or(Ok(()), |failure| Err(failure.into_error()))
+    }
+
+    /// Takes out the read that has failed, if any, where nothing that follows rests on it.
+    pub fn take_failed_read(&self) -> Option<Failure> {
+        self.failed_read.lock().take()
     }
 
     /// Whether a write may be sent, or `None` while the primaries are being listed, which will tell.

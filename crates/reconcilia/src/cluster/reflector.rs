@@ -6,9 +6,9 @@
 //! A watch is resumed only after it has ended as it was asked to. After any other end the server may have been away
 //! and restored, and it would then accept a watch from a version that is yet to come, and send nothing.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use super::{
     cache::{Cache, Content},
@@ -31,6 +31,8 @@ const AFTER_REFUSAL: Backoff = Backoff { first: Duration::from_millis(100), most
 const AFTER_NO_ANSWER: Backoff = Backoff { most: Duration::from_secs(3), ..AFTER_REFUSAL };
 /// Lists that many watches need at one moment are spread over this long.
 const SPREAD: Duration = Duration::from_millis(200);
+/// A watch that ends sooner has not worked, although it was accepted.
+const LASTING: Duration = Duration::from_secs(1);
 
 pub(super) struct Reflector {
     pub client: Arc<Client>,
@@ -46,8 +48,10 @@ pub(super) struct Reflector {
 struct Position {
     /// The version to watch from. Without one, a list comes first.
     resume: Option<String>,
-    /// Whether the server has accepted this try's watch.
-    was_opened: bool,
+    /// When the server accepted this try's watch.
+    opened_at: Option<Instant>,
+    /// Whether the last watch was accepted and did not last, so that being accepted proves nothing.
+    is_flapping: bool,
     packer: Packer,
 }
 
@@ -71,7 +75,7 @@ impl Reflector {
         loop {
             let tried_at = Instant::now();
             let Err(error) = self.list_and_watch(&mut position, rewinds).await else {
-                failures = 0;
+                (failures, position.is_flapping) = (0, false);
                 continue;
             };
             if self.cache.rewinds() != rewinds {
@@ -80,20 +84,23 @@ impl Reflector {
             let is_answered = !matches!(error.cause, Cause::Unanswered(_));
             // Only a watch that lasted resets the backoff, so that one which ends at once cannot spin. So does a
             // server that is back, since it refuses much for a moment.
-            let has_lasted = position.was_opened && tried_at.elapsed() >= Duration::from_secs(1);
+            let was_opened = position.opened_at.is_some();
+            let has_lasted = position.opened_at.is_some_and(|at| at.elapsed() >= LASTING);
+            position.is_flapping = was_opened && !has_lasted;
             failures = if has_lasted || is_answered && !was_answered { 1 } else { failures + 1 };
-            was_answered = is_answered || position.was_opened;
+            was_answered = is_answered || was_opened;
             // A 410 says that the version is too old, and a 504 that it is too new.
             let is_expired =
                 position.resume.is_some() && (matches!(error.code(), Some(410 | 504)) || error.is_not_served());
             if is_expired {
                 tracing::debug!("{error}");
                 self.await_list();
-            } else if position.was_opened && failures == 1 {
+            } else if was_opened && failures == 1 {
                 tracing::warn!("{error}");
                 self.await_list();
             } else {
-                Box::pin(self.report_failure(&error, tried_at, rewinds)).await;
+                let verb = if position.resume.is_some() { "watch" } else { "list" };
+                Box::pin(self.report_failure(verb, &error, tried_at, rewinds)).await;
             }
             position.resume.take_if(|_| error.code() != Some(429));
             self.pause(if is_answered { AFTER_REFUSAL } else { AFTER_NO_ANSWER }, failures, tried_at).await;
@@ -137,17 +144,22 @@ impl Reflector {
 
     /// Lists if there is no version to resume from, and then reads one watch to its end.
     async fn list_and_watch(&self, position: &mut Position, rewinds: Rewinds) -> Result<(), ApiError> {
-        let Position { resume, was_opened, packer } = position;
-        *was_opened = false;
+        let Position { resume, opened_at, is_flapping, packer } = position;
+        *opened_at = None;
         let from = match resume {
             Some(version) => version.clone(),
             None => resume.insert(self.list(packer, rewinds).await?).clone(),
         };
+        let accepted = Notify::new();
         let opened = || {
-            *was_opened = true;
-            if self.cache.report(&self.namespace, |health| health.activity = Activity::Watching).problem().is_some() {
-                tracing::info!("watching {} again", self.cache.spec.kind.resource());
-            }
+            *opened_at = Some(Instant::now());
+            if *is_flapping { accepted.notify_one() } else { self.report_watching() }
+        };
+        let probation = async {
+            accepted.notified().await;
+            tokio::time::sleep(LASTING).await;
+            self.report_watching();
+            pending::<Infallible>().await
         };
         let each = |event: WatchEvent| {
             let (WatchEvent::Applied(object) | WatchEvent::Removed(object) | WatchEvent::Bookmark(object)) = &event;
@@ -172,7 +184,27 @@ impl Reflector {
                 WatchEvent::Bookmark(_) => self.cache.with_store(advance),
             }
         };
-        collection::watch(&self.client, &self.query(), &from, self.watch_timeout, opened, each).await
+        let query = self.query();
+        tokio::select! {
+            biased;
+            result = collection::watch(&self.client, &query, &from, self.watch_timeout, opened, each) => result,
+            never = probation => match never {},
+        }
+    }
+
+    fn report_watching(&self) {
+        if self.cache.report(&self.namespace, |health| health.activity = Activity::Watching).problem().is_some() {
+            tracing::info!("watching {} again", self.cache.spec.kind.resource());
+            self.note_denial(None);
+        }
+    }
+
+    /// Takes note of the verb that is denied, if one is.
+    fn note_denial(&self, denied: Option<(&str, &Cause)>) {
+        for verb in ["list", "watch"] {
+            let cause = denied.filter(|(denied, _)| *denied == verb).map(|(_, cause)| cause);
+            self.client.denials.note(verb, &self.cache.spec.kind, self.query().namespace.as_deref(), cause);
+        }
     }
 
     async fn list(&self, packer: &mut Packer, rewinds: Rewinds) -> Result<String, ApiError> {
@@ -227,7 +259,7 @@ impl Reflector {
         }
     }
 
-    async fn report_failure(&self, error: &ApiError, tried_at: Instant, rewinds: Rewinds) {
+    async fn report_failure(&self, verb: &str, error: &ApiError, tried_at: Instant, rewinds: Rewinds) {
         // The diagnosis takes requests of its own, and what the cache holds is out of date meanwhile.
         self.cache.report(&self.namespace, |health| {
             if health.activity == Activity::Watching && health.absence.is_none() {
@@ -239,6 +271,7 @@ impl Reflector {
             Ok(Absence::Namespace) => (Some(Absence::Namespace), None),
             Err(problem) => (None, Some(problem)),
         };
+        self.note_denial(absence.is_none().then_some((verb, &error.cause)));
         if absence.is_some() {
             self.cache.empty(&self.namespace);
         }

@@ -131,7 +131,7 @@ pub(crate) async fn let_go(
     }
     let env = cx.bind().ok();
     if let Some(env) = &env {
-        probe_once(&cx, &mut state, &**env).await;
+        let _ = probe_once(&cx, &mut state, &**env).await;
     }
     match finished(&tear_down(&cx.pass, env.as_deref()).await) {
         Ok(()) => cx.pass.primary.release().await.map(|()| Progress::Done),

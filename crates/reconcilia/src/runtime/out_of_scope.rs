@@ -51,6 +51,7 @@ async fn attempt(job: &JobContext, state: &mut PrimaryState) -> Done {
     };
     let cx = job.pass_context(state);
     let done = match found {
+        None if primaries.has_outlived(&inbox) => Done::FINISHED,
         None => logged(finalise_gone(&cx, state).await),
         Some(object) if primaries.is_held_by_us(&object) => {
             state.moved_at = None;

@@ -85,7 +85,12 @@ impl Primaries {
     }
 
     pub(super) fn inbox(&self, object: &Arc<Object>) -> Inbox {
-        Inbox::new(self.finalizer.clone(), object)
+        Inbox::new(self.finalizer.clone(), object, self.selected.rewinds())
+    }
+
+    /// Whether the cluster has gone back in time since `inbox` was made.
+    pub(super) fn has_outlived(&self, inbox: &Inbox) -> bool {
+        inbox.made_in != self.selected.rewinds()
     }
 
     pub(super) fn is_held_by_us(&self, object: &Object) -> bool {

@@ -1,7 +1,7 @@
 //! Bounds the requests that all of an operator's retries send together. A job that a change has triggered is no retry.
 //!
-//! A retry is charged what the failed attempt before it has sent. One that succeeds gets that back, so that everything
-//! recovers quickly once the cause is gone.
+//! A retry is charged what the failed attempt before it has sent. That is paid back when the job next succeeds, so that
+//! everything recovers quickly once the cause is gone.
 
 use std::time::Duration;
 
@@ -9,28 +9,31 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tokio::time::Instant;
 
-/// An attempt that sends more is a wide one. Those have an account of their own, since one of them can use up minutes.
-const NARROW: u32 = 25;
-/// The price of a request: 25 a second in narrow attempts, and 10 in wide ones.
-const NARROW_PRICE: Duration = Duration::from_millis(40);
-const WIDE_PRICE: Duration = Duration::from_millis(100);
+/// Each account takes the attempts that sent at most so many requests, at this price for each. One attempt can use up
+/// minutes or hours, so it must hold up only those that are about as wide.
+const ACCOUNTS: [(u32, Duration); 4] = [
+    (25, Duration::from_millis(40)),
+    (250, Duration::from_millis(200)),
+    (2500, Duration::from_millis(200)),
+    (u32::MAX, Duration::from_millis(500)),
+];
 /// How far an account may be overdrawn, and twice that for a new failure, which is the most likely to pass.
 const CREDIT: Duration = Duration::from_secs(5);
 
 pub(crate) struct RetryBudget {
     /// When each account will be paid off. No other lock is taken under these.
-    narrow: Mutex<Instant>,
-    wide: Mutex<Instant>,
+    paid_off: [Mutex<Instant>; ACCOUNTS.len()],
     deferred: Counter,
 }
 
 impl RetryBudget {
     pub fn new(deferred: Counter) -> Self {
-        Self { narrow: Instant::now().into(), wide: Instant::now().into(), deferred }
+        Self { paid_off: ACCOUNTS.map(|_| Instant::now().into()), deferred }
     }
 
     fn account(&self, requests: u32) -> (&Mutex<Instant>, Duration) {
-        if requests <= NARROW { (&self.narrow, NARROW_PRICE * requests) } else { (&self.wide, WIDE_PRICE * requests) }
+        let account = ACCOUNTS.partition_point(|(most, _)| *most < requests);
+        (&self.paid_off[account], ACCOUNTS[account].1 * requests)
     }
 
     /// Charges a retry, or says that it has to wait.
@@ -70,17 +73,17 @@ mod tests {
     #[test]
     fn retries_of_any_size_stay_under_fifty_requests_a_second() {
         for sizes in [&[1][..], &[3], &[25], &[26], &[2, 100], &[25, 26, 300]] {
-            assert!((9..=40).contains(&steady_rate(sizes)), "{sizes:?}: {}", steady_rate(sizes));
+            assert!((4..=40).contains(&steady_rate(sizes)), "{sizes:?}: {}", steady_rate(sizes));
         }
     }
 
     #[test]
-    fn a_wide_retry_does_not_hold_up_narrow_ones_and_one_that_succeeds_is_free() {
+    fn a_wide_retry_does_not_hold_up_narrower_ones_and_one_that_succeeds_is_free() {
         let (budget, now) = (RetryBudget::new(Counter::default()), Instant::now());
-        assert!(budget.spend(10_000, false, now) && !budget.spend(100, true, now));
-        assert!(budget.spend(2, false, now) && budget.spend(0, false, now));
+        assert!(budget.spend(10_000, false, now) && !budget.spend(5000, true, now));
+        assert!([0, 2, 30, 1500].into_iter().all(|requests| budget.spend(requests, false, now)));
         budget.refund(10_000);
-        assert!(budget.spend(100, false, now));
+        assert!(budget.spend(5000, false, now));
         assert_eq!(budget.deferred.get(), 1);
     }
 }

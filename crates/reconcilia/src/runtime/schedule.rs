@@ -105,7 +105,7 @@ pub(super) struct Slot {
     restarts: u32,
     /// This is set while it is due only because it has failed.
     retry: Option<DueRetry>,
-    /// What the running job has been charged as a retry.
+    /// What its last retry was charged, until that is paid back.
     charged: u32,
 }
 
@@ -160,7 +160,7 @@ impl Slot {
                 return None;
             }
         }
-        self.charged = self.retry.take().map_or(0, |retry| retry.requests);
+        self.charged = self.retry.take().map_or(self.charged, |retry| retry.requests);
         (self.due, self.urgent) = (None, false);
         Some(self.failures.saturating_add(1))
     }
@@ -186,7 +186,7 @@ impl Slot {
     /// Counts a result. A trigger that came during the run still stands.
     pub fn finish(&mut self, done: &Done, rules: &Rules, now: Instant) {
         if self.charged > 0 && !matches!(done.next, Next::Retry(_)) {
-            rules.budget.refund(self.charged);
+            rules.budget.refund(std::mem::take(&mut self.charged));
         }
         let Some(at) = self.count(done.next, rules, now).filter(|at| self.due.is_none_or(|due| *at < due)) else {
             return;

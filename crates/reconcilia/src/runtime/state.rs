@@ -128,9 +128,14 @@ impl PrimaryState {
         });
     }
 
-    /// Takes over the steps that are done from another state of the same uid, which left the scope and came back.
+    /// Takes over from another state of the same uid, which left and came back: the dependents that no watch shows,
+    /// and the steps that are done.
     pub fn inherit(&mut self, other: &Self) {
-        if other.inbox.uid == self.inbox.uid && !other.inbox.is_rewound() && other.step() > self.step() {
+        if other.inbox.uid != self.inbox.uid {
+            return;
+        }
+        self.inbox.inherit(&other.inbox);
+        if !other.inbox.is_rewound() && other.step() > self.step() {
             self.advance_to(other.step());
         }
     }

@@ -98,7 +98,7 @@ async fn take(
         }
         Step::BeforeTeardown if written.before_teardown && !pass.inventory().prepared => {
             let env = env.map_err(Blocked::Failed)?;
-            probe_once(cx, state, env).await;
+            probe_once(cx, state, env).await?;
             hook("before_teardown", handlers.before_teardown(env).await)?;
             // If this write is lost, only a restart repeats the hook, whereas returning its error would do so at once.
             if let Err(error) = pass.primary.edit_inventory(&controller.shared.identity, |it| it.prepared = true).await
@@ -108,7 +108,7 @@ async fn take(
         }
         Step::Dependents if cx.inbox().was_held() || !controller.owned().caches().is_empty() => {
             if let Ok(env) = env {
-                probe_once(cx, state, env).await;
+                probe_once(cx, state, env).await?;
             }
             finished(&tear_down(pass, env.ok()).await)?;
         }
@@ -120,9 +120,16 @@ async fn take(
 }
 
 /// Reads the observed objects, and the first time also looks for dependents that have lost their labels.
-pub(super) async fn probe_once(cx: &PassContext, state: &mut PrimaryState, env: &Env) {
+///
+/// A cache that the desired state needs is waited for while it lists, but one that is failing does not stop teardown.
+pub(super) async fn probe_once(cx: &PassContext, state: &mut PrimaryState, env: &Env) -> Result<(), Blocked> {
     probe(&cx.pass, env, !state.probed && state.is_ours_to_finalise()).await;
-    state.probed = true;
+    let failure = cx.pass.applier.premise.take_failed_read();
+    let is_listing = |failure: &Failure| !state.probed && failure.when == When::Stale;
+    let has_read_all = failure.is_none();
+    let result = failure.filter(is_listing).map_or(Ok(()), |failure| Err(Blocked::Failed(failure)));
+    state.probed |= has_read_all;
+    result
 }
 
 /// Tears down a primary that is terminating, and says in its status what that waits for.
@@ -213,6 +220,10 @@ pub(super) async fn end(job: &JobContext, state: &mut PrimaryState, departure: D
     let (controller, cx) = (&job.controller, job.pass_context(state));
     let (key, uid) = (&cx.inbox().key, &cx.inbox().uid);
     let end = async {
+        // A watch may have reported its departure before another found that the cluster has gone back in time.
+        if controller.primaries.has_outlived(cx.inbox()) {
+            cx.inbox().set_rewound();
+        }
         if cx.inbox().is_rewound() {
             return end_rewound(&cx, state).await;
         }
