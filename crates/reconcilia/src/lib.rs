@@ -52,6 +52,8 @@ mod failure;
 
 mod environment;
 
+mod signal;
+
 mod json;
 
 pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json, tokio};

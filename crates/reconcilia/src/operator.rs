@@ -9,6 +9,7 @@ mod crd;
 mod definition;
 mod election;
 mod error;
+mod host;
 mod manifests;
 mod namespace_teardown;
 mod namespaces;

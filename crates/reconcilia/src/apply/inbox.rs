@@ -6,7 +6,6 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{history::Histories, trouble::Troubles};
@@ -14,6 +13,7 @@ use crate::{
     cluster::{Rewinds, Told},
     object::{Address, Key, Object},
     ownership::{Finalizer, ON_DELETE},
+    signal::Signal,
 };
 
 pub(crate) struct Inbox {
@@ -62,7 +62,7 @@ enum Existence {
 /// How a primary's daemons hear of it.
 #[derive(Clone)]
 pub(crate) struct Subscription {
-    pub changed: watch::Sender<()>,
+    pub changed: Signal,
     pub stop: CancellationToken,
 }
 

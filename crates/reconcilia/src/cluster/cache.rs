@@ -305,7 +305,7 @@ impl Cache {
             self.timeline.note_recovery();
         }
         if *health != before {
-            self.timeline.health_changed.send_replace(());
+            self.timeline.health_changed.raise();
         }
         before
     }
@@ -315,7 +315,7 @@ impl Cache {
         let mut watches = self.watches.write();
         let Some(health) = watches.get_mut(namespace) else { return };
         if health.sight(self.timeline.past()) == Sight::Overdue {
-            self.timeline.health_changed.send_replace(());
+            self.timeline.health_changed.raise();
         }
         if let Activity::Listing(since) = &mut health.activity {
             *since = Instant::now();
@@ -333,7 +333,7 @@ impl Cache {
         for (namespace, _) in ended {
             self.empty(&namespace);
         }
-        self.timeline.health_changed.send_replace(());
+        self.timeline.health_changed.raise();
     }
 
     /// Drops what one watch has shown.

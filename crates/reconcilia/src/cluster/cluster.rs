@@ -9,7 +9,6 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -31,6 +30,7 @@ use crate::{
     metrics::Metrics,
     object::{ClusterId, Key, Kind, Namespaces, Object},
     plan::Schema,
+    signal::Signal,
 };
 
 /// What the clusters of one operator have in common.
@@ -65,12 +65,7 @@ struct Watches {
 }
 
 impl Cluster {
-    pub(super) fn new(
-        id: ClusterId,
-        client: kube::Client,
-        settings: ClusterSettings,
-        health_changed: watch::Sender<()>,
-    ) -> Self {
+    pub(super) fn new(id: ClusterId, client: kube::Client, settings: ClusterSettings, health_changed: Signal) -> Self {
         let client = Arc::new(Client::new(client, settings.workers, settings.metrics.clone()));
         Self {
             id,

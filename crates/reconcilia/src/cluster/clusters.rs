@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use tokio::sync::watch;
 
 use super::{
     cache::Cache,
     cluster::{Cluster, ClusterSettings},
     health::Epoch,
 };
-use crate::object::{ClusterId, Namespaces};
+use crate::{
+    object::{ClusterId, Namespaces},
+    signal::{Changes, Signal},
+};
 
 /// Dropping it stops the watches.
 pub(crate) struct Clusters {
     pub settings: ClusterSettings,
-    health_changed: watch::Sender<()>,
+    health_changed: Signal,
     /// No other lock is taken under this one, but for those of a cluster that nobody else has yet.
     members: RwLock<Members>,
 }
@@ -30,7 +32,7 @@ struct Members {
 
 impl Clusters {
     pub fn new(home: kube::Client, settings: ClusterSettings) -> Self {
-        let clusters = Self { settings, health_changed: watch::Sender::default(), members: RwLock::default() };
+        let clusters = Self { settings, health_changed: Signal::default(), members: RwLock::default() };
         clusters.add(home);
         clusters
     }
@@ -86,15 +88,15 @@ impl Clusters {
     }
 
     /// Signals when a watch starts, fills, fails or recovers.
-    pub fn health_changes(&self) -> watch::Receiver<()> {
-        self.health_changed.subscribe()
+    pub fn health_changes(&self) -> Changes {
+        self.health_changed.changes()
     }
 
     /// Ends once `test`, which must depend on the watches' health alone, holds.
     pub async fn until(&self, test: impl Fn() -> bool) {
         let mut changes = self.health_changes();
         while !test() {
-            let _ = changes.changed().await;
+            changes.next().await;
         }
     }
 }

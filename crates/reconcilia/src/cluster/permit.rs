@@ -11,7 +11,7 @@ use std::{
 
 use kube::client::Body;
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
 use super::{
     cache::{Cache, Reach},
@@ -22,6 +22,7 @@ use super::{
 use crate::{
     failure::{Failure, Retry},
     object::Key,
+    signal::Signal,
 };
 
 /// How long any one request may take.
@@ -44,7 +45,7 @@ pub(crate) enum Term {
 /// All copies of a permit share its term.
 #[derive(Clone)]
 pub(crate) struct Permit {
-    term: Arc<watch::Sender<Term>>,
+    term: Signal<Term>,
     granted_in: Epoch,
     caches_are_fresh: bool,
     /// It lapses with its job, since an author may keep the client that a handler got.
@@ -106,11 +107,11 @@ impl Premise {
     }
 
     async fn await_verdict(&self) -> Result<(), &'static str> {
-        let mut changes = self.primaries.timeline.health_changed.subscribe();
+        let mut changes = self.primaries.timeline.health_changed.changes();
         loop {
             match self.verdict() {
                 Some(verdict) => return verdict,
-                None => drop(changes.changed().await),
+                None => changes.next().await,
             }
         }
     }
@@ -118,17 +119,12 @@ impl Premise {
 
 impl Permit {
     pub fn new(term: Term) -> Self {
-        Self {
-            term: Arc::new(watch::Sender::new(term)),
-            granted_in: Epoch::default(),
-            caches_are_fresh: false,
-            premise: Weak::new(),
-        }
+        Self { term: Signal::new(term), granted_in: Epoch::default(), caches_are_fresh: false, premise: Weak::new() }
     }
 
     /// A renewal may be answered on another thread just after the permit has been revoked, and then has no effect.
     pub fn set_term(&self, term: Term) {
-        self.term.send_modify(|old| *old = if let Term::Revoked(_) = old { *old } else { term });
+        self.term.change(|old| *old = if let Term::Revoked(_) = old { *old } else { term });
     }
 
     /// A copy that trusts only what has been listed since `epoch` began.
@@ -165,7 +161,7 @@ impl Permit {
     }
 
     fn refusal(&self) -> Option<&'static str> {
-        match *self.term.borrow() {
+        match self.term.get() {
             Term::Refused(reason) | Term::Revoked(reason) => Some(reason),
             Term::Until(end) if end <= Instant::now() => Some(NOT_LEADER),
             _ => None,
@@ -174,15 +170,15 @@ impl Permit {
 
     /// Ends once writes are refused, with the reason.
     pub async fn ended(&self) -> &'static str {
-        let mut changes = self.term.subscribe();
+        let mut changes = self.term.changes();
         loop {
-            let term = *changes.borrow_and_update();
+            let term = self.term.get();
             if let Some(reason) = self.refusal() {
                 return reason;
             }
             match term {
-                Term::Until(end) => drop(tokio::time::timeout_at(end, changes.changed()).await),
-                _ => drop(changes.changed().await),
+                Term::Until(end) => drop(tokio::time::timeout_at(end, changes.next()).await),
+                _ => changes.next().await,
             }
         }
     }

@@ -3,9 +3,9 @@
 //! A restore of etcd is silent. It shows only in an answer that is older than something we already knew.
 
 use prometheus_client::metrics::counter::Counter;
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
-use crate::object::Object;
+use crate::{object::Object, signal::Signal};
 
 /// How often a cluster has gone back in time. What was learnt under another count says nothing about the present.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -19,23 +19,23 @@ pub(super) struct Past {
 }
 
 pub(super) struct Timeline {
-    past: watch::Sender<Past>,
-    pub health_changed: watch::Sender<()>,
+    past: Signal<Past>,
+    pub health_changed: Signal,
     restores: Counter,
 }
 
 impl Timeline {
-    pub fn new(health_changed: watch::Sender<()>, restores: Counter) -> Self {
-        Self { past: watch::Sender::default(), health_changed, restores }
+    pub fn new(health_changed: Signal, restores: Counter) -> Self {
+        Self { past: Signal::default(), health_changed, restores }
     }
 
     pub fn past(&self) -> Past {
-        *self.past.borrow()
+        self.past.get()
     }
 
     /// Makes every cache of the cluster suspect, unless that has happened since the count was `from`.
     pub fn rewind(&self, from: Rewinds, evidence: impl std::fmt::Display) {
-        let is_news = self.past.send_if_modified(|past| {
+        let is_news = self.past.change(|past| {
             let is_news = past.rewinds == from;
             past.rewinds.0 += u64::from(is_news);
             is_news
@@ -43,16 +43,19 @@ impl Timeline {
         if is_news {
             tracing::warn!("the cluster has gone back in time, as after a restore of etcd: {evidence}; listing again");
             self.restores.inc();
-            self.health_changed.send_replace(());
+            self.health_changed.raise();
         }
     }
 
     pub fn note_recovery(&self) {
-        self.past.send_modify(|past| past.recovered_at = Some(Instant::now()));
+        self.past.change(|past| past.recovered_at = Some(Instant::now()));
     }
 
     pub async fn until(&self, test: impl Fn(&Past) -> bool) {
-        let _ = self.past.subscribe().wait_for(test).await;
+        let mut changes = self.past.changes();
+        while !test(&self.past()) {
+            changes.next().await;
+        }
     }
 }
 

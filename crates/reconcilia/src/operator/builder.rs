@@ -14,9 +14,10 @@ use super::{
     cli,
     definition::{Definition, Permission, Variable},
     error::Error,
+    host::Host,
     manifests,
     options::Options,
-    run::{LeaseClient, run},
+    run::run,
 };
 use crate::{
     object::{Kind, KubeObject},
@@ -158,7 +159,21 @@ impl Operator {
         options: Options,
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> Result<(), Error> {
-        run(self.0, client, LeaseClient::Shared, options, Box::pin(shutdown)).await
+        run(self.0, client, Host::Embedded, options, Box::pin(shutdown)).await
+    }
+
+    /// The simulator's way in. It is no part of the public API, and may change at any time.
+    #[cfg(feature = "__simulator")]
+    #[doc(hidden)]
+    pub fn __simulate(
+        self,
+        client: kube::Client,
+        options: Options,
+        (clock, seed, process): (impl Fn() -> jiff::Timestamp + Send + Sync + 'static, u64, &str),
+        shutdown: impl Future<Output = ()> + Send + 'static,
+    ) -> futures::future::BoxFuture<'static, Result<(), Error>> {
+        let host = Host::Simulator(crate::environment::Environment::new(clock, seed, process));
+        run(self.0, client, host, options, Box::pin(shutdown))
     }
 
     /// One CRD for each call of [`crd`](Self::crd), with what the runtime adds to it.

@@ -23,9 +23,10 @@ use super::{
     commands::{self, Inspection},
     definition::Definition,
     error::Error,
+    host::Host,
     manifests::{Installation, yaml},
     options::Options,
-    run::{self, LeaseClient},
+    run,
 };
 use crate::cluster::{Protocol, connect, find_cluster};
 
@@ -105,10 +106,8 @@ async fn run(operator: Definition, flags: Run) -> anyhow::Result<()> {
         }
     };
     let server = find_cluster(&operator.name).await?;
-    let (client, lease_client) = (connect(&server, Protocol::Http2)?, LeaseClient::Own(Box::new(server.clone())));
-    run::run(operator, client, lease_client, options, Box::pin(shutdown))
-        .await
-        .map_err(|error| error.at(&server.config).into())
+    let (client, host) = (connect(&server, Protocol::Http2)?, Host::Program(Box::new(server.clone())));
+    run::run(operator, client, host, options, Box::pin(shutdown)).await.map_err(|error| error.at(&server.config).into())
 }
 
 /// Outside a cluster, several operators may run side by side, so a taken port is no error there.

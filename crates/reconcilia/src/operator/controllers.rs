@@ -5,14 +5,13 @@ use std::sync::Arc;
 use futures::future::join_all;
 use parking_lot::RwLock;
 
-use super::{crd, definition::Definition, error::Error, options::Options};
+use super::{crd, definition::Definition, error::Error, host::Host, options::Options};
 use crate::{
     cluster::{ClusterSettings, Clusters, Permit, Term},
-    environment::Environment,
     metrics::Metrics,
     object::Namespaces,
     ownership::Identity,
-    runtime::{Controller, Isolation, RetryBudget, Shared},
+    runtime::{Controller, RetryBudget, Shared},
 };
 
 /// Dropping it revokes the permit, and stops the daemons and the watches.
@@ -30,7 +29,7 @@ impl Controllers {
         client: kube::Client,
         options: &Options,
         term: Term,
-        isolation: Isolation,
+        host: &Host,
     ) -> Result<Self, Error> {
         operator.check()?;
         options.check().map_err(Error::Setup)?;
@@ -38,7 +37,7 @@ impl Controllers {
             workers: operator.blueprints.iter().map(|it| it.settings.workers()).fold(0, usize::saturating_add),
             watch_timeout: options.watch_timeout,
             metrics: Arc::new(Metrics::new()),
-            environment: Environment::system(),
+            environment: host.environment(),
         };
         let shared = Arc::new(Shared {
             retry_budget: Arc::new(RetryBudget::new(settings.metrics.deferred_retries.clone())),
@@ -50,7 +49,7 @@ impl Controllers {
             targets: options.targets(operator.local_dependents),
             orphan_grace: options.orphan_grace,
             own_kinds: operator.crds.iter().map(crd::qualified).collect(),
-            isolation,
+            isolation: host.isolation(options.leader_elect),
             active: RwLock::new(Namespaces::NONE),
         });
         let all = operator.blueprints.into_iter().enumerate().map(|(number, it)| Controller::new(number, it, &shared));

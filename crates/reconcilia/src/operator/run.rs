@@ -16,6 +16,7 @@ use super::{
     definition::Definition,
     election::Election,
     error::Error,
+    host::Host,
     namespaces::NamespaceFollower,
     options::Options,
     probes::{Probes, bind},
@@ -23,35 +24,27 @@ use super::{
     teardown_binding::TeardownBinding,
 };
 use crate::{
-    cluster::{NOT_LEADER, Permit, Protocol, Server, Term, connect},
-    runtime::{self, Isolation},
+    cluster::{NOT_LEADER, Permit, Protocol, Term, connect},
+    runtime,
 };
 
 type Shutdown = BoxFuture<'static, ()>;
-
-/// Which client renews the Lease.
-pub(super) enum LeaseClient {
-    /// It has one of its own, on the reserved thread.
-    Own(Box<Server>),
-    /// It shares the author's, whose connections are served by the author's tokio runtime.
-    Shared,
-}
 
 /// It is boxed so that it is compiled here once, and not again in each operator's crate.
 pub(super) fn run(
     operator: Definition,
     client: kube::Client,
-    lease_client: LeaseClient,
+    host: Host,
     options: Options,
     shutdown: Shutdown,
 ) -> BoxFuture<'static, Result<(), Error>> {
-    Box::pin(run_until(operator, client, lease_client, options, shutdown))
+    Box::pin(run_until(operator, client, host, options, shutdown))
 }
 
 async fn run_until(
     mut operator: Definition,
     client: kube::Client,
-    lease_client: LeaseClient,
+    host: Host,
     options: Options,
     mut shutdown: Shutdown,
 ) -> Result<(), Error> {
@@ -61,24 +54,23 @@ async fn run_until(
         (false, true) => Term::Refused(NOT_LEADER),
         (false, false) => Term::Unlimited,
     };
-    let shares_client = options.leader_elect && matches!(lease_client, LeaseClient::Shared);
-    let isolation = if shares_client { Isolation::BlockingThreads } else { Isolation::None };
     let may_have_bindings = !operator.finalizes_under_roles(&options).is_empty();
     let (binding, finalized) = (TeardownBinding::new(&operator.name, &options), operator.finalized_kinds());
     let sets = operator.namespaces.take();
-    let reserved = ReservedThread::start().await?;
+    let needs_thread = options.listen.is_some() || matches!(host, Host::Program(_));
+    let reserved = if needs_thread { Some(ReservedThread::start().await?) } else { None };
     let controllers = tokio::select! {
         biased;
         () = &mut shutdown => return Ok(()),
-        controllers = Controllers::connect(operator, client.clone(), &options, term, isolation) => controllers?,
+        controllers = Controllers::connect(operator, client.clone(), &options, term, &host) => controllers?,
     };
     let candidate =
-        options.leader_elect.then(|| Candidate::new(&controllers, &client, lease_client, &reserved, &options));
+        options.leader_elect.then(|| Candidate::new(&controllers, &client, &host, reserved.as_ref(), &options));
     let candidate = candidate.transpose()?;
     let keeper =
         may_have_bindings.then(|| Arc::new(BindingKeeper::new(binding, client.clone(), &controllers, &finalized)));
     let mut namespaces = NamespaceFollower::new(&controllers, client, &options, sets)?;
-    if let Some(address) = options.listen {
+    if let Some((address, reserved)) = options.listen.zip(reserved.as_ref()) {
         let extra = candidate.iter().map(|it| it.election.cluster()).chain(namespaces.cluster()).collect();
         let _on_reserved_thread = reserved.runtime.enter();
         tokio::spawn(Probes::new(&controllers, extra).serve(bind(address)?));
@@ -138,21 +130,19 @@ impl Candidate {
     fn new(
         controllers: &Controllers,
         shared: &kube::Client,
-        lease_client: LeaseClient,
-        reserved: &ReservedThread,
+        host: &Host,
+        reserved: Option<&ReservedThread>,
         options: &Options,
     ) -> Result<Self, Error> {
-        let runtime = match lease_client {
-            LeaseClient::Own(_) => reserved.runtime.clone(),
-            LeaseClient::Shared => Handle::current(),
-        };
+        let own = if let Host::Program(server) = host { reserved.map(|reserved| (server, reserved)) } else { None };
+        let runtime = own.map_or_else(Handle::current, |(_, reserved)| reserved.runtime.clone());
         let _entered = runtime.enter();
-        let client = match lease_client {
+        let client = match own {
             // A Lease cannot wait for HTTP/2's pings to find a dead connection.
-            LeaseClient::Own(server) => {
-                connect(&server, Protocol::Http1).map_err(|error| Error::Connect(format!("{error:#}")))?
+            Some((server, _)) => {
+                connect(server, Protocol::Http1).map_err(|error| Error::Connect(format!("{error:#}")))?
             }
-            LeaseClient::Shared => shared.clone(),
+            None => shared.clone(),
         };
         Ok(Self { election: Arc::new(Election::new(client, &controllers.shared, options)), runtime: runtime.clone() })
     }

@@ -2,12 +2,11 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use tokio::sync::watch;
-
 use super::context::Context;
 use crate::{
     object::{Kind, KubeObject},
     runtime::{DaemonGroup, SectionGuard},
+    signal::Changes,
 };
 
 /// What a daemon can see and do.
@@ -33,7 +32,7 @@ use crate::{
 pub struct Daemon<P> {
     cx: Context<P>,
     group: Arc<DaemonGroup>,
-    changes: tokio::sync::Mutex<watch::Receiver<()>>,
+    changes: tokio::sync::Mutex<Changes>,
 }
 
 /// A daemon's stay in the lane, during which no handler runs for the primary. It derefs to a [`Context`].
@@ -52,9 +51,9 @@ impl<P> Deref for Section<'_, P> {
 
 impl<P: KubeObject> Daemon<P> {
     pub(super) fn new(cx: &Context<P>, group: Arc<DaemonGroup>) -> Self {
-        let mut changes = group.subscription.changed.subscribe();
+        let mut changes = group.subscription.changed.changes();
         if cx.backend.has_changed() {
-            changes.mark_changed();
+            changes.mark_unheard();
         }
         Self { cx: Context::new(cx.backend.clone()), changes: changes.into(), group }
     }
@@ -74,7 +73,7 @@ impl<P: KubeObject> Daemon<P> {
         let next = async {
             let mut changes = self.changes.lock().await;
             loop {
-                changes.changed().await.ok()?;
+                changes.next().await;
                 if let Ok(primary) = self.latest() {
                     return Some(primary);
                 }

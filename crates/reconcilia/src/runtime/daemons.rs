@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::{
@@ -16,6 +16,7 @@ use crate::{
     apply::{Inbox, Subscription},
     failure::{When, guarded_async},
     object::Object,
+    signal::Signal,
 };
 
 /// Starts a primary's daemons, unless they are running.
@@ -24,7 +25,7 @@ pub(super) fn start_daemons(job: &JobContext, state: &mut PrimaryState) {
     if controller.settings.daemons.is_empty() || state.daemons.is_some() {
         return;
     }
-    let subscription = Subscription { changed: watch::Sender::default(), stop: controller.tasks.stop.child_token() };
+    let subscription = Subscription { changed: Signal::default(), stop: controller.tasks.stop.child_token() };
     state.inbox.set_subscription(Some(subscription.clone()));
     // From here on the watch stops them. What it showed before, it could tell nobody.
     if !state.inbox.is_admitted() || state.inbox.is_ending() {

@@ -6,11 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, watch},
-    task::JoinSet,
-    time::Instant,
-};
+use tokio::{sync::Notify, task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -22,6 +18,7 @@ use crate::{
     failure::When,
     metrics::Metrics,
     object::Key,
+    signal::Changes,
 };
 
 /// One turn in so many goes to the backlog.
@@ -226,7 +223,7 @@ impl Queue {
         &self,
         work: Arc<impl Work>,
         Concurrency { workers, slow }: Concurrency,
-        mut health: watch::Receiver<()>,
+        mut health: Changes,
         stop: &CancellationToken,
     ) {
         self.metrics.max_workers.get_or_create(&self.label("controller")).set(workers as i64);
@@ -256,7 +253,7 @@ impl Queue {
             tokio::select! {
                 biased;
                 () = stop.cancelled(), if !stopping => {}
-                Ok(()) = health.changed() => self.unpark(),
+                () = health.next() => self.unpark(),
                 Some(Ok(finished)) = sections.join_next() => self.finish(finished),
                 Some(Ok(finished)) = running.join_next() => self.finish(finished),
                 () = self.changed.notified() => {}

@@ -131,7 +131,7 @@ fn on_primary(controller: &Controller, change: &Change) {
         };
     };
     if let Some(daemons) = inbox.subscription() {
-        daemons.changed.send_replace(());
+        daemons.changed.raise();
         if !is_admitted || object.deleting || is_paused(&object.meta()) {
             daemons.stop.cancel();
         }

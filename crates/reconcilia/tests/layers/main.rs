@@ -26,6 +26,7 @@ const LAYERS: &[&str] = &[
     "metrics",
     "failure",
     "environment",
+    "signal",
     "json",
 ];
 

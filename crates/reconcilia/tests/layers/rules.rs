@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use crate::source::{Crate, Mention, Role};
 
 const ENVIRONMENT: &str = "environment.rs";
-const NONDETERMINISTIC: &[&str] = &["HashMap", "HashSet", "fastrand", "Timestamp::now"];
+const NONDETERMINISTIC: &[&str] = &["HashMap", "HashSet", "fastrand", "Timestamp::now", "sync::watch"];
+/// It hands credentials over from a thread, and is not used with a client that is given.
+const RENEWAL: &str = "cluster/connect/renewal.rs";
 
 /// For each file, the other files that it depends on, each with the first mention that leads there.
 type Edges<'a> = BTreeMap<&'a str, BTreeMap<&'a str, &'a Mention>>;
@@ -88,10 +90,12 @@ pub fn spread_impls(source: &Crate, allowed: &[&str]) -> Vec<String> {
 
 pub fn nondeterminism(source: &Crate) -> Vec<String> {
     let mut messages = Vec::new();
-    for mention in source.mentions.iter().filter(|mention| mention.file != ENVIRONMENT) {
+    for mention in source.mentions.iter().filter(|mention| ![ENVIRONMENT, RENEWAL].contains(&&*mention.file)) {
         let path = format!("::{}::", source.target(mention).rest.join("::"));
         if let Some(name) = NONDETERMINISTIC.iter().find(|name| path.contains(&format!("::{name}::"))) {
-            messages.push(format!("{mention} names {name}; use an ordered collection, or what {ENVIRONMENT} offers"));
+            messages.push(format!(
+                "{mention} names {name}; use an ordered collection, a `Signal`, or what {ENVIRONMENT} offers"
+            ));
         }
     }
     messages

@@ -131,6 +131,7 @@ fn time_and_chance_outside_the_environment_are_caught() {
         ("use std::collections::{BTreeMap, HashMap as Map};", "names HashMap"),
         ("use std::collections::*; fn f(_: HashSet<u8>) {}", "names HashSet"),
         ("fn f() { dbg!(fastrand::u8(..)); }", "names fastrand"),
+        ("use tokio::sync::watch::Sender;", "names sync::watch"),
         ("fn f() { ::jiff::Timestamp::now(); }", "names Timestamp::now"),
         ("use jiff::Timestamp as Time; fn f() { None.unwrap_or_else(Time::now); }", "names Timestamp::now"),
     ] {

@@ -6,8 +6,8 @@ use anyhow::bail;
 
 use crate::{
     cluster::{Protocol, Term, connect, find_cluster},
+    operator::host::Host,
     operator::{controllers::Controllers, definition::Definition, namespaces::NamespaceFollower, options::Options},
-    runtime::Isolation,
 };
 
 /// An operator whose caches are filled for the scope that `run` would have, and whose queues do not run.
@@ -21,7 +21,7 @@ impl Inspection {
     pub async fn open(mut operator: Definition, options: Options) -> anyhow::Result<Self> {
         let server = find_cluster(&operator.name).await?;
         let (client, sets) = (connect(&server, Protocol::Http2)?, operator.namespaces.take());
-        let controllers = Controllers::connect(operator, client.clone(), &options, Term::Unlimited, Isolation::None);
+        let controllers = Controllers::connect(operator, client.clone(), &options, Term::Unlimited, &Host::Embedded);
         let controllers = controllers.await.map_err(|error| error.at(&server.config))?;
         NamespaceFollower::new(&controllers, client, &options, sets)?.start_or_fail().await?;
         let clusters = &controllers.shared.clusters;

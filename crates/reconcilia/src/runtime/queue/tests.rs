@@ -167,7 +167,10 @@ fn rules() -> Rules {
 async fn drive(rules: Rules, workers: usize, world: &Arc<World>, script: impl AsyncFnOnce(&Queue)) {
     let (queue, stop) = (Queue::new(rules, Arc::new(Metrics::new()), String::new()), CancellationToken::new());
     let script = script(&queue).map(|()| stop.cancel());
-    tokio::join!(queue.run(world.clone(), Concurrency { workers, slow: 0 }, watch::channel(()).1, &stop), script);
+    tokio::join!(
+        queue.run(world.clone(), Concurrency { workers, slow: 0 }, crate::signal::Signal::new(()).changes(), &stop),
+        script
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,0 +1,149 @@
+//! The API server and the broker, with every commit judged and recorded.
+
+use std::{collections::BTreeMap, rc::Rc};
+
+use crate::{
+    faults::Fault,
+    link::{Deed, Note},
+    oracle::{Actor, Handlers, Ledger, LedgerBackup, Rule, Violation, check_commit},
+    server::{self, Address, Commit, Kind, Object, Reply, Request, Server, Unmodelled},
+    time::Millis,
+    trace::{Topic, Trace},
+};
+
+pub struct Cluster {
+    pub now: Millis,
+    pub api: Server,
+    broker: Server,
+    pub ledger: Ledger,
+    handlers: Handlers,
+    pub trace: Trace,
+    pub faults: BTreeMap<Fault, u64>,
+    /// How often users have changed something.
+    pub moves: u64,
+    /// The commits of the API server that the watches have yet to hear of.
+    pub news: Vec<Commit>,
+}
+
+pub struct Backup {
+    revision: u64,
+    at: Millis,
+    etcd: server::Backup,
+    ledger: LedgerBackup,
+}
+
+impl Cluster {
+    pub fn new(longest_page: usize) -> Self {
+        let mut api = Server::new("uid");
+        api.longest_page = longest_page;
+        Self {
+            now: 0,
+            api,
+            broker: Server::new("queue"),
+            ledger: Ledger::default(),
+            handlers: Handlers::default(),
+            trace: Trace::default(),
+            faults: BTreeMap::new(),
+            moves: 0,
+            news: Vec::new(),
+        }
+    }
+
+    pub fn get(&self, address: &Address) -> Option<&Rc<Object>> {
+        if address.kind == Kind::Queue { &self.broker } else { &self.api }.get(address)
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.api.objects().chain(self.broker.objects()).map(|object| &**object)
+    }
+
+    pub fn tell(&mut self, topic: Topic, text: String) {
+        self.trace.note(self.now, topic, text);
+    }
+
+    pub fn count(&mut self, fault: Fault, text: String) {
+        *self.faults.entry(fault).or_default() += 1;
+        self.tell(Topic::Cause, text);
+    }
+
+    /// Carries out a request, and fails if what it does breaks a rule.
+    pub fn serve(&mut self, actor: Actor, request: &Request) -> Result<Reply, Violation> {
+        let server = if request.address.kind == Kind::Queue { &mut self.broker } else { &mut self.api };
+        let revision = server.revision();
+        server.now = self.now;
+        let reply = server.handle(request).or_else(|Unmodelled(what)| Rule::Modelled.broken(None, what))?;
+        let commit = server.since(revision).ok().and_then(|commits| commits.first().cloned());
+        let (who, topic) = match (actor, commit.as_ref().and_then(|commit| self.ledger.site_of(commit))) {
+            (Actor::Operator(sender), site) => (format!("process {}", sender.process), site.map(Topic::Site)),
+            (Actor::GarbageCollector, site) => ("the garbage collector".into(), site.map(Topic::Site)),
+            (Actor::Controller, site) => ("a controller".into(), site.map(Topic::Site)),
+            (Actor::User, _) => ("a user".into(), None),
+        };
+        let outcome = commit.as_ref().map_or(reply.code.to_string(), describe);
+        self.tell(topic.unwrap_or(Topic::Detail), format!("{who}: {request}: {outcome}"));
+        if request.is_write() {
+            self.tell(Topic::Detail, format!("  {}", request.body));
+        }
+        if let (Actor::Operator(_), true, Some(policy)) = (actor, reply.was_stripped, self.api.policy) {
+            self.count(Fault::WriteStripped, format!("{policy}, and so off \"{request}\""));
+        }
+        let Some(commit) = commit else { return Ok(reply) };
+        let excuses = check_commit((&self.ledger, &self.handlers), self.objects(), (actor, request), &commit)?;
+        self.ledger.excused.extend(excuses);
+        self.ledger.record(self.now, actor, Some(request), &commit);
+        if let (Actor::Operator(sender), true, None, Some(created)) =
+            (actor, reply.was_stripped, &commit.before, &commit.after)
+        {
+            self.ledger.note_stripped_creation(sender.process, created);
+        }
+        self.news.extend((commit.address.kind != Kind::Queue).then_some(commit));
+        Ok(reply)
+    }
+
+    /// Removes the object that a DELETE has read, whatever it has come to hold since.
+    pub fn finish_delete(&mut self, read: &Object) {
+        let revision = self.api.revision();
+        self.api.finish_delete(read);
+        for commit in self.api.since(revision).unwrap_or_default().to_vec() {
+            self.ledger.record(self.now, Actor::User, None, &commit);
+            self.news.push(commit);
+        }
+    }
+
+    /// Takes in what a process says of its handlers.
+    pub fn hear(&mut self, process: usize, born: Millis, order: u64, note: &Note) -> Result<(), Violation> {
+        let Note { site, uid, version, deed, .. } = note;
+        self.tell(Topic::Detail, format!("process {process}: {deed:?} for {site} ({uid}, version {version})"));
+        if *deed == Deed::Evaluate {
+            self.ledger.note_evaluation(process, order, note);
+        }
+        self.handlers.check(process, note, self.ledger.restored_at > Some(born))
+    }
+
+    pub fn back_up(&self) -> Backup {
+        Backup { revision: self.api.revision(), at: self.now, etcd: self.api.back_up(), ledger: self.ledger.back_up() }
+    }
+
+    pub fn restore(&mut self, backup: &Backup, bump: bool, is_watched: bool) {
+        let how = if bump { "with a bumped revision" } else { "with its old revision" };
+        let text = format!("etcd is restored to {}, {how}", crate::time::seconds(backup.at));
+        if is_watched && self.api.revision() != backup.revision {
+            self.count(Fault::EtcdRestored, text);
+        } else {
+            self.tell(Topic::Cause, text);
+        }
+        self.api.restore(&backup.etcd, bump);
+        self.ledger.restore(self.now, &backup.ledger, |site| self.api.get(site).cloned());
+    }
+}
+
+fn describe(commit: &Commit) -> String {
+    match (&commit.before, &commit.after) {
+        (_, None) => "it is gone".into(),
+        (None, Some(after)) => format!("it is {}", after.uid()),
+        (Some(before), Some(after)) if !before.finalizers().eq(after.finalizers()) => {
+            format!("version {}, finalizers {:?}", after.version(), Vec::from_iter(after.finalizers()))
+        }
+        (Some(_), Some(after)) => format!("version {}", after.version()),
+    }
+}

@@ -1,0 +1,16 @@
+//! The checks. They go by who made and changed each object on the server, and believe no marker.
+
+mod convergence;
+mod handlers;
+mod ledger;
+mod safety;
+mod verdict;
+mod wants;
+
+pub use self::{
+    convergence::{check_converged, obstacles},
+    handlers::Handlers,
+    ledger::{Actor, Ledger, LedgerBackup, Sender, made_for},
+    safety::{check_commit, check_sending},
+    verdict::{Excuse, Rule, Violation},
+};

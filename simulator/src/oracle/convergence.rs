@@ -1,0 +1,90 @@
+//! What must come to hold once the faults have stopped.
+
+use std::collections::BTreeMap;
+
+use super::{
+    ledger::{Ledger, is_marked_retained},
+    safety::Verdict,
+    verdict::{Excuse, Rule, Violation},
+    wants::{is_as_wanted, keeper_of, wanted_by},
+};
+use crate::{
+    server::{Address, Kind, Object},
+    workload::{Installation, TEAM},
+};
+
+type Objects<'a> = BTreeMap<&'a Address, &'a Object>;
+
+/// Fails with one thing that is not yet as it should be.
+pub fn check_converged<'a>(
+    ledger: &Ledger,
+    installations: &[Installation],
+    objects: impl Iterator<Item = &'a Object>,
+) -> Verdict {
+    let objects: Objects = objects.map(|object| (&object.address, object)).collect();
+    let is_selected = |site: &Object| installations.iter().any(|it| it.team.is_none() || it.team == site.label(TEAM));
+    for site in objects.values().filter(|object| object.address.kind == Kind::Site) {
+        if site.is_terminating() {
+            return Rule::NoStuckFinalizer.broken(Some(&site.address), format!("{} does not go", site.address));
+        }
+        if is_selected(site) {
+            check_site(ledger, &objects, site)?;
+        }
+    }
+    let mut excuses = Vec::new();
+    for object in objects.values().filter(|it| it.address.kind != Kind::Queue || !is_marked_retained(it)) {
+        let Some(made) = ledger.made(object) else { continue };
+        // A site that nobody selects keeps what it has, and so may one that is held up.
+        let is_kept = objects.get(&made.owner).is_some_and(|site| {
+            !is_selected(site) || wanted_by(site).contains(&object.address) || is_held_up(ledger, &objects, site)
+        });
+        if !is_kept {
+            let is_forgotten = object.address.kind == Kind::Queue
+                && objects.get(&made.owner).is_some_and(|site| site.uid() == made.owner_uid)
+                && (made.is_late || ledger.restored_at > Some(made.made_at));
+            let Some(excuse) = ledger.excuse_for_losing(made).or(is_forgotten.then_some(Excuse::ForgottenThing)) else {
+                let why = format!("{} of {} is left behind", object.address, made.owner);
+                return Rule::NoOrphans.broken(Some(&made.owner), why);
+            };
+            excuses.push((excuse, object.uid().into()));
+        }
+    }
+    Ok(excuses)
+}
+
+/// The objects that have a name which `site` desires, and that it has no right to.
+pub fn obstacles<'a>(ledger: &Ledger, site: &Object, find: impl Fn(&Address) -> Option<&'a Object>) -> Vec<&'a Object> {
+    let is_in_the_way = |object: &&Object| match ledger.made(object) {
+        _ if keeper_of(&object.address).is_some() => false,
+        Some(made) => made.owner != site.address || ledger.excuse_for_losing(made) == Some(Excuse::LostMarker),
+        None => true,
+    };
+    wanted_by(site).iter().filter_map(find).filter(is_in_the_way).collect()
+}
+
+fn is_held_up(ledger: &Ledger, objects: &Objects, site: &Object) -> bool {
+    !obstacles(ledger, site, |address| objects.get(address).copied()).is_empty()
+}
+
+fn check_site(ledger: &Ledger, objects: &Objects, site: &Object) -> Result<(), Violation> {
+    let (name, ready) = (&site.address, site.condition("Ready"));
+    let Some(ready) = ready.filter(|ready| ready["observedGeneration"] == site.meta()["generation"]) else {
+        return Rule::Converges.broken(Some(name), format!("the status of {name} is not about its latest spec"));
+    };
+    let is_met = |address: &Address| match objects.get(address) {
+        Some(object) => {
+            ledger.made(object).is_some_and(|made| made.owner == *name && made.unmarked_since.is_none())
+                && is_as_wanted(object, site)
+        }
+        None => ledger.has_completed(address),
+    };
+    match (site.holds("Ready"), wanted_by(site).into_iter().find(|address| !is_met(address))) {
+        (true, Some(unmet)) => {
+            Rule::ReadyIsTrue.broken(Some(name), format!("{name} is Ready, but {unmet} is not as desired"))
+        }
+        (false, _) if !is_held_up(ledger, objects, site) => {
+            Rule::Converges.broken(Some(name), format!("{name} stays unready: {}", ready["message"]))
+        }
+        _ => Ok(()),
+    }
+}

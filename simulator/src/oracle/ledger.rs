@@ -1,0 +1,318 @@
+//! The record that the checks go by: who made each dependent, and every state that each site has had.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+use serde_json::Value;
+
+use super::{verdict::Excuse, wants::keeper_of};
+use crate::{
+    link::Note,
+    server::{Address, Commit, Kind, Object, Request},
+    time::{Millis, SECOND},
+    workload::{FINALIZER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE},
+};
+
+/// How long a claim on the Lease allows writes: two thirds of its default duration.
+const TERM: Millis = 10 * SECOND;
+
+/// Who has sent a request.
+#[derive(Clone, Copy)]
+pub enum Actor {
+    Operator(Sender),
+    User,
+    GarbageCollector,
+    /// Any other built-in controller.
+    Controller,
+}
+
+/// A process of the operator, at the moment when it sent a request.
+#[derive(Clone, Copy)]
+pub struct Sender {
+    pub process: usize,
+    pub installation: Installation,
+    pub sent_at: Millis,
+    /// How many messages had come from all processes by then.
+    pub order: u64,
+    /// It has listed since then, or knows that it must, so it has no reason to act on an older state.
+    pub informed_since: Millis,
+    /// Whether nobody is waiting for the answer any more when the request lands.
+    pub has_given_up: bool,
+}
+
+/// A site from some moment on.
+pub struct SiteState {
+    at: Millis,
+    pub site: Option<Rc<Object>>,
+    /// Whether it asks for retention, or did so when it went.
+    pub retains: bool,
+    /// Whether it has been deleted with `--cascade=orphan`.
+    pub orphans: bool,
+}
+
+/// A dependent that the operator has created or adopted, and has not released.
+#[derive(Clone)]
+pub struct Made {
+    pub owner: Address,
+    pub owner_uid: String,
+    pub made_at: Millis,
+    /// Whether its create landed when its sender had given up on it, or no longer held the site.
+    pub is_late: bool,
+    /// The process that may take it back, because admission stripped it at its creation.
+    pub stripped_for: Option<usize>,
+    /// Since when it has lacked the label by which it is watched.
+    pub unlabelled_since: Option<Millis>,
+    /// Whether it lacks its marker because somebody other than admission has taken that off.
+    pub was_unmarked_by_hand: bool,
+    /// Since when it has lacked its marker.
+    pub unmarked_since: Option<Millis>,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// By uid. That tells the broker's from the cluster's.
+    made: BTreeMap<String, Made>,
+    sites: BTreeMap<Address, Vec<SiteState>>,
+    /// When each uid first had the finalizer.
+    held_since: BTreeMap<String, Millis>,
+    /// For each process and site, when it evaluated which state.
+    evaluated: BTreeMap<(usize, Address), Vec<(u64, usize)>>,
+    /// The process whose claim on each instance's Lease the server accepted last.
+    leaders: BTreeMap<&'static str, usize>,
+    /// When the server last accepted a claim of each process.
+    claims: BTreeMap<usize, Millis>,
+    /// The uids of the sites that have lost an ownerReference to something other than the operator.
+    unreferenced: BTreeSet<String>,
+    completed_jobs: BTreeSet<Address>,
+    /// When some process last lost what it knew, or the site passed to another.
+    forgetting: BTreeMap<Option<Address>, Millis>,
+    pub restored_at: Option<Millis>,
+    pub dependents_made: u64,
+    /// Each excuse, with the uid that it was used for.
+    pub excused: BTreeSet<(Excuse, String)>,
+}
+
+pub struct LedgerBackup(BTreeMap<String, Made>);
+
+/// The site and the uid that a body says it is for.
+pub fn made_for(body: &Value) -> Option<(Address, String)> {
+    let [namespace, name, uid] = body["metadata"]["annotations"][MADE_FOR].as_str()?.split('/').collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    Some((Address::new(Kind::Site, namespace, name), uid.into()))
+}
+
+/// Whether a request takes the marker off, which is how an object is released.
+pub fn is_release(request: &Request) -> bool {
+    request.body["metadata"]["annotations"].get(MARKER).is_some_and(Value::is_null)
+}
+
+/// Whether retention has been written on a dependent. The checks ask this only about what the operator has promised.
+pub fn is_marked_retained(object: &Object) -> bool {
+    object.annotation(MARKER).is_some_and(|marker| marker.contains(r#""retain":true"#))
+}
+
+impl Ledger {
+    pub fn made(&self, object: &Object) -> Option<&Made> {
+        self.made.get(object.uid())
+    }
+
+    /// The site that a request or a commit at `address` concerns.
+    pub fn site_of(&self, commit: &Commit) -> Option<Address> {
+        let mut states = commit.after.iter().chain(&commit.before);
+        let owner = states.find_map(|object| Some(made_for(&object.value)?.0));
+        if commit.address.kind == Kind::Site { Some(commit.address.clone()) } else { owner }
+    }
+
+    pub fn history(&self, site: &Address) -> &[SiteState] {
+        self.sites.get(site).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn current(&self, site: &Address) -> Option<&Rc<Object>> {
+        self.history(site).last()?.site.as_ref()
+    }
+
+    /// The states of a dependent's owner on which `sender` may have acted: those since the last that it evaluated.
+    pub fn window(&self, sender: &Sender, made: &Made) -> &[SiteState] {
+        let history = self.history(&made.owner);
+        let born = history.iter().position(|it| it.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid));
+        let informed = history.iter().rposition(|state| state.at < sender.informed_since);
+        let evaluations = self.evaluated.get(&(sender.process, made.owner.clone())).into_iter().flatten();
+        let evaluated = evaluations.take_while(|(order, _)| *order < sender.order).last().map(|(_, state)| *state);
+        &history[born.max(informed).max(evaluated).unwrap_or_default()..]
+    }
+
+    pub fn was_held_by(&self, uid: &str, time: Millis) -> bool {
+        self.held_since.get(uid).is_some_and(|since| *since < time)
+    }
+
+    pub fn leads(&self, sender: &Sender) -> bool {
+        self.leaders.get(sender.installation.instance()) == Some(&sender.process)
+    }
+
+    /// Whether a restore has undone the last claim of `sender`, whose term is not over yet.
+    pub fn has_undone_claim_of(&self, sender: &Sender) -> bool {
+        self.claims.get(&sender.process).is_some_and(|at| self.restored_at >= Some(*at) && sender.sent_at < at + TERM)
+    }
+
+    pub fn has_lost_a_reference(&self, site: &Address) -> bool {
+        self.history(site).iter().filter_map(|it| it.site.as_ref()).any(|it| self.unreferenced.contains(it.uid()))
+    }
+
+    pub fn has_completed(&self, job: &Address) -> bool {
+        self.completed_jobs.contains(job)
+    }
+
+    /// The limit, if any, by which the operator may have lost track of a dependent.
+    pub fn excuse_for_losing(&self, made: &Made) -> Option<Excuse> {
+        let forgot_at = [None, Some(made.owner.clone())].iter().filter_map(|key| self.forgetting.get(key)).max();
+        let is_forgotten = |since: Option<Millis>| since.is_some_and(|since| made.is_late || forgot_at >= Some(&since));
+        if made.was_unmarked_by_hand || is_forgotten(made.unmarked_since) {
+            Some(Excuse::LostMarker)
+        } else {
+            let is_ownerless = made.unlabelled_since.is_some_and(|since| self.was_gone_by(made, since));
+            (is_ownerless || is_forgotten(made.unlabelled_since)).then_some(Excuse::LostLabels)
+        }
+    }
+
+    fn was_gone_by(&self, made: &Made, time: Millis) -> bool {
+        let then = self.history(&made.owner).iter().rfind(|state| state.at <= time);
+        then.and_then(|state| state.site.as_ref()).is_none_or(|site| site.uid() != made.owner_uid)
+    }
+
+    /// Takes note that a process may not know what has happened to dependents until `now`.
+    pub fn note_blind_spot(&mut self, until: Millis) {
+        let latest = self.forgetting.entry(None).or_default();
+        *latest = until.max(*latest);
+    }
+
+    pub fn note_evaluation(&mut self, process: usize, order: u64, note: &Note) {
+        let is_it =
+            |it: &SiteState| it.site.as_ref().is_some_and(|it| it.uid() == note.uid && it.version() == note.version);
+        // A restore can bring a version round again. The earliest allows the most.
+        let state = self.history(&note.site).iter().position(is_it).unwrap_or_default();
+        self.evaluated.entry((process, note.site.clone())).or_default().push((order, state));
+    }
+
+    pub fn record(&mut self, now: Millis, actor: Actor, request: Option<&Request>, commit: &Commit) {
+        match (commit.address.kind, actor, &commit.after) {
+            (Kind::Site, ..) => self.record_site(now, &commit.address, commit.after.clone()),
+            (Kind::Lease, Actor::Operator(sender), Some(lease)) => {
+                self.leaders.remove(sender.installation.instance());
+                if !lease.value["spec"]["holderIdentity"].is_null() {
+                    self.leaders.insert(sender.installation.instance(), sender.process);
+                    self.claims.insert(sender.process, now);
+                }
+            }
+            (kind, _, Some(after)) if kind.is_dependent() => {
+                if let (Actor::Operator(sender), Some(request)) = (actor, request) {
+                    self.record_operators_write(now, &sender, request, commit.before.is_none(), after);
+                }
+                self.record_losses(now, actor, commit.before.as_deref(), after);
+            }
+            _ => {}
+        }
+    }
+
+    fn record_site(&mut self, now: Millis, address: &Address, site: Option<Rc<Object>>) {
+        let history = self.sites.entry(address.clone()).or_default();
+        let last = history.last();
+        let (retains, orphans) = match &site {
+            None => last.map_or((false, false), |last| (last.retains, last.orphans)),
+            Some(site) => {
+                let was_orphaning = last.is_some_and(|last| last.orphans && last.site.is_some());
+                let orphans = site.is_terminating() && (was_orphaning || site.has_finalizer("orphan"));
+                (site.annotation(ON_DELETE) == Some("retain"), orphans)
+            }
+        };
+        let holder = |site: Option<&Rc<Object>>| Some(site?.label(HOLDER)?.to_owned());
+        let holders = (history.iter().rev().find_map(|it| holder(it.site.as_ref())), holder(site.as_ref()));
+        if matches!(holders, (Some(old), Some(new)) if old != new) {
+            self.forgetting.insert(Some(address.clone()), now);
+        }
+        if let Some(site) = site.as_ref().filter(|site| site.has_finalizer(FINALIZER)) {
+            self.held_since.entry(site.uid().into()).or_insert(now);
+        }
+        history.push(SiteState { at: now, site, retains, orphans });
+    }
+
+    fn record_operators_write(
+        &mut self,
+        now: Millis,
+        sender: &Sender,
+        request: &Request,
+        is_new: bool,
+        after: &Object,
+    ) {
+        if is_release(request) {
+            self.made.remove(after.uid());
+            return;
+        }
+        let claimed = made_for(&request.body);
+        if let Some(made) = self.made.get_mut(after.uid()) {
+            made.owner_uid = claimed.map_or(made.owner_uid.clone(), |(_, uid)| uid);
+            return;
+        }
+        // An adoption begins with a patch of the marker alone.
+        let adopter =
+            || keeper_of(&after.address).and_then(|site| Some((site.clone(), self.current(&site)?.uid().into())));
+        let Some((owner, owner_uid)) =
+            claimed.or_else(adopter).or_else(|| Some((keeper_of(&after.address)?, String::new())))
+        else {
+            return;
+        };
+        let holder = self.current(&owner).and_then(|site| site.label(HOLDER));
+        let made = Made {
+            is_late: sender.has_given_up || holder != Some(sender.installation.instance()),
+            owner,
+            owner_uid,
+            made_at: now,
+            stripped_for: None,
+            unlabelled_since: None,
+            was_unmarked_by_hand: false,
+            unmarked_since: None,
+        };
+        self.made.insert(after.uid().into(), made);
+        self.dependents_made += u64::from(is_new);
+    }
+
+    /// Takes note that admission has stripped the object that `process` has just created.
+    pub fn note_stripped_creation(&mut self, process: usize, created: &Object) {
+        self.made.entry(created.uid().into()).and_modify(|made| made.stripped_for = Some(process));
+    }
+
+    fn record_losses(&mut self, now: Millis, actor: Actor, before: Option<&Object>, after: &Object) {
+        if after.holds("Complete") {
+            self.completed_jobs.insert(after.address.clone());
+        }
+        let Some(made) = self.made.get_mut(after.uid()) else { return };
+        let is_operator = matches!(actor, Actor::Operator(_));
+        let is_unlabelled = after.address.kind != Kind::Queue && after.label(MANAGED_BY).is_none();
+        let is_unmarked = after.annotation(MARKER).is_none();
+        made.unlabelled_since = is_unlabelled.then(|| made.unlabelled_since.unwrap_or(now));
+        made.was_unmarked_by_hand = is_unmarked && (made.was_unmarked_by_hand || !is_operator);
+        made.unmarked_since = is_unmarked.then(|| made.unmarked_since.unwrap_or(now));
+        let references = before.into_iter().flat_map(Object::owner_references).filter(|_| !is_operator);
+        for lost in references.filter(|reference| !after.owner_references().contains(reference)) {
+            self.unreferenced.extend(lost["uid"].as_str().map(str::to_owned));
+        }
+    }
+
+    pub fn back_up(&self) -> LedgerBackup {
+        LedgerBackup(self.made.clone())
+    }
+
+    /// Goes back with the cluster, whose sites are now `site`. What is known of the broker's queues stays.
+    pub fn restore(&mut self, now: Millis, backup: &LedgerBackup, site: impl Fn(&Address) -> Option<Rc<Object>>) {
+        let of_cluster = backup.0.iter().filter(|(uid, _)| !uid.starts_with("queue"));
+        self.made.extend(of_cluster.map(|(uid, made)| (uid.clone(), made.clone())));
+        for address in Vec::from_iter(self.sites.keys().cloned()) {
+            self.record_site(now, &address, site(&address));
+        }
+        self.restored_at = Some(now);
+        self.note_blind_spot(now);
+    }
+}
