@@ -115,7 +115,7 @@ impl Cluster {
         let Note { site, uid, version, deed, .. } = note;
         self.tell(Topic::Detail, format!("process {process}: {deed:?} for {site} ({uid}, version {version})"));
         if *deed == Deed::Evaluate {
-            self.ledger.note_evaluation(process, order, note);
+            self.ledger.note_evaluation(self.now, process, order, note);
         }
         self.handlers.check(process, note, self.ledger.restored_at > Some(born))
     }

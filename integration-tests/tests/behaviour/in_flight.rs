@@ -156,3 +156,19 @@ async fn a_dependent_that_loses_its_labels_again_during_our_relabelling_is_prune
 async fn a_dependent_that_loses_its_labels_again_during_our_relabelling_goes_before_its_primary() {
     strip_labels_during(Write::Relabel, true).await;
 }
+
+#[tokio::test]
+async fn a_primary_that_is_deleted_before_its_finalizer_is_answered_gets_no_pass() {
+    let t = World::new().await;
+    let _operator = t.run(t.mourner(|_| {})).await;
+    let answer = t.proxy.inject_times(1, Fault::HoldAnswer, |request| request.is("patch", "widgets"));
+    let widget = t.widget("w", json!({"targets": [t.away]})).await;
+    answer.hit().await.unwrap();
+    widget.delete().await;
+    t.flush().await;
+    let passes = t.journal.count("reconcile");
+    drop(answer);
+    widget.gone().await;
+    assert_eq!(t.journal.count("reconcile"), passes);
+    assert!(!t.proxy.requests().iter().any(to_the_copy("create")));
+}

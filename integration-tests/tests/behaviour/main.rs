@@ -26,6 +26,7 @@ mod judged_writes;
 mod kit;
 mod manifests;
 mod mirror;
+mod model;
 mod namespace_deletion;
 mod orphans;
 mod passes;

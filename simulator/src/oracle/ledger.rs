@@ -189,19 +189,25 @@ impl Ledger {
         *latest = until.max(*latest);
     }
 
-    pub fn note_evaluation(&mut self, process: usize, order: u64, note: &Note) {
+    pub fn note_evaluation(&mut self, now: Millis, process: usize, order: u64, note: &Note) {
         let is_it =
             |it: &SiteState| it.site.as_ref().is_some_and(|it| it.uid() == note.uid && it.version() == note.version);
         // A restore can bring a version round again. The earliest allows the most.
         let state = self.history(&note.site).iter().position(is_it).unwrap_or_default();
-        self.evaluated.entry((process, note.site.clone())).or_default().push((order, state));
+        let evaluations = self.evaluated.entry((process, note.site.clone())).or_default();
+        if evaluations.is_empty() {
+            self.forgetting.insert(Some(note.site.clone()), now);
+        }
+        evaluations.push((order, state));
     }
 
     pub fn record(&mut self, now: Millis, actor: Actor, request: Option<&Request>, commit: &Commit) {
         match (commit.address.kind, actor, &commit.after) {
             (Kind::Site, ..) => self.record_site(now, &commit.address, commit.after.clone()),
             (Kind::Lease, Actor::Operator(sender), Some(lease)) => {
-                self.leaders.remove(sender.installation.instance());
+                if self.leaders.remove(sender.installation.instance()) != Some(sender.process) {
+                    self.note_blind_spot(now);
+                }
                 if !lease.value["spec"]["holderIdentity"].is_null() {
                     self.leaders.insert(sender.installation.instance(), sender.process);
                     self.claims.insert(sender.process, now);
@@ -307,6 +313,7 @@ impl Ledger {
 
     /// Goes back with the cluster, whose sites are now `site`. What is known of the broker's queues stays.
     pub fn restore(&mut self, now: Millis, backup: &LedgerBackup, site: impl Fn(&Address) -> Option<Rc<Object>>) {
+        self.made.retain(|uid, _| uid.starts_with("queue"));
         let of_cluster = backup.0.iter().filter(|(uid, _)| !uid.starts_with("queue"));
         self.made.extend(of_cluster.map(|(uid, made)| (uid.clone(), made.clone())));
         for address in Vec::from_iter(self.sites.keys().cloned()) {

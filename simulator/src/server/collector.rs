@@ -43,7 +43,7 @@ impl Chore {
                     server.objects().filter(|it| it.address.namespace == object.address.name).collect();
                 chores.extend(content.is_empty().then(|| Self::EndNamespace(object.clone())));
                 let live = content.iter().filter(|it| !it.is_terminating());
-                chores.extend(live.map(|it| Self::ForNamespace(delete(it))));
+                chores.extend(live.map(|it| Self::ForNamespace(delete(it, "Background"))));
             }
         }
         chores
@@ -66,7 +66,19 @@ fn as_dependent(object: &Object, by_uid: &BTreeMap<&str, &Object>) -> Option<Req
     }
     let solid: Vec<_> = references.iter().filter(is_solid).collect();
     let is_due = solid.len() < references.len() && !object.is_terminating();
-    is_due.then(|| if solid.is_empty() { delete(object) } else { keep(solid) })
+    is_due.then(|| if solid.is_empty() { delete(object, propagation(object, by_uid)) } else { keep(solid) })
+}
+
+/// A deletion in the foreground goes on down the graph. Otherwise an object's own finalizers decide.
+fn propagation(object: &Object, by_uid: &BTreeMap<&str, &Object>) -> &'static str {
+    let mut owners = object.owner_references().iter().filter_map(|reference| by_uid.get(reference["uid"].as_str()?));
+    let is_its = |other: &&Object| other.owner_references().iter().any(|reference| reference["uid"] == object.uid());
+    match () {
+        () if owners.any(|owner| waits_for(owner, FOREGROUND)) && by_uid.values().any(is_its) => "Foreground",
+        () if object.has_finalizer(ORPHAN) => "Orphan",
+        () if object.has_finalizer(FOREGROUND) => "Foreground",
+        () => "Background",
+    }
 }
 
 /// Takes the collector's finalizer off an owner whose dependents have been seen to.
@@ -85,7 +97,7 @@ fn patch(object: &Object, field: &str, value: &Value) -> Request {
     Request::new("kube-controller-manager", Verb::Merge, &object.address, patch)
 }
 
-fn delete(object: &Object) -> Request {
-    let options = json!({"propagationPolicy": "Background", "preconditions": {"uid": object.uid()}});
+fn delete(object: &Object, propagation: &str) -> Request {
+    let options = json!({"propagationPolicy": propagation, "preconditions": {"uid": object.uid()}});
     Request::new("kube-controller-manager", Verb::Delete, &object.address, options)
 }

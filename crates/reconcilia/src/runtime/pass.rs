@@ -99,6 +99,10 @@ async fn add_finalizer_and_reconcile(job: &JobContext, mut cx: Arc<PassContext>,
             // The pass goes on from the server's answer, which may show more than our write.
             if held.version != cx.object().version {
                 cx = job.pass_context(state);
+                // The watch has overtaken the answer, with a state that nothing has judged.
+                if cx.object().version != held.version {
+                    return Err(Retry::stale("the primary changed"));
+                }
                 env = cx.bind()?;
             }
             anyhow::Ok(true)

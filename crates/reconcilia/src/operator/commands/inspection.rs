@@ -6,8 +6,9 @@ use anyhow::bail;
 
 use crate::{
     cluster::{Protocol, Term, connect, find_cluster},
-    operator::host::Host,
-    operator::{controllers::Controllers, definition::Definition, namespaces::NamespaceFollower, options::Options},
+    operator::{
+        controllers::Controllers, definition::Definition, host::Host, namespaces::NamespaceFollower, options::Options,
+    },
 };
 
 /// An operator whose caches are filled for the scope that `run` would have, and whose queues do not run.
