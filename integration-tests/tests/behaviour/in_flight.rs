@@ -166,9 +166,9 @@ async fn a_primary_that_is_deleted_before_its_finalizer_is_answered_gets_no_pass
     answer.hit().await.unwrap();
     widget.delete().await;
     t.flush().await;
-    let passes = t.journal.count("reconcile");
+    let passes = t.journal.count("pass");
     drop(answer);
     widget.gone().await;
-    assert_eq!(t.journal.count("reconcile"), passes);
+    assert_eq!(t.journal.count("pass"), passes);
     assert!(!t.proxy.requests().iter().any(to_the_copy("create")));
 }

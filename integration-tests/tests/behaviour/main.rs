@@ -26,7 +26,6 @@ mod judged_writes;
 mod kit;
 mod manifests;
 mod mirror;
-mod model;
 mod namespace_deletion;
 mod orphans;
 mod passes;

@@ -42,7 +42,9 @@ impl Chore {
                 let content: Vec<_> =
                     server.objects().filter(|it| it.address.namespace == object.address.name).collect();
                 chores.extend(content.is_empty().then(|| Self::EndNamespace(object.clone())));
-                let live = content.iter().filter(|it| !it.is_terminating());
+                // Its deletes also end the waits for dependents.
+                let live =
+                    content.iter().filter(|it| !it.is_terminating() || waits_for(it, ORPHAN) || waits_for(it, FOREGROUND));
                 chores.extend(live.map(|it| Self::ForNamespace(delete(it, "Background"))));
             }
         }

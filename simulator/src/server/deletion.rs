@@ -34,6 +34,10 @@ pub(super) fn delete(store: &mut Store, request: &Request, now: Millis) -> Outco
     finalizers.extend(asked.filter(|name| !live.has_finalizer(name)));
     // The namespace controller removes a namespace, once it is empty.
     if finalizers.is_empty() && address.kind != Kind::Namespace {
+        let is_plain = !is_dry_run && options["preconditions"]["resourceVersion"].is_null();
+        if live.finalizers().next().is_some() && !is_plain {
+            return Err(Failure::Unmodelled(format!("a guarded delete that takes the last finalizer off {address}")));
+        }
         if !is_dry_run {
             store.remove(address);
         }

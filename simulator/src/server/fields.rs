@@ -60,7 +60,7 @@ pub(super) fn flatten(object: &Value) -> BTreeMap<Path, Option<&Value>> {
     found
 }
 
-/// The fields that applying `body` claims: its values, its items and its empty maps.
+/// The fields that applying `body` claims: its values and its items.
 pub(super) fn claimed_by(body: &Value) -> FieldSet {
     let fields = flatten(body);
     let mut rest = fields.keys().peekable();
@@ -72,6 +72,12 @@ pub(super) fn claimed_by(body: &Value) -> FieldSet {
         }
     }
     claimed
+}
+
+/// Whether `body` has a map or a list with nothing in it, for which the real server has rules of its own.
+pub(super) fn has_empty_part(body: &Value) -> bool {
+    let fields = flatten(body);
+    claimed_by(body).iter().any(|path| fields[path].is_none() && path.last().is_some_and(|name| name.starts_with("f:")))
 }
 
 /// Lays `body` over `live`, as an apply does.

@@ -81,10 +81,12 @@ impl Managers {
         let (mut own, mut new) = (self.take(request, "Apply"), live.clone());
         let before = std::mem::replace(&mut own.fields, claimed_by(body));
         overlay(&mut Path::new(), &mut new, body);
-        let is_held = |path: &Path| {
+        let is_held = |path: &[String]| {
             self.0.iter().chain([&own]).any(|entry| entry.fields.iter().any(|held| held.starts_with(path)))
         };
-        before.iter().filter(|path| !is_held(path)).for_each(|path| remove(&mut new, "", path));
+        // A map or a list goes whole, with whatever is in it that has no manager.
+        let dropped = before.iter().flat_map(|path| (1..=path.len()).map(|length| &path[..length]));
+        dropped.filter(|path| *path != ["f:metadata"] && !is_held(path)).for_each(|path| remove(&mut new, "", path));
         let (changed, removed) = self.forget_changes(live, &new);
         if !changed.is_empty() || !removed.is_empty() || before != own.fields {
             own.head["time"] = json!(time);

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     address::Kind,
+    fields::has_empty_part,
     managers::Managers,
     object::{Object, items},
     patch,
@@ -32,6 +33,9 @@ pub(super) fn timestamp(now: Millis) -> String {
 impl Write<'_> {
     pub fn carry_out(mut self) -> Outcome {
         let Request { address, body, verb, .. } = self.request;
+        if let Some(what) = self.unmodelled() {
+            return Err(Failure::Unmodelled(format!("{}: {what}", self.request)));
+        }
         let Some(live) = self.store.get(address).filter(|_| !matches!(verb, Verb::Create)).cloned() else {
             return match verb {
                 Verb::Create | Verb::Apply => self.create(),
@@ -47,6 +51,19 @@ impl Write<'_> {
             _ => new = self.applied_to(&live.value),
         }
         self.update(&live, new)
+    }
+
+    /// The cases in which the real server does something else than what follows.
+    fn unmodelled(&self) -> Option<&'static str> {
+        let Request { address, body, verb, .. } = self.request;
+        let is_unmanaged = self.store.get(address).is_some_and(|live| live.meta()["managedFields"].is_null());
+        match verb {
+            Verb::Create if !body["metadata"]["resourceVersion"].is_null() => Some("it has a resourceVersion"),
+            Verb::Replace if matches!(address.kind, Kind::Job | Kind::Lease) => Some("its kind has other rules"),
+            Verb::Apply if has_empty_part(body) => Some("it has an empty map or list"),
+            Verb::Apply if is_unmanaged => Some("the object has no managedFields"),
+            _ => None,
+        }
     }
 
     fn applied_to(&self, live: &Value) -> Value {
@@ -106,14 +123,13 @@ impl Write<'_> {
         {
             return Err(refusal(403, "Forbidden", address, "its namespace is being terminated"));
         }
-        if !is_apply && !body["metadata"]["resourceVersion"].is_null() {
-            return Err(Failure::Unmodelled(format!("a create of {address} with a resourceVersion")));
-        }
         // A struct of a built-in kind exists before anybody has written to it.
         let empty = if address.kind.is_custom() { json!({}) } else { json!({"spec": {}}) };
         let mut new = if is_apply { self.applied_to(&json!({})) } else { body.clone() };
         copy_field(&mut new, &Value::Null, "status");
         SYSTEM_FIELDS.iter().for_each(|field| copy_field(&mut new["metadata"], &Value::Null, field));
+        // A dry run's answer keeps it.
+        copy_field(&mut new["metadata"], &body["metadata"], "resourceVersion");
         self.normalise(&mut new);
         self.note_managers(&empty, &mut new);
         let was_stripped = self.admit(&mut new);

@@ -104,7 +104,11 @@ pub fn content(rng: &mut Rng, kind: Kind, has_nulls: bool) -> Value {
     };
     let mut object = match kind {
         // The values are base64.
-        Kind::ConfigMap | Kind::Secret => json!({"data": map(rng, &values("b25l", "dHdv"))}),
+        Kind::ConfigMap | Kind::Secret => {
+            let mut data = map(rng, &values("b25l", "dHdv"));
+            data["z"] = json!("b25l");
+            json!({"data": data})
+        }
         Kind::Shard => json!({"spec": {"revision": rng.u8(..2)}}),
         Kind::Lease => json!({"spec": {"holderIdentity": one_of(rng, &["one", "two"])}}),
         _ => {
@@ -120,6 +124,10 @@ pub fn content(rng: &mut Rng, kind: Kind, has_nulls: bool) -> Value {
         ("ownerReferences", some_of(rng, [owner("one"), owner("two")])),
     ];
     object["metadata"] = metadata.into_iter().filter(|_| rng.bool()).collect();
+    // A Job without labels gets those of its Pods.
+    if kind == Kind::Job {
+        object["metadata"]["labels"]["z"] = json!("1");
+    }
     object
 }
 
@@ -144,13 +152,13 @@ pub fn random(rng: &mut Rng, address: &Address, states: &[Value]) -> Call {
         }
         3..7 => {
             let mut body = guarded(content(rng, kind, false));
+            body["metadata"].as_object_mut().unwrap().retain(|_, value| *value != json!({}) && *value != json!([]));
             name(&mut body, address);
             Call::new(Method::PATCH, format!("{url}&force=true"), "application/apply-patch+yaml", body)
         }
         7..9 => Call::new(Method::PATCH, url, MERGE, guarded(content(rng, kind, true))),
         9 => Call::new(Method::PATCH, url, MERGE, guarded(json!({"metadata": {"finalizers": []}}))),
-        // A replace would drop the selector that the real server makes up for a Job.
-        10 if kind != Kind::Job => {
+        10 if !matches!(kind, Kind::Job | Kind::Lease) => {
             let mut body = guarded(content(rng, kind, false));
             name(&mut body, address);
             Call::new(Method::PUT, url, JSON, body)

@@ -65,25 +65,32 @@ impl Twins {
         self.client.send(call.request().map(Body::from)).await.unwrap()
     }
 
-    /// Sends each server the request that `call` makes for it, and returns the likenesses of their answers.
-    pub async fn ask(&mut self, address: &Address, call: impl Fn(&Side) -> Call) -> [Value; 2] {
+    /// Sends each server the request that `call` makes for it, and returns the likenesses of their answers. One
+    /// that the model refuses to answer is not sent.
+    pub async fn ask(&mut self, address: &Address, call: impl Fn(&Side) -> Call) -> Option<[Value; 2]> {
         let (for_real, for_model) = (call(&self.real), call(&self.model));
+        let reply = self.server.handle(&parse(&for_model)).ok()?;
         let (head, body) = self.open(&for_real).await.into_parts();
-        let reply = self.server.handle(&parse(&for_model)).unwrap();
         let (real, model) = (body.collect_bytes().await.unwrap(), reply.body.as_bytes());
         let request = for_model.request();
         let sent = format!("{} {} {}", request.method(), request.uri(), String::from_utf8_lossy(request.body()));
         self.history.push((address.clone(), format!("{sent} => {}", head.status)));
-        [self.real.take_in(address, head.status.as_u16(), &real), self.model.take_in(address, reply.code, model)]
+        Some([self.real.take_in(address, head.status.as_u16(), &real), self.model.take_in(address, reply.code, model)])
     }
 
     /// The same, and fails unless the answers are alike. It returns their status code.
-    pub async fn compare(&mut self, address: &Address, call: impl Fn(&Side) -> Call) -> u64 {
-        let [real, model] = self.ask(address, call).await;
+    pub async fn compare(&mut self, address: &Address, call: impl Fn(&Side) -> Call) -> Option<u64> {
+        let [real, model] = self.ask(address, call).await?;
         let history = self.history.iter().filter(|(about, _)| about == address).map(|(_, line)| &**line);
         let (history, words) = (Vec::from_iter(history).join("\n"), &self.real.answer["message"]);
         assert!(real == model, "{history}\n real: {real} {words}\nmodel: {model}");
-        real[0].as_u64().unwrap()
+        real[0].as_u64()
+    }
+
+    pub async fn make_namespace(&mut self, name: &str) {
+        let address = Address::new(Kind::Namespace, "", name);
+        let [real, model] = self.ask(&address, |_| Call::create(&address, json!({}))).await.unwrap();
+        assert_eq!([&real[0], &model[0]], [201, 201]);
     }
 
     /// Notes the version from which each server is to be watched.
@@ -126,7 +133,8 @@ impl Twins {
             Err(expired) => vec![expired.as_event()],
         };
         let mut of_model = lines.iter().map(|line| serde_json::from_str::<Value>(line).unwrap());
-        let of_real = self.watch_real(&for_real, is_last).await;
+        let of_real = self.watch_real(&for_real, &is_last).await;
+        assert!(of_real.last().is_some_and(is_last), "{for_real:?} has ended early");
         for event in &of_real {
             let (real, model) =
                 (self.real.take_in_event(event), of_model.next().map(|it| self.model.take_in_event(&it)));

@@ -1,4 +1,4 @@
-//! What two servers must agree on: all but the spelling of uids, versions, times and messages.
+//! What two servers must agree on: all but the spelling of uids, versions, times and messages, and the order of sets.
 
 use std::collections::BTreeMap;
 
@@ -31,12 +31,13 @@ impl Likeness {
                 "uid" | "resourceVersion" => *value = self.alias(value),
                 "creationTimestamp" | "deletionTimestamp" => *value = json!(value.is_string()),
                 "managedFields" => *value = without_times(value),
+                "finalizers" | "ownerReferences" => value.as_array_mut().into_iter().for_each(|set| set.sort_by_key(Value::to_string)),
                 _ => {}
             }
         }
-        // The model does not fill in a Job's defaults, some of which are labels.
+        // The model does not fill in a Job's defaults.
         if is_job {
-            metadata.retain(|field, _| field != "labels" && field != "managedFields");
+            metadata.remove("managedFields");
             return json!(metadata);
         }
         object
