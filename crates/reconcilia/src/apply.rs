@@ -34,6 +34,7 @@ mod runs;
 mod secrets;
 mod stripping;
 mod sweep;
+mod takeover;
 mod teardown;
 mod things;
 mod trouble;
@@ -50,10 +51,11 @@ pub(crate) use self::{
     live::Live,
     owned_objects::OwnedObjects,
     pass::{Notice, Output, Pass},
-    prepare::{find_handed_over, prepare},
+    prepare::prepare,
     primary::StatusChange,
     secrets::Secrets,
     sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},
+    takeover::{find_handed_over, finish_takeover},
     teardown::{probe, tear_down},
     trouble::Trouble,
     workflow::run_workflow,

@@ -220,3 +220,59 @@ async fn a_lagging_instance_does_not_release_the_finalizer_of_the_new_holder() {
     widget.gone().await;
     assert_eq!(of_b.count("cleanup"), 1);
 }
+
+#[tokio::test]
+async fn a_takeover_that_a_crash_cuts_short_is_finished_by_the_next_process() {
+    let t = World::new().await;
+    let b = start_b(&t, t.copier());
+    let widget =
+        t.here(WIDGET, "w").create(json!({"metadata": {"labels": {"shard": "b"}}, "spec": {"targets": [t.away]}}));
+    let (widget, copy) = (widget.await, t.copy("w"));
+    widget.ready().await;
+    b.kill().await;
+
+    let relabel = t.proxy.inject(Fault::Refuse(500), |request| request.is("patch", "configmaps"));
+    let a = start_a(&t, t.copier()).await;
+    widget.patch(json!({"metadata": {"labels": {"shard": "a"}}, "spec": {"targets": []}})).await;
+    relabel.hit().await.unwrap();
+    a.kill().await;
+    drop(relabel);
+    widget.has(HOLDER, json!(instance(&t, "a"))).await;
+
+    let _a = start_a(&t, t.copier()).await;
+    copy.gone().await;
+    assert!(!widget.ready().await["metadata"]["annotations"].to_string().contains("handover"));
+}
+
+/// `b` takes the Widget over and retains its copy. Then `a`, which knows of neither, hears of the copy.
+async fn retain_behind_the_back_of_a(is_released: bool) {
+    let t = World::new().await;
+    let _instances = (start_a(&t, t.mourner(|_| {})).await, start_b(&t, mourner_of_b(&Journal::default())));
+    let (widget, copy) = (widget_of_a(&t, json!({"targets": [t.away]})).await, t.copy("w"));
+    let (primaries, dependents) = (lag(&t, "widgets"), lag(&t, "configmaps"));
+    let retain = json!({"reconcilia.dev/on-delete": "retain"});
+    widget.patch(json!({"metadata": {"labels": {"shard": "b"}, "annotations": retain}})).await;
+    until("the copy is retained", async || marker(&copy.get().await)["retain"] == true).await;
+    if is_released {
+        widget.delete().await;
+        widget.gone().await;
+    }
+    let (annotations, reads) = (copy.get().await["metadata"]["annotations"].clone(), t.count("get", "widgets"));
+
+    drop(dependents);
+    until("it has asked for the Widget", async || t.count("get", "widgets") > reads).await;
+    assert_eq!(copy.get().await["metadata"]["annotations"], annotations);
+    drop(primaries);
+    t.journal.reaches("gone", 1).await;
+    assert_eq!(copy.get().await["metadata"]["annotations"], annotations);
+}
+
+#[tokio::test]
+async fn a_lagging_instance_does_not_undo_retention() {
+    retain_behind_the_back_of_a(false).await;
+}
+
+#[tokio::test]
+async fn a_lagging_instance_does_not_take_back_what_was_released() {
+    retain_behind_the_back_of_a(true).await;
+}

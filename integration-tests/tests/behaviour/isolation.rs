@@ -69,9 +69,8 @@ async fn a_forbidden_kind_holds_up_only_the_primaries_whose_node_is_active() {
 #[tokio::test]
 async fn a_forbidden_kind_that_only_a_condition_reads_does_not_hold_up_teardown() {
     let t = World::new().await;
-    let gate = async |_: &Script, _: &Widget, cx: &Cx| {
-        Ok(cx.cache().list::<k8s_openapi::api::core::v1::Secret>().map(|_| true)?)
-    };
+    let gate =
+        async |_: &Script, _: &Widget, cx: &Cx| cx.cache().list::<k8s_openapi::api::core::v1::Secret>().map(|_| true);
     let _operator = t
         .keeping(move |flow| {
             flow.observe::<k8s_openapi::api::core::v1::Secret, _>("secrets", |_| None);

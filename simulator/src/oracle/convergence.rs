@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     server::{Address, Kind, Object},
-    workload::{Installation, TEAM},
+    workload::{HOLDER, Installation, TEAM},
 };
 
 type Objects<'a> = BTreeMap<&'a Address, &'a Object>;
@@ -23,15 +23,17 @@ pub fn check_converged<'a>(
 ) -> Verdict {
     let objects: Objects = objects.map(|object| (&object.address, object)).collect();
     let is_selected = |site: &Object| installations.iter().any(|it| it.team.is_none() || it.team == site.label(TEAM));
+    let mut excuses = Vec::new();
     for site in objects.values().filter(|object| object.address.kind == Kind::Site) {
-        if site.is_terminating() {
+        if site.is_terminating() && !is_selected(site) && site.label(HOLDER).is_none() {
+            excuses.push((Excuse::LostHolder, site.uid().into()));
+        } else if site.is_terminating() {
             return Rule::NoStuckFinalizer.broken(Some(&site.address), format!("{} does not go", site.address));
         }
         if is_selected(site) {
             check_site(ledger, &objects, site)?;
         }
     }
-    let mut excuses = Vec::new();
     for object in objects.values().filter(|it| it.address.kind != Kind::Queue || !is_marked_retained(it)) {
         let Some(made) = ledger.made(object) else { continue };
         // A site that nobody selects keeps what it has, and so may one that is held up.

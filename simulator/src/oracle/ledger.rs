@@ -64,8 +64,10 @@ pub struct Made {
     pub stripped_for: Option<usize>,
     /// Since when it has lacked the label by which it is watched.
     pub unlabelled_since: Option<Millis>,
-    /// Whether it lacks its marker because somebody other than admission has taken that off.
-    pub was_unmarked_by_hand: bool,
+    /// Whether it lacks its marker, and has not lost that in a write of its site's holder.
+    pub was_unmarked_unseen: bool,
+    /// Since when its marker has said that it is retained.
+    pub retained_since: Option<Millis>,
     /// Since when it has lacked its marker.
     pub unmarked_since: Option<Millis>,
 }
@@ -145,6 +147,13 @@ impl Ledger {
         &history[born.max(informed).max(evaluated).unwrap_or_default()..]
     }
 
+    /// Whether a dependent's owner has asked for retention ever since that was written on the dependent.
+    pub fn is_retained_for_good(&self, made: &Made) -> bool {
+        let history = self.history(&made.owner);
+        let then = history.iter().rposition(|state| Some(state.at) < made.retained_since);
+        then.is_some_and(|then| history[then..].iter().all(|state| state.retains || state.orphans))
+    }
+
     pub fn was_held_by(&self, uid: &str, time: Millis) -> bool {
         self.held_since.get(uid).is_some_and(|since| *since < time)
     }
@@ -170,7 +179,7 @@ impl Ledger {
     pub fn excuse_for_losing(&self, made: &Made) -> Option<Excuse> {
         let forgot_at = [None, Some(made.owner.clone())].iter().filter_map(|key| self.forgetting.get(key)).max();
         let is_forgotten = |since: Option<Millis>| since.is_some_and(|since| made.is_late || forgot_at >= Some(&since));
-        if made.was_unmarked_by_hand || is_forgotten(made.unmarked_since) {
+        if made.was_unmarked_unseen || is_forgotten(made.unmarked_since) {
             Some(Excuse::LostMarker)
         } else {
             let is_ownerless = made.unlabelled_since.is_some_and(|since| self.was_gone_by(made, since));
@@ -278,7 +287,8 @@ impl Ledger {
             made_at: now,
             stripped_for: None,
             unlabelled_since: None,
-            was_unmarked_by_hand: false,
+            was_unmarked_unseen: false,
+            retained_since: None,
             unmarked_since: None,
         };
         self.made.insert(after.uid().into(), made);
@@ -294,12 +304,16 @@ impl Ledger {
         if after.holds("Complete") {
             self.completed_jobs.insert(after.address.clone());
         }
+        let holder = self.made(after).and_then(|made| self.current(&made.owner)?.label(HOLDER));
+        let is_holder =
+            matches!(actor, Actor::Operator(it) if holder.is_none_or(|name| name == it.installation.instance()));
         let Some(made) = self.made.get_mut(after.uid()) else { return };
         let is_operator = matches!(actor, Actor::Operator(_));
         let is_unlabelled = after.address.kind != Kind::Queue && after.label(MANAGED_BY).is_none();
         let is_unmarked = after.annotation(MARKER).is_none();
         made.unlabelled_since = is_unlabelled.then(|| made.unlabelled_since.unwrap_or(now));
-        made.was_unmarked_by_hand = is_unmarked && (made.was_unmarked_by_hand || !is_operator);
+        made.was_unmarked_unseen = is_unmarked && (made.was_unmarked_unseen || !is_holder);
+        made.retained_since = is_marked_retained(after).then(|| made.retained_since.unwrap_or(now));
         made.unmarked_since = is_unmarked.then(|| made.unmarked_since.unwrap_or(now));
         let references = before.into_iter().flat_map(Object::owner_references).filter(|_| !is_operator);
         for lost in references.filter(|reference| !after.owner_references().contains(reference)) {

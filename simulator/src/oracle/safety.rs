@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     server::{Commit, Kind, Object, Request},
-    workload::FINALIZER,
+    workload::{FINALIZER, MARKER},
 };
 
 /// The limits that a check had to call on, each with the uid that it concerns.
@@ -125,7 +125,12 @@ fn check_change(
     let window = ledger.window(sender, made);
     let begins_retention =
         !is_marked_retained(before) && (is_release(request) || after.is_some_and(is_marked_retained));
+    let ends_retention = after.is_some_and(|after| after.annotation(MARKER).is_some() && !is_marked_retained(after));
     match () {
+        () if ends_retention && ledger.is_retained_for_good(made) => {
+            let why = format!("\"{request}\" undoes the retention that {} asks for", made.owner);
+            Rule::RetainedStays.broken(Some(&made.owner), why)
+        }
         () if is_delete && made.stripped_for == Some(sender.process) => FINE,
         () if is_delete => check_deletion(window, made, before),
         () if begins_retention => check_retention(ledger, window, made, before),

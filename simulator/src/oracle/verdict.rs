@@ -63,6 +63,7 @@ impl fmt::Display for Violation {
 pub enum Excuse {
     LostLabels,
     LostMarker,
+    LostHolder,
     LateCreate,
     RetentionUnseen,
     LooksOrphaned,
@@ -73,9 +74,10 @@ pub enum Excuse {
 impl Excuse {
     /// Words by which the limit is found in the docs.
     #[cfg(test)]
-    const WORDS: [(Self, &str); 7] = [
+    const WORDS: [(Self, &str); 8] = [
         (Self::LostLabels, "An object that loses its labels"),
         (Self::LostMarker, "An object that loses its marker"),
+        (Self::LostHolder, "A primary that loses its holder label"),
         (Self::LateCreate, "A create can land after"),
         (Self::RetentionUnseen, "Retention holds once"),
         (Self::LooksOrphaned, "looks like `--cascade=orphan`"),

@@ -43,8 +43,9 @@ impl Chore {
                     server.objects().filter(|it| it.address.namespace == object.address.name).collect();
                 chores.extend(content.is_empty().then(|| Self::EndNamespace(object.clone())));
                 // Its deletes also end the waits for dependents.
-                let live =
-                    content.iter().filter(|it| !it.is_terminating() || waits_for(it, ORPHAN) || waits_for(it, FOREGROUND));
+                let live = content
+                    .iter()
+                    .filter(|it| !it.is_terminating() || waits_for(it, ORPHAN) || waits_for(it, FOREGROUND));
                 chores.extend(live.map(|it| Self::ForNamespace(delete(it, "Background"))));
             }
         }

@@ -51,7 +51,7 @@ impl Watches {
 
     /// Ends a watch as it was asked to. Only some end with a bookmark, since a server promises none.
     pub fn time_out(&mut self, cluster: &Cluster, number: u64) {
-        if let Some(mut watch) = self.open.remove(&number).filter(|_| number % 2 == 0) {
+        if let Some(mut watch) = self.open.remove(&number).filter(|_| number.is_multiple_of(2)) {
             let bookmark = watch.query.bookmark(cluster.api.revision().max(watch.query.from));
             self.sent.push(watch.send(cluster.now, Ok(bookmark)));
         }

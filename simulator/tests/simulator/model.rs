@@ -99,8 +99,11 @@ async fn compare_watches(twins: &mut Twins, rng: &mut Rng, kind: Kind, namespace
     for selector in SELECTORS.iter().filter(|selector| !selector.starts_with("field")) {
         let is_for_metadata = rng.bool();
         let watch = |side: &Side| {
-            let call =
-                Call::list(kind, namespace, &format!("watch=true&timeoutSeconds=60&resourceVersion={}&{selector}", side.marks[&kind]));
+            let call = Call::list(
+                kind,
+                namespace,
+                &format!("watch=true&timeoutSeconds=60&resourceVersion={}&{selector}", side.marks[&kind]),
+            );
             if is_for_metadata { call.for_metadata() } else { call }
         };
         events.extend(twins.compare_watches(watch, is_last).await);

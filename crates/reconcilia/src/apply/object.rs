@@ -241,6 +241,9 @@ impl ObjectApply<'_> {
             if let Some(braked) = self.braked() {
                 return Ok(braked);
             }
+            if ownership == Ownership::Replaced || target.ends_retention(&found.meta()) {
+                Box::pin(pass.primary.check_up_to_date()).await?;
+            }
             let Some(marked) = self.carry_out(&action).await? else { return Ok(Attempt::Outdated) };
             if ownership == Ownership::Replaced || ownership == Ownership::Ours && target.is_stripped(found) {
                 self.count_repair(Undoing::of_metadata(target.identity, &target.address, found));

@@ -128,14 +128,3 @@ async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     }
     Ok(())
 }
-
-/// Finds the dependents that another instance made, before this one takes their primary over.
-pub(crate) async fn find_handed_over(pass: &Pass) -> anyhow::Result<()> {
-    let inbox = pass.inbox();
-    for cache in pass.owned().caches().into_iter().filter(|cache| !cache.is_unserved()) {
-        for owned in pass.owned().search(cache.cluster, &cache.spec.kind, &inbox.key, &inbox.uid).await? {
-            inbox.post_unconfirmed(&owned.address);
-        }
-    }
-    Ok(())
-}

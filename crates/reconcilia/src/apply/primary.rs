@@ -17,7 +17,7 @@ use crate::{
     cluster::{Answer, ApiError, Write},
     failure::Retry,
     object::{Address, ClusterId, Meta, Object},
-    ownership::{Identity, Inventory, ObjectId, Owner},
+    ownership::{Identity, Inventory, ON_DELETE, ObjectId, Owner},
 };
 
 pub(crate) struct Primary {
@@ -77,6 +77,20 @@ impl Primary {
             None => self.inbox.set_gone(),
         }
         Ok(found)
+    }
+
+    /// Fails unless the server shows the primary asking for what it did when the job began.
+    ///
+    /// A job that lags must not undo what another instance has retained or released. So it reads that dependent, then
+    /// asks this, and then writes under the dependent's version.
+    pub async fn check_up_to_date(&self) -> anyhow::Result<()> {
+        let asks = |primary: &Object| {
+            (primary.generation, primary.deleting, primary.meta().annotation(ON_DELETE) == Some("retain"))
+        };
+        match self.refresh().await? {
+            Some(now) if asks(&now) == asks(&self.at_start) => self.check_holder(&now.meta()),
+            _ => Err(Retry::stale("the primary changed")),
+        }
     }
 
     pub async fn edit(&self, patch: impl Fn(&Object, &Meta) -> Option<Value>) -> anyhow::Result<Option<Arc<Object>>> {

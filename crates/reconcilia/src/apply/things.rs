@@ -110,6 +110,9 @@ async fn apply_thing(
     if tag.owner != claim.marker.owner {
         pass.check_bears_name().await?;
     }
+    if tag.retain && !claim.marker.retain {
+        pass.primary.check_up_to_date().await?;
+    }
     claim.id = found.id.clone().or(claim.id);
     let actions = thing_updates(&claim.marker, &tag, system.is_outdated(spec, &found.state).await?);
     record(pass, &claim).await?;

@@ -12,7 +12,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::effort::SlowRequest;
 use crate::object::Kind;
 
-const MOST_IN_FLIGHT: usize = 64;
+/// Each takes a seat of the server's priority and fairness, where all our other requests queue once those are taken.
+const MOST_IN_FLIGHT: usize = 8;
 const MOST_PLACES: usize = 1024;
 
 /// One method on one kind in one namespace.

@@ -13,11 +13,14 @@ pub(crate) struct Finalizer {
     /// Finalizers of earlier releases, which count as ours.
     former: Vec<String>,
     holder_label: String,
+    /// It is on a primary from a change of its holder until all its dependents are labelled for the new one.
+    handover_annotation: String,
 }
 
 impl Finalizer {
     pub fn new(identity: &Identity, former: Vec<String>) -> Self {
-        Self { identity: identity.clone(), name: identity.finalizer(), former, holder_label: identity.key("holder") }
+        let (holder_label, handover_annotation) = (identity.key("holder"), identity.key("handover"));
+        Self { identity: identity.clone(), name: identity.finalizer(), former, holder_label, handover_annotation }
     }
 
     fn is_ours(&self, finalizer: &String) -> bool {
@@ -33,6 +36,17 @@ impl Finalizer {
         meta.labels.get(&self.holder_label).map(String::as_str).filter(|holder| *holder != self.identity.instance)
     }
 
+    /// Whether some dependents may still be labelled for another instance.
+    pub fn is_changing_hands(&self, meta: &Meta) -> bool {
+        self.other_holder(meta).is_some() || meta.annotation(&self.handover_annotation).is_some()
+    }
+
+    /// The patch that says that none is.
+    pub fn end_handover(&self, meta: &Meta) -> Option<Value> {
+        meta.annotation(&self.handover_annotation)?;
+        Some(json!({"metadata": {"annotations": {&self.handover_annotation: null}}}))
+    }
+
     /// The patch that adds the finalizer, names this instance and records `kinds`, or `None` if all that is done.
     ///
     /// It replaces the list of finalizers, so it must be sent with the resourceVersion that `meta` has.
@@ -44,7 +58,8 @@ impl Finalizer {
         }
         let instance = &self.identity.instance;
         let is_labelled = meta.labels.get(&self.holder_label) == Some(instance);
-        let annotations = Inventory::patch(&self.identity, meta, |it| it.kinds.extend(kinds.iter().cloned()));
+        let mut annotations = Inventory::patch(&self.identity, meta, |it| it.kinds.extend(kinds.iter().cloned()));
+        annotations.extend(self.other_holder(meta).map(|holder| (self.handover_annotation.clone(), json!(holder))));
         (finalizers != meta.finalizers || !is_labelled || !annotations.is_empty()).then(|| {
             json!({"metadata": {
                 "finalizers": finalizers, "labels": {&self.holder_label: instance}, "annotations": annotations,
@@ -68,17 +83,24 @@ impl Finalizer {
 
     /// The patch that makes this instance the holder. Unlike [`add`](Self::add), it suits a terminating primary.
     pub fn take_over(&self, meta: &Meta) -> Option<Value> {
-        self.other_holder(meta).map(|_| json!({"metadata": {"labels": {&self.holder_label: self.identity.instance}}}))
+        Some(json!({"metadata": {
+            "labels": {&self.holder_label: self.identity.instance},
+            "annotations": {&self.handover_annotation: self.other_holder(meta)?},
+        }}))
     }
 
-    /// The patch that removes the finalizer, the label and the inventory, or `None` if the finalizer is not there.
+    /// The patch that removes the finalizer, the label and the annotations, or `None` if the finalizer is not there.
     pub fn release(&self, meta: &Meta) -> Option<Value> {
         let others: Vec<_> = meta.finalizers.iter().filter(|finalizer| !self.is_ours(finalizer)).collect();
+        let mut annotations = json!(Inventory::eraser(&self.identity));
+        if meta.annotation(&self.handover_annotation).is_some() {
+            annotations[&self.handover_annotation] = Value::Null;
+        }
         self.is_on(meta).then(|| {
             json!({"metadata": {
                 "finalizers": others,
                 "labels": {&self.holder_label: null},
-                "annotations": Inventory::eraser(&self.identity),
+                "annotations": annotations,
             }})
         })
     }

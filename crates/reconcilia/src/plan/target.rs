@@ -160,6 +160,13 @@ impl Target<'_> {
         }
     }
 
+    /// Whether the live object is marked as retained, and is not to be.
+    pub fn ends_retention(&self, live: &Meta) -> bool {
+        let is_retained =
+            || matches!(Marker::read(&self.address.kind, &self.address.key, live), Reading::Marked(it) if it.retain);
+        !self.marker.retain && is_retained()
+    }
+
     /// The live object with the marker that it is to have. Its [`ownership`](Self::ownership) must have been checked.
     pub fn as_owned(&self, live: &Arc<Object>) -> Owned {
         Owned { address: self.address.clone(), object: live.clone(), marker: self.marker.clone() }

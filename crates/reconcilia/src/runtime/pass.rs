@@ -20,7 +20,7 @@ use super::{
     teardown::finalise_terminating,
 };
 use crate::{
-    apply::{Env, Inbox, Report, Trouble, find_handed_over, prepare},
+    apply::{Env, Inbox, Report, Trouble, find_handed_over, finish_takeover, prepare},
     failure::{Failure, Retry, When},
     object::Object,
     plan::Progress,
@@ -124,12 +124,17 @@ async fn add_finalizer_and_reconcile(job: &JobContext, mut cx: Arc<PassContext>,
 /// before this has returned.
 async fn add_finalizer(cx: &PassContext) -> anyhow::Result<Option<Arc<Object>>> {
     let primaries = &cx.controller.primaries;
-    if primaries.finalizer.other_holder(&cx.object().meta()).is_some() {
+    let is_changing_hands = primaries.finalizer.is_changing_hands(&cx.object().meta());
+    if is_changing_hands {
         find_handed_over(&cx.pass).await?;
     }
     let may_hold = |object: &Object| !object.deleting && primaries.admit(object);
     let held = cx.pass.primary.edit(|object, meta| primaries.finalizer_patch(meta).filter(|_| may_hold(object)));
-    let Some(held) = held.await? else { return Ok(None) };
+    let mut held = held.await?;
+    if is_changing_hands && held.as_ref().is_some_and(|held| primaries.is_held_by_us(held)) {
+        held = Box::pin(finish_takeover(&cx.pass)).await?;
+    }
+    let Some(held) = held else { return Ok(None) };
     let meta = held.meta();
     if is_paused(&meta) || !may_hold(&held) {
         return Err(Retry::stale("the primary changed"));

@@ -13,7 +13,7 @@ use super::{
     status::{report_failure, write_status},
 };
 use crate::{
-    apply::{Env, Report, find_handed_over, probe, tear_down},
+    apply::{Env, Report, find_handed_over, finish_takeover, probe, tear_down},
     failure::{Failure, When},
     plan::Progress,
 };
@@ -159,9 +159,10 @@ pub(super) async fn finalise_terminating(cx: &Arc<PassContext>, state: &mut Prim
 /// Takes a terminating primary from the instance that held it, since that one no longer selects it.
 async fn take_over(cx: &PassContext) -> anyhow::Result<()> {
     let finalizer = &cx.controller.primaries.finalizer;
-    if finalizer.other_holder(&cx.object().meta()).is_some() {
+    if finalizer.is_changing_hands(&cx.object().meta()) {
         find_handed_over(&cx.pass).await?;
         cx.pass.primary.edit(|_, meta| finalizer.take_over(meta)).await?;
+        Box::pin(finish_takeover(&cx.pass)).await?;
     }
     Ok(())
 }

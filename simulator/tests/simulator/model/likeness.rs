@@ -31,7 +31,9 @@ impl Likeness {
                 "uid" | "resourceVersion" => *value = self.alias(value),
                 "creationTimestamp" | "deletionTimestamp" => *value = json!(value.is_string()),
                 "managedFields" => *value = without_times(value),
-                "finalizers" | "ownerReferences" => value.as_array_mut().into_iter().for_each(|set| set.sort_by_key(Value::to_string)),
+                "finalizers" | "ownerReferences" => {
+                    value.as_array_mut().into_iter().for_each(|set| set.sort_by_key(Value::to_string))
+                }
                 _ => {}
             }
         }

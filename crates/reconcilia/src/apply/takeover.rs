@@ -1,0 +1,27 @@
+//! Takes a primary's dependents over from another instance.
+//!
+//! No watch of ours shows them until they have our label. So the primary says that it is changing hands until all have,
+//! and a process that starts meanwhile looks for them again.
+
+use std::sync::Arc;
+
+use super::{pass::Pass, prepare::confirm_all};
+use crate::object::Object;
+
+/// Finds the dependents that another instance made, before this one takes their primary over.
+pub(crate) async fn find_handed_over(pass: &Pass) -> anyhow::Result<()> {
+    let inbox = pass.inbox();
+    for cache in pass.owned().caches().into_iter().filter(|cache| !cache.is_unserved()) {
+        for owned in pass.owned().search(cache.cluster, &cache.spec.kind, &inbox.key, &inbox.uid).await? {
+            inbox.post_unconfirmed(&owned.address);
+        }
+    }
+    Ok(())
+}
+
+/// Labels what has been found, once this instance holds the primary. It returns the primary, unless that is gone.
+pub(crate) async fn finish_takeover(pass: &Pass) -> anyhow::Result<Option<Arc<Object>>> {
+    confirm_all(pass).await?;
+    let (finalizer, has_all) = (&pass.inbox().finalizer, pass.inbox().unconfirmed().is_empty());
+    pass.primary.edit(|_, meta| finalizer.end_handover(meta).filter(|_| has_all)).await
+}
