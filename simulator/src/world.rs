@@ -24,7 +24,7 @@ use crate::{
     controllers,
     faults::Traps,
     link::{Answer, Message},
-    oracle::{Rule, Violation, check_sending},
+    oracle::{Excuse, Rule, Violation, check_sending},
     scenario::{Scenario, Step},
     server::{Address, Kind, Object, Request, Unmodelled},
     time::{Millis, seconds},
@@ -212,17 +212,26 @@ impl World {
                 self.after(span, Event::EndPolicy);
             }
             Step::BackUp => self.backup = self.cluster.back_up(),
-            Step::Restore { bump, outage } => {
-                let (now, told) = (self.cluster.now, self.watches.break_all(self.cluster.now));
-                self.cluster.restore(&self.backup, bump, !told.is_empty());
-                self.back_at = now + outage;
-                for (number, member) in self.fleet.members.iter_mut().enumerate() {
-                    member.restore = told.get(&number).map(|told_at| (now, *told_at));
-                }
-                self.wake_controllers();
-            }
+            Step::Restore { bump, outage } => self.restore(bump, outage),
         }
         Ok(())
+    }
+
+    fn restore(&mut self, bump: bool, outage: Millis) {
+        let mut unwarned = self.fleet.alive();
+        unwarned.retain(|number| !bump && self.fleet.members[*number].is_frozen && !self.watches.cover(*number));
+        let (now, told) = (self.cluster.now, self.watches.break_all(self.cluster.now));
+        self.cluster.restore(&self.backup, bump, !told.is_empty());
+        self.back_at = now + outage;
+        for (number, member) in self.fleet.members.iter_mut().enumerate() {
+            member.restore = told.get(&number).map(|told_at| (now, *told_at));
+        }
+        for number in unwarned {
+            self.cluster.ledger.excused.insert((Excuse::RestoreUnseen, format!("process-{number}")));
+            self.cluster.tell(Topic::Cause, format!("a user restarts process {number}, which cannot tell"));
+            self.end(number, outage);
+        }
+        self.wake_controllers();
     }
 
     fn receive(&mut self, process: usize, message: Message) -> Checked {

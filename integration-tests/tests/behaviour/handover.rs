@@ -276,3 +276,16 @@ async fn a_lagging_instance_does_not_undo_retention() {
 async fn a_lagging_instance_does_not_take_back_what_was_released() {
     retain_behind_the_back_of_a(true).await;
 }
+
+#[tokio::test]
+async fn a_primary_that_has_lost_its_holder_label_is_taken_over_with_all_its_dependents() {
+    let t = World::new().await;
+    let a = start_a(&t, t.copier()).await;
+    let widget = widget_of_a(&t, json!({"targets": [t.away]})).await;
+    a.kill().await;
+    let labels = json!({"shard": "b", "holder.reconcilia.dev/widgets": null});
+    widget.patch(json!({"metadata": {"labels": labels}, "spec": {"targets": []}})).await;
+    let _b = start_b(&t, t.copier());
+    t.copy("w").gone().await;
+    widget.ready().await;
+}

@@ -90,6 +90,8 @@ pub struct Ledger {
     completed_jobs: BTreeSet<Address>,
     /// When some process last lost what it knew, or the site passed to another.
     forgetting: BTreeMap<Option<Address>, Millis>,
+    /// Which process has watched which kind since which restore.
+    watched: BTreeSet<(usize, Kind, Option<Millis>)>,
     pub restored_at: Option<Millis>,
     pub dependents_made: u64,
     /// Each excuse, with the uid that it was used for.
@@ -196,6 +198,13 @@ impl Ledger {
     pub fn note_blind_spot(&mut self, until: Millis) {
         let latest = self.forgetting.entry(None).or_default();
         *latest = until.max(*latest);
+    }
+
+    /// A process is blind to a kind until it first watches that, and again after a restore.
+    pub fn note_watch(&mut self, now: Millis, process: usize, kind: Kind) {
+        if kind.is_dependent() && self.watched.insert((process, kind, self.restored_at)) {
+            self.note_blind_spot(now);
+        }
     }
 
     pub fn note_evaluation(&mut self, now: Millis, process: usize, order: u64, note: &Note) {

@@ -123,8 +123,9 @@ fn check_change(
         return Rule::OnlyOurs.broken(Some(&other), format!("\"{request}\" for {other} hits what {} owns", made.owner));
     }
     let window = ledger.window(sender, made);
-    let begins_retention =
-        !is_marked_retained(before) && (is_release(request) || after.is_some_and(is_marked_retained));
+    // A marker that admission has stripped is put back as it was, and only then brought up to date.
+    let is_newly_marked = before.annotation(MARKER).is_some() && after.is_some_and(is_marked_retained);
+    let begins_retention = !is_marked_retained(before) && (is_release(request) || is_newly_marked);
     let ends_retention = after.is_some_and(|after| after.annotation(MARKER).is_some() && !is_marked_retained(after));
     match () {
         () if ends_retention && ledger.is_retained_for_good(made) => {
@@ -141,7 +142,9 @@ fn check_change(
 /// A process may lag, so a delete is right if any state that it can have acted on calls for it.
 fn check_deletion(window: &[SiteState], made: &Made, object: &Object) -> Verdict {
     let (address, owner) = (&object.address, Some(&made.owner));
-    if window.iter().all(|state| state.site.as_ref().is_some_and(|site| wanted_by(site).contains(address))) {
+    let is_there = |state: &SiteState| state.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid);
+    let desires = |state: &SiteState| state.site.as_ref().is_some_and(|site| wanted_by(site).contains(address));
+    if window.iter().all(|state| is_there(state) && desires(state)) {
         return Rule::DesiredStays.broken(owner, format!("{address} is deleted although {} desires it", made.owner));
     }
     if keeper_of(address).is_some() || is_marked_retained(object) {
@@ -150,7 +153,6 @@ fn check_deletion(window: &[SiteState], made: &Made, object: &Object) -> Verdict
     if window.iter().any(|state| !state.retains && !state.orphans) {
         return FINE;
     }
-    let is_there = |state: &SiteState| state.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid);
     if window.iter().all(|state| state.retains && is_there(state)) {
         return Rule::RetainedStays.broken(owner, format!("{address} is deleted although {} retains it", made.owner));
     }

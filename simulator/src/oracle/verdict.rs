@@ -69,12 +69,13 @@ pub enum Excuse {
     LooksOrphaned,
     ForgottenThing,
     LeaseRestored,
+    RestoreUnseen,
 }
 
 impl Excuse {
     /// Words by which the limit is found in the docs.
     #[cfg(test)]
-    const WORDS: [(Self, &str); 8] = [
+    const WORDS: [(Self, &str); 9] = [
         (Self::LostLabels, "An object that loses its labels"),
         (Self::LostMarker, "An object that loses its marker"),
         (Self::LostHolder, "A primary that loses its holder label"),
@@ -83,6 +84,7 @@ impl Excuse {
         (Self::LooksOrphaned, "looks like `--cascade=orphan`"),
         (Self::ForgottenThing, "An external thing that the primary's record lacks"),
         (Self::LeaseRestored, "A restore can take the Lease back"),
+        (Self::RestoreUnseen, "A process that is suspended throughout a restore"),
     ];
 }
 

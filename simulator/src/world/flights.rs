@@ -109,6 +109,7 @@ impl World {
 
     fn open_watch(&mut self, process: usize, query: &Query, back: Millis) -> Answer {
         self.publish();
+        self.cluster.ledger.note_watch(self.cluster.now, process, query.kind);
         let (stream, answer) = open_stream();
         let (latency, clear_at) =
             (latency(self.seed, (process, query.kind, self.messages % 4)), self.cluster.now + back);

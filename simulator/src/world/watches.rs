@@ -6,7 +6,7 @@ use super::wire::{Delivery, Stream, reset};
 use crate::{
     cluster::Cluster,
     faults::{Fault, Traps, WatchEffect},
-    server::{Commit, Query, Reply},
+    server::{Commit, Kind, Query, Reply},
     time::{Millis, seconds},
 };
 
@@ -83,6 +83,13 @@ impl Watches {
                 }
             }
         }
+    }
+
+    /// Whether a process has a watch open for the sites and for each kind of dependent.
+    pub fn cover(&self, process: usize) -> bool {
+        let is_open =
+            |kind| self.open.values().chain(&self.stalled).any(|it| it.process == process && it.query.kind == kind);
+        [Kind::Site, Kind::ConfigMap, Kind::Secret, Kind::Job, Kind::Shard].into_iter().all(is_open)
     }
 
     /// Breaks them all, and returns when each process will have heard of that on all of its watches.

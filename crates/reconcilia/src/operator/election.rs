@@ -35,11 +35,17 @@ pub(super) struct Election {
     leading: Gauge,
 }
 
-/// A version of the Lease, and when we may take it if it is still at that version.
-#[derive(Clone, Copy)]
+/// A state of the Lease, and when we may take it if it is still in that state.
 struct Sighting {
-    version: u64,
+    lease: Option<Arc<Object>>,
     expiry: Instant,
+}
+
+impl Sighting {
+    /// The version does not tell, since it may come round again after a restore.
+    fn is_of(&self, lease: &Object) -> bool {
+        self.lease.as_ref().is_some_and(|seen| seen.is_same_state(lease))
+    }
 }
 
 pub(super) fn holder(lease: &Object) -> Option<String> {
@@ -108,16 +114,15 @@ impl Election {
             if is_restored {
                 // The Lease may not name the replica that leads, so nobody takes it until that one has noticed.
                 let wait = lease.as_deref().map_or(self.duration, duration_of).max(self.duration);
-                let version = lease.as_ref().map_or(0, |lease| lease.version);
-                seen = Some(Sighting { version, expiry: Instant::now() + wait });
+                seen = Some(Sighting { lease: lease.clone(), expiry: Instant::now() + wait });
             }
             // A Lease that is deleted under its holder is waited out too, since the holder does not know yet.
-            if let Some(lease) = lease.as_ref().filter(|lease| seen.is_none_or(|seen| seen.version != lease.version)) {
+            if let Some(lease) = lease.as_ref().filter(|lease| !seen.as_ref().is_some_and(|seen| seen.is_of(lease))) {
                 let is_taken = holder(lease).is_some_and(|holder| holder != self.identity);
                 let wait = if is_taken { duration_of(lease) } else { Duration::ZERO };
-                seen = Some(Sighting { version: lease.version, expiry: Instant::now() + wait });
+                seen = Some(Sighting { lease: Some(lease.clone()), expiry: Instant::now() + wait });
             }
-            let expiry = seen.map_or_else(Instant::now, |seen| seen.expiry);
+            let expiry = seen.as_ref().map_or_else(Instant::now, |seen| seen.expiry);
             if expiry > Instant::now() {
                 tokio::select! {
                     biased;
@@ -235,5 +240,21 @@ impl Election {
 impl Drop for Election {
     fn drop(&mut self) {
         self.clusters.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_whose_version_has_come_round_again_is_waited_out_anew() {
+        let lease = |uid: &str, holder: &str| {
+            let metadata = json!({"name": "op", "uid": uid, "resourceVersion": "81"});
+            Object::parse(&json!({"metadata": metadata, "spec": {"holderIdentity": holder}}).to_string()).unwrap()
+        };
+        let seen = Sighting { lease: Some(Arc::new(lease("one", "dead"))), expiry: Instant::now() };
+        assert!(seen.is_of(&lease("one", "dead")));
+        assert!(!seen.is_of(&lease("one", "leading")) && !seen.is_of(&lease("two", "dead")));
     }
 }

@@ -36,14 +36,20 @@ impl Finalizer {
         meta.labels.get(&self.holder_label).map(String::as_str).filter(|holder| *holder != self.identity.instance)
     }
 
-    /// Whether some dependents may still be labelled for another instance.
-    pub fn is_changing_hands(&self, meta: &Meta) -> bool {
-        self.other_holder(meta).is_some() || meta.annotation(&self.handover_annotation).is_some()
+    /// The instance that has held a primary until now, unless that is this one. It is empty if the label has been lost.
+    fn former_holder<'a>(&self, meta: &'a Meta) -> Option<&'a str> {
+        let is_unknown = meta.finalizers.contains(&self.name) && !meta.labels.contains_key(&self.holder_label);
+        self.other_holder(meta).or(is_unknown.then_some(""))
     }
 
-    /// The patch that says that none is.
+    /// Whether some dependents may still be labelled for another instance.
+    pub fn is_changing_hands(&self, meta: &Meta) -> bool {
+        self.former_holder(meta).is_some() || meta.annotation(&self.handover_annotation).is_some()
+    }
+
+    /// The patch that says that none is, once the holder label names this instance.
     pub fn end_handover(&self, meta: &Meta) -> Option<Value> {
-        meta.annotation(&self.handover_annotation)?;
+        meta.annotation(&self.handover_annotation).filter(|_| self.former_holder(meta).is_none())?;
         Some(json!({"metadata": {"annotations": {&self.handover_annotation: null}}}))
     }
 
@@ -59,7 +65,7 @@ impl Finalizer {
         let instance = &self.identity.instance;
         let is_labelled = meta.labels.get(&self.holder_label) == Some(instance);
         let mut annotations = Inventory::patch(&self.identity, meta, |it| it.kinds.extend(kinds.iter().cloned()));
-        annotations.extend(self.other_holder(meta).map(|holder| (self.handover_annotation.clone(), json!(holder))));
+        annotations.extend(self.former_holder(meta).map(|holder| (self.handover_annotation.clone(), json!(holder))));
         (finalizers != meta.finalizers || !is_labelled || !annotations.is_empty()).then(|| {
             json!({"metadata": {
                 "finalizers": finalizers, "labels": {&self.holder_label: instance}, "annotations": annotations,
