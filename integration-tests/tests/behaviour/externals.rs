@@ -42,6 +42,7 @@ impl External for Cloud {
 
     async fn observe(&self, claim: &Claim) -> anyhow::Result<Option<Found<u8>>> {
         ensure!(!self.1.is("down"), "no credentials");
+        self.1.pause_while(&format!("slow to find {}", claim.name())).await;
         Ok(self.all().find(|(name, _)| name == claim.name()).map(|(_, found)| found))
     }
 
@@ -240,5 +241,32 @@ async fn retention_that_is_asked_for_during_a_delete_saves_the_things_after_it()
     t.journal.reaches("seen true", 1).await;
     cloud.1.set("slow delete", false);
     widget.gone().await;
+    assert_eq!(cloud.names(), ["b 1"]);
+}
+
+#[tokio::test]
+async fn a_pass_that_has_met_an_earlier_namesake_spares_what_a_later_one_has_tagged() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let operator = t.run(things(&t, &cloud, false)).await;
+    let widget = t.widget("w", json!({"targets": ["a", "b"], "count": 1})).await;
+    let uid = widget.ready().await["metadata"]["uid"].as_str().unwrap().to_owned();
+    operator.kill().await;
+    let give = |name: &str, to: &str| {
+        let mut things = cloud.0.lock();
+        let thing = things.values_mut().find(|thing| thing.name == name).unwrap();
+        thing.tag = thing.tag.as_ref().map(|tag| tag.replace(&uid, to));
+    };
+    give("a", "earlier");
+    widget.set_spec(json!({"targets": ["a"]})).await;
+    cloud.1.set("slow to find b", true);
+    let _operator = t.run(things(&t, &cloud, false)).await;
+    let is_ours = |thing: &Thing| thing.tag.as_ref().is_some_and(|tag| tag.contains(&uid));
+    until("it has taken the first thing over", async || cloud.0.lock().values().all(is_ours)).await;
+
+    widget.delete().await;
+    widget.set_finalizers(&[]).await;
+    give("b", "later");
+    cloud.1.set("slow to find b", false);
+    until("the first thing is gone", async || !cloud.names().contains(&"a 1".into())).await;
     assert_eq!(cloud.names(), ["b 1"]);
 }

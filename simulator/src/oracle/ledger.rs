@@ -58,7 +58,8 @@ pub struct Made {
     pub owner: Address,
     pub owner_uid: String,
     pub made_at: Millis,
-    /// Whether its create landed when its sender had given up on it, or no longer held the site.
+    /// Whether its create landed when its sender had given up on it, or no longer held the site. So is a
+    /// queue whose sender has yet to hear of a restore.
     pub is_late: bool,
     /// The process that may take it back, because admission stripped it at its creation.
     pub stripped_for: Option<usize>,
@@ -290,7 +291,9 @@ impl Ledger {
         };
         let holder = self.current(&owner).and_then(|site| site.label(HOLDER));
         let made = Made {
-            is_late: sender.has_given_up || holder != Some(sender.installation.instance()),
+            is_late: sender.has_given_up
+                || self.restored_at >= Some(sender.informed_since) && after.address.kind == Kind::Queue
+                || holder != Some(sender.installation.instance()),
             owner,
             owner_uid,
             made_at: now,

@@ -226,7 +226,10 @@ impl ObjectApply<'_> {
             _ => self.target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid))?,
         };
         match ownership {
-            Ownership::ToTakeOver => self.pass.check_bears_name().await?,
+            Ownership::ToTakeOver => {
+                let marked = self.pass.owned().owned(self.target.address.clone(), live.clone());
+                self.pass.check_bears_name(marked.as_ref().map_or(&*live.uid, |it| &it.marker.owner.uid)).await?;
+            }
             Ownership::Ours if !self.target.marker.retain => self.last_ours = Some(live.clone()),
             Ownership::Ours | Ownership::Replaced => {}
         }

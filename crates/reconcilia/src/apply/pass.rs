@@ -1,11 +1,17 @@
 //! What the nodes of one pass, or of one attempt at teardown, have in common.
 
-use std::{any::TypeId, collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+use std::{
+    any::TypeId,
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde_json::Value;
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::Notify;
 
 use super::{
     applier::Applier,
@@ -48,7 +54,8 @@ pub(crate) struct Pass {
     /// Only this pass's nodes take this lock, and no other is taken under it.
     results: Mutex<Results>,
     plan_changed: Notify,
-    bears_name: OnceCell<bool>,
+    /// The uids that had been seen before the server confirmed that this primary bears its name.
+    outlived: tokio::sync::Mutex<BTreeSet<String>>,
 }
 
 struct Results {
@@ -84,7 +91,7 @@ impl Pass {
                 strays: BTreeMap::new(),
             }),
             plan_changed: Notify::new(),
-            bears_name: OnceCell::new(),
+            outlived: Default::default(),
         }
     }
 
@@ -167,14 +174,20 @@ impl Pass {
 
     /// Whether the server confirms that this primary is the one that bears its name now.
     ///
-    /// Only then may it take over, or remove, what is marked for another uid of that name.
-    pub(super) async fn bears_name(&self) -> anyhow::Result<bool> {
-        let ask = async || anyhow::Ok(!self.inbox().is_gone() && self.primary.refresh().await?.is_some());
-        self.bears_name.get_or_try_init(ask).await.copied()
+    /// Only then may it take over, or remove, what is marked for another uid of that name. An answer holds only for the
+    /// uids that had been `seen` before it, since any other may be a later namesake's.
+    pub(super) async fn bears_name(&self, seen: &[&str]) -> anyhow::Result<bool> {
+        let mut outlived = self.outlived.lock().await;
+        if seen.iter().all(|uid| outlived.contains(*uid)) {
+            return Ok(true);
+        }
+        let bears_name = !self.inbox().is_gone() && self.primary.refresh().await?.is_some();
+        outlived.extend(seen.iter().filter(|_| bears_name).map(|uid| (*uid).to_owned()));
+        Ok(bears_name)
     }
 
-    pub(super) async fn check_bears_name(&self) -> anyhow::Result<()> {
-        if self.bears_name().await? { Ok(()) } else { Err(Retry::stale("the primary is gone")) }
+    pub(super) async fn check_bears_name(&self, seen: &str) -> anyhow::Result<()> {
+        if self.bears_name(&[seen]).await? { Ok(()) } else { Err(Retry::stale("the primary is gone")) }
     }
 
     pub(super) fn set_output(&self, node: usize, output: Output) {

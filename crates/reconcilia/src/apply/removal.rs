@@ -19,7 +19,8 @@ pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> a
     let mut owned = pass.owned_except(|address| pass.plan().is_claimed(address));
     owned.retain(wanted);
     let is_own = |owned: &Owned| owned.marker.owner.uid == *pass.inbox().uid;
-    if !owned.iter().all(is_own) && !pass.bears_name().await? {
+    let others = Vec::from_iter(owned.iter().filter(|it| !is_own(it)).map(|it| &*it.marker.owner.uid));
+    if !pass.bears_name(&others).await? {
         owned.retain(is_own);
     }
     Ok(owned)

@@ -108,7 +108,7 @@ async fn apply_thing(
         bail!("it exists and is not owned by this {}; remove it or choose another name", pass.primary.address.kind);
     };
     if tag.owner != claim.marker.owner {
-        pass.check_bears_name().await?;
+        pass.check_bears_name(&tag.owner.uid).await?;
     }
     if tag.retain && !claim.marker.retain {
         pass.primary.check_up_to_date().await?;
@@ -179,7 +179,7 @@ async fn remove_thing(
     // Retention may have been asked for while earlier things were being removed.
     claim.marker.retain |= pass.inbox().retains();
     let Some(action) = decide(&tag, claim.marker.retain) else { return Ok(Progress::Done) };
-    if tag.owner != claim.marker.owner && !pass.bears_name().await? {
+    if tag.owner != claim.marker.owner && !pass.bears_name(&[&tag.owner.uid]).await? {
         return Ok(Progress::Done);
     }
     claim.id = found.id.clone().or(claim.id);
