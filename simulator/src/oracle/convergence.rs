@@ -41,8 +41,9 @@ pub fn check_converged<'a>(
             !is_selected(site) || wanted_by(site).contains(&object.address) || is_held_up(ledger, &objects, site)
         });
         if !is_kept {
+            let is_its = |uid: &str| uid == made.owner_uid || Some(uid) == made.last_written_under.as_deref();
             let is_forgotten = object.address.kind == Kind::Queue
-                && objects.get(&made.owner).is_some_and(|site| site.uid() == made.owner_uid)
+                && objects.get(&made.owner).is_some_and(|site| is_its(site.uid()))
                 && (made.is_late || ledger.restored_at > Some(made.made_at));
             let Some(excuse) = ledger.excuse_for_losing(made).or(is_forgotten.then_some(Excuse::ForgottenThing)) else {
                 let why = format!("{} of {} is left behind", object.address, made.owner);

@@ -57,6 +57,8 @@ pub struct SiteState {
 pub struct Made {
     pub owner: Address,
     pub owner_uid: String,
+    /// The uid that bore its owner's name at the operator's last write to it, which may have begun a takeover.
+    pub last_written_under: Option<String>,
     pub made_at: Millis,
     /// Whether its create landed when its sender had given up on it, or no longer held the site. So is a
     /// queue whose sender has yet to hear of a restore.
@@ -65,7 +67,7 @@ pub struct Made {
     pub stripped_for: Option<usize>,
     /// Since when it has lacked the label by which it is watched.
     pub unlabelled_since: Option<Millis>,
-    /// Whether it lacks its marker, and has not lost that in a write of its site's holder.
+    /// Whether it lacks its marker, and its site's holder has no way to know that it had one.
     pub was_unmarked_unseen: bool,
     /// Since when its marker has said that it is retained.
     pub retained_since: Option<Millis>,
@@ -296,6 +298,7 @@ impl Ledger {
                 || holder != Some(sender.installation.instance()),
             owner,
             owner_uid,
+            last_written_under: None,
             made_at: now,
             stripped_for: None,
             unlabelled_since: None,
@@ -319,12 +322,18 @@ impl Ledger {
         let holder = self.made(after).and_then(|made| self.current(&made.owner)?.label(HOLDER));
         let is_holder =
             matches!(actor, Actor::Operator(it) if holder.is_none_or(|name| name == it.installation.instance()));
+        let is_blind =
+            matches!(actor, Actor::Operator(it) if it.has_given_up) && before.is_some_and(is_marked_retained);
+        let bearer = self.made(after).and_then(|made| Some(self.current(&made.owner)?.uid().to_owned()));
         let Some(made) = self.made.get_mut(after.uid()) else { return };
         let is_operator = matches!(actor, Actor::Operator(_));
+        if is_operator {
+            made.last_written_under = bearer;
+        }
         let is_unlabelled = after.address.kind != Kind::Queue && after.label(MANAGED_BY).is_none();
         let is_unmarked = after.annotation(MARKER).is_none();
         made.unlabelled_since = is_unlabelled.then(|| made.unlabelled_since.unwrap_or(now));
-        made.was_unmarked_unseen = is_unmarked && (made.was_unmarked_unseen || !is_holder);
+        made.was_unmarked_unseen = is_unmarked && (made.was_unmarked_unseen || !is_holder || is_blind);
         made.retained_since = is_marked_retained(after).then(|| made.retained_since.unwrap_or(now));
         made.unmarked_since = is_unmarked.then(|| made.unmarked_since.unwrap_or(now));
         let references = before.into_iter().flat_map(Object::owner_references).filter(|_| !is_operator);
