@@ -85,8 +85,10 @@ pub fn declare<R: Reconciler<Primary = Site>>(
     let cache = flow.one("cache", |site| config_map(site, beside(site, "cache")));
     flow.one("token", token).after(cache.after(shard).when(|site| site.spec.cache));
     flow.each("copies", copies, |site, _| config_map(site, marked(site, ObjectMeta::default()))).after(config);
+    // A site without queues is not polled, which would make up for any trigger that is lost.
     flow.external("queues", broker, queues::<R>)
         .after(config)
+        .when(|site| !site.spec.queues.is_empty())
         .poll(Duration::from_secs(25))
         .sweep_every(Duration::from_secs(20));
 }
