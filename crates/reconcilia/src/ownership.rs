@@ -10,7 +10,7 @@ mod owned;
 
 pub(crate) use self::{
     finalizer::Finalizer,
-    identity::{Identity, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID},
+    identity::{Identity, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID, asks_to_retain},
     inventory::{Inventory, RecordedRun, RecordedThing},
     marker::{Marker, ObjectId, Owner, Reading},
     owned::Owned,

@@ -194,6 +194,27 @@ async fn a_lagging_instance_does_not_overwrite_the_status_of_the_new_holder() {
 }
 
 #[tokio::test]
+async fn a_failed_takeover_is_not_reported_on_a_primary_that_has_gone_back_to_its_holder() {
+    let t = World::new().await;
+    let _instances = (start_a(&t, t.mourner(|_| {})).await, start_b(&t, mourner_of_b(&Journal::default())));
+    let widget = t.here(WIDGET, "w").create(json!({"metadata": {"labels": {"shard": "b"}}, "spec": {}})).await;
+    widget.ready().await;
+    let _search = t.proxy.inject(Fault::Refuse(500), |request| request.is("list", "configmaps"));
+    let report = t.proxy.inject_times(1, Fault::Hold, |request| request.is("patch", "widgets"));
+    widget.label("shard", "a").await;
+    report.hit().await.unwrap();
+    let lag = lag(&t, "widgets");
+    widget.patch(json!({"metadata": {"labels": {"shard": "b"}}, "spec": {"targets": [t.away]}})).await;
+    let (status, reads) = (widget.ready().await["status"].clone(), t.count("get", "widgets"));
+
+    drop(report);
+    until("it has read the Widget after the conflict", async || t.count("get", "widgets") > reads).await;
+    drop(lag);
+    t.journal.reaches("gone", 1).await;
+    assert_eq!(widget.get().await["status"], status);
+}
+
+#[tokio::test]
 async fn a_lagging_instance_does_not_release_the_finalizer_of_the_new_holder() {
     let t = World::new().await;
     let of_b = Journal::default();
@@ -257,14 +278,13 @@ async fn retain_behind_the_back_of_a(is_released: bool) {
         widget.delete().await;
         widget.gone().await;
     }
-    let (annotations, reads) = (copy.get().await["metadata"]["annotations"].clone(), t.count("get", "widgets"));
+    let reads = t.count("get", "widgets");
 
     drop(dependents);
     until("it has asked for the Widget", async || t.count("get", "widgets") > reads).await;
-    assert_eq!(copy.get().await["metadata"]["annotations"], annotations);
     drop(primaries);
     t.journal.reaches("gone", 1).await;
-    assert_eq!(copy.get().await["metadata"]["annotations"], annotations);
+    assert!(!t.accepted().iter().any(|write| write.is("patch", "configmaps")), "the old instance wrote to the copy");
 }
 
 #[tokio::test]
@@ -275,6 +295,62 @@ async fn a_lagging_instance_does_not_undo_retention() {
 #[tokio::test]
 async fn a_lagging_instance_does_not_take_back_what_was_released() {
     retain_behind_the_back_of_a(true).await;
+}
+
+struct Adopter(Journal);
+
+impl Reconciler for Adopter {
+    type Primary = Widget;
+
+    fn dependents(&self, flow: &Workflow<Self>) {
+        flow.many("copies", copies).adopt();
+    }
+
+    async fn gone(&self, _: &Widget, _: Gone, _: &Cx) -> anyhow::Result<()> {
+        self.0.note("gone");
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_lagging_instance_does_not_adopt_what_was_released() {
+    let t = World::new().await;
+    let _instances = (start_a(&t, Adopter(t.journal.clone())).await, start_b(&t, Adopter(Journal::default())));
+    let (widget, copy) = (widget_of_a(&t, json!({})).await, t.copy("w"));
+    let create = t.proxy.inject_times(1, Fault::Hold, |request| request.is("create", "configmaps"));
+    widget.set_spec(json!({"targets": [t.away]})).await;
+    create.hit().await.unwrap();
+    let lags = (lag(&t, "widgets"), lag(&t, "configmaps"));
+    let (retain, finalizers) = (json!({"reconcilia.dev/on-delete": "retain"}), [FINALIZER, "example.com/hold"]);
+    widget
+        .patch(json!({"metadata": {"labels": {"shard": "b"}, "annotations": retain, "finalizers": finalizers}}))
+        .await;
+    copy.present().await;
+    widget.delete().await;
+    widget.has("/metadata/finalizers", json!(["example.com/hold"])).await;
+
+    let reads = t.count("get", "widgets");
+    drop(create);
+    until("it has asked for the Widget", async || t.count("get", "widgets") > reads).await;
+    drop(lags);
+    t.journal.reaches("gone", 1).await;
+    assert!(!t.accepted().iter().any(|write| write.is("patch", "configmaps")), "the old instance wrote to the copy");
+}
+
+#[tokio::test]
+async fn a_terminating_primary_that_has_lost_its_holder_label_gets_one_holder() {
+    let t = World::new().await;
+    let a = start_a(&t, t.copier()).await;
+    let (widget, copy) = (widget_of_a(&t, json!({"targets": [t.away]})).await, t.copy("w"));
+    a.kill().await;
+    copy.set_finalizers(&["example.com/hold"]).await;
+    widget.delete().await;
+    widget.patch(json!({"metadata": {"labels": {"shard": "b", "holder.reconcilia.dev/widgets": null}}})).await;
+    let _b = start_b(&t, t.copier());
+    widget.has(HOLDER, json!(instance(&t, "b"))).await;
+    copy.set_finalizers(&[]).await;
+    widget.gone().await;
+    assert!(!copy.exists().await);
 }
 
 #[tokio::test]

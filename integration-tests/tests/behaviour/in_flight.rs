@@ -162,13 +162,11 @@ async fn a_primary_that_is_deleted_before_its_finalizer_is_answered_gets_no_pass
     let t = World::new().await;
     let _operator = t.run(t.mourner(|_| {})).await;
     let answer = t.proxy.inject_times(1, Fault::HoldAnswer, |request| request.is("patch", "widgets"));
-    let widget = t.widget("w", json!({"targets": [t.away]})).await;
+    let widget = t.widget("w", json!({"count": 7})).await;
     answer.hit().await.unwrap();
     widget.delete().await;
     t.flush().await;
-    let passes = t.journal.count("pass");
     drop(answer);
     widget.gone().await;
-    assert_eq!(t.journal.count("pass"), passes);
-    assert!(!t.proxy.requests().iter().any(to_the_copy("create")));
+    assert_eq!(t.journal.count("pass 7"), 0);
 }

@@ -151,6 +151,18 @@ async fn a_namespace_that_was_deleted_while_no_replica_ran_goes_and_leaves_no_or
 }
 
 #[tokio::test]
+async fn a_deleted_target_namespace_does_not_hold_up_a_takeover() {
+    let t = World::new().await;
+    let installation = Installation::of_mirror(&t).await;
+    let _operator = installation.start(&[]).await;
+    let mirror = t.here(MIRROR, "m").create(json!({"spec": {"targets": [t.home], "data": {}}})).await;
+    mirror.ready().await;
+    installation.delete_namespace(&t.away).await.gone().await;
+    mirror.label("holder.reconcilia.dev/mirror", Value::Null).await;
+    mirror.has("/metadata/labels/holder.reconcilia.dev~1mirror", json!(t.home)).await;
+}
+
+#[tokio::test]
 async fn an_administrator_can_revoke_the_rights_in_a_namespace_that_stays() {
     let t = World::new().await;
     let (installation, dropped) = (Installation::new(&t, "mirror").await, t.namespace().await);

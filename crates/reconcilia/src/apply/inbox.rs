@@ -12,7 +12,7 @@ use super::{history::Histories, trouble::Troubles};
 use crate::{
     cluster::{Rewinds, Told},
     object::{Address, Key, Object},
-    ownership::{Finalizer, ON_DELETE},
+    ownership::{self, Finalizer},
     signal::Signal,
 };
 
@@ -165,7 +165,7 @@ impl Inbox {
     /// Whether its dependents are to outlive it.
     pub fn retains(&self) -> bool {
         let News { is_orphaning, asks_to_retain, latest, .. } = &mut *self.news.lock();
-        *is_orphaning || *asks_to_retain.get_or_insert_with(|| latest.meta().annotation(ON_DELETE) == Some("retain"))
+        *is_orphaning || *asks_to_retain.get_or_insert_with(|| ownership::asks_to_retain(&latest.meta()))
     }
 
     /// What its last pass has run into.

@@ -226,12 +226,9 @@ impl ObjectApply<'_> {
             _ => self.target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid))?,
         };
         match ownership {
-            Ownership::ToTakeOver => {
-                let marked = self.pass.owned().owned(self.target.address.clone(), live.clone());
-                self.pass.check_bears_name(marked.as_ref().map_or(&*live.uid, |it| &it.marker.owner.uid)).await?;
-            }
+            Ownership::Namesakes(ref uid) => self.pass.check_bears_name(uid).await?,
             Ownership::Ours if !self.target.marker.retain => self.last_ours = Some(live.clone()),
-            Ownership::Ours | Ownership::Replaced => {}
+            Ownership::Ours | Ownership::ToAdopt | Ownership::Replaced => {}
         }
         Ok(ownership)
     }
@@ -244,7 +241,7 @@ impl ObjectApply<'_> {
             if let Some(braked) = self.braked() {
                 return Ok(braked);
             }
-            if ownership == Ownership::Replaced || target.ends_retention(&found.meta()) {
+            if matches!(ownership, Ownership::ToAdopt | Ownership::Replaced) || target.ends_retention(&found.meta()) {
                 Box::pin(pass.primary.check_up_to_date()).await?;
             }
             let Some(marked) = self.carry_out(&action).await? else { return Ok(Attempt::Outdated) };

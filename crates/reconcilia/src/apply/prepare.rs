@@ -20,7 +20,7 @@ use crate::{
     cluster::{Answer, ApiError, Cause},
     failure::Retry,
     object::{Address, Object},
-    ownership::{ON_DELETE, Owned},
+    ownership::{ON_DELETE, Owned, asks_to_retain},
     plan::{Action, Undoing},
 };
 
@@ -104,7 +104,7 @@ async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     // The evidence of `--cascade=orphan` is about to go, and external things need it after a restart too.
     if retains_all && pass.inbox().latest().deleting && declared.externals().next().is_some() {
         let note = json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
-        pass.primary.edit(|_, meta| (meta.annotation(ON_DELETE) != Some("retain")).then(|| note.clone())).await?;
+        pass.primary.edit(|_, meta| (!asks_to_retain(meta)).then(|| note.clone())).await?;
     }
     let is_to_retain = |owned: &Owned| !owned.marker.retain && (retains_all || delete_options(pass, owned).retain);
     let mut unmarked = removable(pass, is_to_retain).await?;

@@ -17,7 +17,7 @@ use crate::{
     cluster::{Answer, ApiError, Write},
     failure::Retry,
     object::{Address, ClusterId, Meta, Object},
-    ownership::{Identity, Inventory, ON_DELETE, ObjectId, Owner},
+    ownership::{Identity, Inventory, ObjectId, Owner, asks_to_retain},
 };
 
 pub(crate) struct Primary {
@@ -84,9 +84,7 @@ impl Primary {
     /// A job that lags must not undo what another instance has retained or released. So it reads that dependent, then
     /// asks this, and then writes under the dependent's version.
     pub async fn check_up_to_date(&self) -> anyhow::Result<()> {
-        let asks = |primary: &Object| {
-            (primary.generation, primary.deleting, primary.meta().annotation(ON_DELETE) == Some("retain"))
-        };
+        let asks = |primary: &Object| (primary.generation, primary.deleting, asks_to_retain(&primary.meta()));
         match self.refresh().await? {
             Some(now) if asks(&now) == asks(&self.at_start) => self.check_holder(&now.meta()),
             _ => Err(Retry::stale("the primary changed")),

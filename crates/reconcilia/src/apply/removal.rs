@@ -20,7 +20,7 @@ pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> a
     owned.retain(wanted);
     let is_own = |owned: &Owned| owned.marker.owner.uid == *pass.inbox().uid;
     let others = Vec::from_iter(owned.iter().filter(|it| !is_own(it)).map(|it| &*it.marker.owner.uid));
-    if !pass.bears_name(&others).await? {
+    if !others.is_empty() && !pass.bears_name(&others).await? {
         owned.retain(is_own);
     }
     Ok(owned)

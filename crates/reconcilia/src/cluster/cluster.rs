@@ -193,11 +193,14 @@ impl Cluster {
         caches.filter_map(|cache| cache.get(key)).max_by_key(|object| object.version)
     }
 
-    /// Lists from the server. The caches do not learn from it.
+    /// Lists from the server. The caches do not learn from it. A namespace that does not exist is empty.
     pub async fn list(&self, query: &Query) -> Result<Vec<Arc<Object>>, ApiError> {
         let mut objects = Vec::new();
-        collection::list(&self.client, query, |object| objects.push(Arc::new(object))).await?;
-        Ok(objects)
+        match collection::list(&self.client, query, |object| objects.push(Arc::new(object))).await {
+            Ok(_) => Ok(objects),
+            Err(error) if self.client.is_for_lack_of(query.namespace.as_deref(), &error.cause).await => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Reads an object from the server. The caches do not learn from it.

@@ -70,14 +70,14 @@ mod tests {
 
     use super::*;
 
-    /// An idle server keeps 24 seats for a ServiceAccount's level, and 16 workers may be waiting there already.
+    /// With 64 in flight to a slow webhook, kube-apiserver keeps our requests to other namespaces waiting too.
     #[test]
     fn a_slow_place_leaves_the_server_seats_for_other_places() {
         let (places, kind) = (SlowPlaces::default(), Kind::of::<ConfigMap>());
         let place = |namespace| Place { method: &Method::POST, kind: &kind, namespace: Some(namespace) };
         places.note_slow(place("slow"));
         let mut turns = Vec::from_iter((0..100).map_while(|_| places.turn(Some(place("slow"))).now_or_never()));
-        assert_eq!(turns.len(), 24 - 16);
+        assert_eq!(turns.len(), 8);
         assert!(places.turn(Some(place("quick"))).now_or_never().is_some());
         turns.pop();
         assert!(places.turn(Some(place("slow"))).now_or_never().is_some());

@@ -91,7 +91,7 @@ impl Finalizer {
     pub fn take_over(&self, meta: &Meta) -> Option<Value> {
         Some(json!({"metadata": {
             "labels": {&self.holder_label: self.identity.instance},
-            "annotations": {&self.handover_annotation: self.other_holder(meta)?},
+            "annotations": {&self.handover_annotation: self.former_holder(meta)?},
         }}))
     }
 

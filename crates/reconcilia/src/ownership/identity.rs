@@ -1,11 +1,19 @@
 //! The names under which an operator writes. Clusters store them, so none may change.
 
-use crate::{json::digest, object::Selector};
+use crate::{
+    json::digest,
+    object::{Meta, Selector},
+};
 
 pub(crate) const MANAGED_BY: &str = "reconcilia.dev/managed-by";
 pub(crate) const OWNER_UID: &str = "reconcilia.dev/owner-uid";
 pub(crate) const MARKER: &str = "reconcilia.dev/marker";
 pub(crate) const ON_DELETE: &str = "reconcilia.dev/on-delete";
+
+/// Whether a primary is annotated so that its dependents outlive it.
+pub(crate) fn asks_to_retain(primary: &Meta) -> bool {
+    primary.annotation(ON_DELETE) == Some("retain")
+}
 
 /// Both names are DNS labels.
 #[derive(Debug, Clone)]

@@ -154,7 +154,7 @@ pub(super) fn is_bookkeeping(name: &str) -> bool {
     let Some((prefix, name)) = name.split_once('/') else { return false };
     match prefix.strip_suffix("reconcilia.dev") {
         Some("") => matches!(name, "marker" | "hash" | "managed-by" | "owner-uid" | "refused"),
-        Some(purpose) => matches!(purpose, "holder." | "kinds." | "external." | "prepared." | "runs."),
+        Some(purpose) => matches!(purpose, "holder." | "handover." | "kinds." | "external." | "prepared." | "runs."),
         None => false,
     }
 }

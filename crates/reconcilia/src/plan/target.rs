@@ -78,8 +78,10 @@ pub(crate) enum Recreate {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Ownership {
     Ours,
-    /// It is an earlier namesake's, or is to be adopted. The server must first confirm that this primary exists.
-    ToTakeOver,
+    /// It is marked for this other uid of our name. The server must first confirm that this primary exists.
+    Namesakes(String),
+    /// It has no marker, and its node may adopt it.
+    ToAdopt,
     /// It was ours until someone replaced it by a state without our marker.
     Replaced,
 }
@@ -143,7 +145,7 @@ impl Target<'_> {
                 let (owner, operator) = (&theirs.owner.id, &theirs.operator);
                 bail!("{address} exists and is owned by {owner} of operator {operator}; choose another name")
             }
-            Reading::Marked(theirs) if theirs.owner.uid != us.owner.uid => Ok(Ownership::ToTakeOver),
+            Reading::Marked(theirs) if theirs.owner.uid != us.owner.uid => Ok(Ownership::Namesakes(theirs.owner.uid)),
             Reading::Marked(_) => Ok(Ownership::Ours),
             Reading::Unreadable(why) => bail!("{address} {why}, so it is left alone; {way_out}"),
             Reading::Unmarked => {
@@ -153,7 +155,7 @@ impl Target<'_> {
                 match others.find(|other| other.controller == Some(true) || !is_desired(&other.uid)) {
                     Some(other) => bail!("{address} exists and is owned by {} {}; {way_out}", other.kind, other.name),
                     None if was_ours && !us.retain && live.annotation(MARKER).is_none() => Ok(Ownership::Replaced),
-                    None if self.rules.adopt => Ok(Ownership::ToTakeOver),
+                    None if self.rules.adopt => Ok(Ownership::ToAdopt),
                     None => bail!("{address} exists and is not owned by this {}; {way_out}", us.owner.id.kind),
                 }
             }

@@ -53,6 +53,9 @@ pub(super) async fn write_status(
     let wanted = |old: &Value, now: &str| schema.drop_absent_in_status(composed(old, now));
     let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
     let patch = |object: &Object| {
+        if has_passed_on(cx, object) {
+            return None;
+        }
         let old = status_of(object);
         let new = wanted(&old, &now);
         if same(&old, &new) || state.futile_status.as_ref().is_some_and(|futile| *futile == fingerprint(&old)) {
@@ -85,6 +88,17 @@ pub(super) async fn write_status(
         cx.warn("StatusPruned", &message);
     }
     Ok(())
+}
+
+/// Whether a primary has left our scope during the job, and another instance speaks for it.
+///
+/// That one would not notice a status of ours, and so would leave it standing.
+fn has_passed_on(cx: &PassContext, now: &Object) -> bool {
+    let (primaries, known) = (&cx.controller.primaries, cx.inbox().after_own_writes(cx.object()));
+    now.version != known.version
+        && !primaries.is_held_by_us(now)
+        && !primaries.admit(now)
+        && (primaries.finalizer.other_holder(&now.meta()).is_some() || status_of(now) != status_of(&known))
 }
 
 /// Reports a failure in the log, an Event and the status, unless it only means that the work must start over.

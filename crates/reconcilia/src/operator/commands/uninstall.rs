@@ -13,7 +13,7 @@ use crate::{
         election::{duration_of, holder},
         teardown_binding::TeardownBinding,
     },
-    ownership::{Inventory, ON_DELETE},
+    ownership::{Inventory, asks_to_retain},
     plan::Progress,
     runtime::{Controller, inspect},
 };
@@ -36,7 +36,7 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
         for primary in inspect::holdings(controller) {
             say(format_args!("release {} {}", controller.kind(), primary.key))?;
             let meta = primary.meta();
-            let verb = if meta.annotation(ON_DELETE) == Some("retain") { "retain" } else { verb };
+            let verb = if asks_to_retain(&meta) { "retain" } else { verb };
             for owned in controller.owned().owned_by(&primary.key) {
                 say(format_args!("  {} {}", if owned.marker.retain { "retain" } else { verb }, owned.address))?;
             }

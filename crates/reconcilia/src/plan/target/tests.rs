@@ -77,8 +77,11 @@ fn only_our_own_a_namesakes_or_an_adoptable_object_may_be_written() {
         json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "d", "uid": "d", "controller": true});
     let unmarked = object(&json!({"metadata": {}}));
     assert_eq!(judge(false, &marked(|_| {})), Some(Ownership::Ours));
-    assert_eq!(judge(false, &marked(|it| it.owner.uid = "earlier".into())), Some(Ownership::ToTakeOver));
-    assert_eq!((judge(false, &unmarked), judge(true, &unmarked)), (None, Some(Ownership::ToTakeOver)));
+    assert_eq!(
+        judge(false, &marked(|it| it.owner.uid = "earlier".into())),
+        Some(Ownership::Namesakes("earlier".into()))
+    );
+    assert_eq!((judge(false, &unmarked), judge(true, &unmarked)), (None, Some(Ownership::ToAdopt)));
     for strangers in [
         marked(|it| it.owner.id.name = "other".into()),
         marked(|it| it.operator = "other".into()),
