@@ -1,5 +1,6 @@
 //! Replays a scenario under faults, and checks that the operator comes through each time.
 
+mod history;
 mod judge;
 mod plan;
 mod replay;
@@ -12,13 +13,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 
+pub use self::{
+    history::{Change, History},
+    scenario::{Scenario, Stage},
+    subject::Subject,
+};
 use self::{
     plan::Plan,
     replay::{Baseline, Replay},
-};
-pub use self::{
-    scenario::{Scenario, Stage},
-    subject::Subject,
 };
 use crate::{Cluster, Request};
 
@@ -28,7 +30,7 @@ const SEED: &str = "RECONCILIA_TEST_SEED";
 ///
 /// It first runs the scenario twice without faults, to count the writes and to learn what each step leads to. Each
 /// replay, in namespaces of its own, must then reach the same objects after each step, send no write after a restart,
-/// leave the strangers as they were, and leave nothing once the primaries are deleted.
+/// leave the strangers as they were, and leave only what is retained once the primaries are deleted.
 ///
 /// Each write is also judged as it goes to the server: no dependent may come before the finalizer, the finalizer may
 /// not go before the last dependent, and nothing may be changed or deleted that is not the operator's.

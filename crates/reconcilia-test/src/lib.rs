@@ -2,6 +2,7 @@
 //!
 //! - [`Cluster`] starts etcd and kube-apiserver on loopback, once for all the tests of a process.
 //! - [`Running`] runs an operator in the test's process, and [`Process`] runs its binary.
+//! - [`Kubelet`] stands in for the nodes: Pods become ready, Jobs end and claims bind, as a test says.
 //! - [`Proxy`] stands between the two, records requests and injects faults.
 //! - [`Checker`] replays a [`Scenario`] with a crash at every write, and with lagging and broken watches.
 //!
@@ -23,6 +24,7 @@ mod account;
 mod checker;
 mod cluster;
 mod control_plane;
+mod kubelet;
 mod process;
 mod programs;
 mod proxy;
@@ -30,9 +32,10 @@ mod running;
 mod wait;
 
 pub use self::{
-    checker::{Checker, Scenario, Stage, Subject, Summary},
+    checker::{Change, Checker, History, Scenario, Stage, Subject, Summary},
     cluster::Cluster,
     control_plane::Backup,
+    kubelet::{Kubelet, PodFate, RunningKubelet},
     process::Process,
     programs::{install, install_kubernetes},
     proxy::{Fault, Injection, Proxy, Request},

@@ -6,14 +6,22 @@
 mod admission;
 mod applier;
 mod brake;
+mod claim_removal;
+mod claims;
 mod declaration;
 mod dependents;
 mod dry_run;
 mod executor;
 mod external;
+mod finished_jobs;
+mod fitting;
+mod generated;
+mod growth;
+mod held;
 mod history;
 mod hook;
 mod inbox;
+mod inputs;
 mod items;
 mod listed;
 mod live;
@@ -21,16 +29,21 @@ mod managed;
 mod object;
 mod observed;
 mod observer;
+mod operation;
 mod owned_objects;
 mod pass;
+mod pods;
 mod prepare;
 mod primary;
 mod prune;
+mod records;
 mod recreation;
 mod refusal;
 mod removal;
+mod render;
 mod report;
-mod runs;
+mod retention;
+mod run;
 mod secrets;
 mod stripping;
 mod sweep;
@@ -42,17 +55,21 @@ mod workflow;
 
 pub(crate) use self::{
     applier::Applier,
-    declaration::{Declaration, Desires, Gate, Managed, NodeSpec, Observed, Sort},
+    declaration::{
+        Declaration, Desires, Gate, Generator, Held, Managed, NodeSpec, Observed, RunSpec, Sort, StepSpec, Steps,
+    },
     dependents::Dependents,
     dry_run::{DryRun, Planned, Subject, Verb},
     external::{ExternalNode, Lister},
-    hook::{Call, Env, Hook, Test, call},
+    hook::{Call, Env, Hook, StepEnd, Test, call},
     inbox::{Inbox, Subscription},
     live::Live,
     owned_objects::OwnedObjects,
     pass::{Notice, Output, Pass},
     prepare::prepare,
     primary::StatusChange,
+    records::Recorded,
+    render::{Given, Renderer, Rendering},
     secrets::Secrets,
     sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},
     takeover::{find_handed_over, finish_takeover},

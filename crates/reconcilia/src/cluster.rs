@@ -30,7 +30,7 @@ mod write;
 
 pub(crate) use self::{
     cache::{Cache, CacheSpec, Content, Reach, Scope},
-    cache_set::{CacheSet, IndexSpec},
+    cache_set::{CacheSet, IndexSpec, Origin},
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
     collection::Query,
@@ -38,6 +38,7 @@ pub(crate) use self::{
     effort::{Effort, SlowJobs},
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Premise, Term},
+    reader::Objects,
     store::{Change, Writer},
     timeline::Rewinds,
     warnings::Told,

@@ -56,7 +56,7 @@ mod signal;
 
 mod json;
 
-pub use {anyhow, clap, k8s_openapi, kube, kube_runtime, schemars, serde, serde_json, tokio};
+pub use {anyhow, clap, jiff, k8s_openapi, kube, kube_runtime, prometheus_client, schemars, serde, serde_json, tokio};
 
 pub use self::{
     apply::{Check, Claim, External, Found, ListExternal, NodeState, Report},
@@ -64,9 +64,11 @@ pub use self::{
     failure::Retry,
     object::{Key, Kind, KubeObject},
     operator::{Error, Operator, Options},
+    ownership::{Operation, Run, RunState},
     plan::{from_yaml, meta},
     reconciler::{
-        Context, Daemon, Declared, Handler, Keys, NodeName, Outcome, Reconciler, Section, Setup, Timer, Workflow, sort,
+        Context, Daemon, Declared, Fixtures, Handler, Keys, NodeName, Outcome, Reconciler, Rendered, Section, Setup,
+        Step, Timer, Workflow, sort,
     },
     runtime::{Cleanup, Gone, Period, Trigger},
 };

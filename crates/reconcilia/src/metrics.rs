@@ -1,6 +1,7 @@
 //! The instruments that every layer counts on. Names follow controller-runtime's where it has one.
 
 use prometheus_client::{
+    encoding::text::{encode, encode_registry},
     metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram},
     registry::{Metric, Registry},
 };
@@ -11,8 +12,36 @@ type Counters<const N: usize> = Family<Labels<N>, Counter>;
 type Gauges<const N: usize> = Family<Labels<N>, Gauge>;
 type Timings = Family<Labels<1>, Histogram, fn() -> Histogram>;
 
+/// The metrics that an author has registered.
+#[derive(Default)]
+pub(crate) struct AuthorsMetrics {
+    registry: Registry,
+    names: Vec<String>,
+    pub mistakes: Vec<String>,
+}
+
+impl AuthorsMetrics {
+    /// Prometheus drops a whole scrape for one name that is malformed or comes twice.
+    pub fn register(&mut self, name: &str, help: &str, metric: impl Metric) {
+        const OURS: [&str; 5] =
+            ["reconcilia_", "controller_runtime_", "workqueue_", "rest_client_", "leader_election_"];
+        let is_well_formed = name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_' || it == ':');
+        if !is_well_formed {
+            self.mistakes.push(format!("{name:?} is no name for a metric; use letters, digits and underscores"));
+        } else if let Some(prefix) = OURS.iter().find(|prefix| name.starts_with(**prefix)) {
+            self.mistakes.push(format!("the metric {name} starts with {prefix}, which is kept for the runtime's"));
+        } else if self.names.iter().any(|other| other == name) {
+            self.mistakes.push(format!("the metric {name} is registered twice"));
+        }
+        self.names.push(name.into());
+        self.registry.register(name, help.replace('\\', "\\\\").replace('\n', " "), metric);
+    }
+}
+
 pub(crate) struct Metrics {
     registry: Registry,
+    authors: Registry,
     pub requests: Counters<2>,
     pub passes: Counters<2>,
     pub errors: Counters<1>,
@@ -88,13 +117,21 @@ impl Metrics {
             deferred_retries: add(r, Counter::default(), "reconcilia_deferred_retries", "Retries that were put off"),
             waiting_namespaces: add(r, Gauge::default(), "reconcilia_waiting_namespaces", "Namespaces in teardown"),
             registry,
+            authors: Registry::default(),
         }
+    }
+
+    pub fn with(self, authors: AuthorsMetrics) -> Self {
+        Self { authors: authors.registry, ..self }
     }
 
     pub fn encode(&self) -> String {
         let mut text = String::new();
-        // Writing to a String cannot fail.
-        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        // Writing to a String cannot fail, but an author's own encoder can, and then the rest is served without it.
+        if encode_registry(&mut text, &self.authors).is_err() {
+            text.clear();
+        }
+        let _ = encode(&mut text, &self.registry);
         text
     }
 }

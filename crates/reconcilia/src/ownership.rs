@@ -1,4 +1,4 @@
-//! What is ours, as a cluster stores it: the marker on dependents, and the finalizer and the inventory on primaries.
+//! What is ours, as a cluster stores it: the marker on dependents, and the finalizer, the inventory and records on primaries.
 //!
 //! Everything here reads metadata or computes a patch. Nothing here does I/O.
 
@@ -7,11 +7,14 @@ mod identity;
 mod inventory;
 mod marker;
 mod owned;
+mod record;
 
+pub use self::record::{Operation, Run, RunState};
 pub(crate) use self::{
     finalizer::Finalizer,
-    identity::{Identity, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID, asks_to_retain},
+    identity::{CLAIM_TEMPLATE, FORMER_OWNER, Identity, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID, asks_to_retain},
     inventory::{Inventory, RecordedRun, RecordedThing},
     marker::{Marker, ObjectId, Owner, Reading},
     owned::Owned,
+    record::{GeneratedKeys, HeldValue, Ledger, Record, Request, TickRecord},
 };

@@ -3,6 +3,7 @@
 //! Each decision is a pure function from what is desired and what is live to an [`Action`] or a [`ThingAction`].
 
 mod action;
+mod claim_template;
 mod desired;
 mod drift;
 mod field_set;
@@ -10,10 +11,14 @@ mod fields;
 mod fight;
 #[cfg(test)]
 mod fixtures;
+mod generated;
+pub(crate) mod keyed_run;
 mod nulls;
 mod plan;
+mod pod_template;
 mod pointer;
 mod progress;
+mod quantity;
 mod quirks;
 mod readiness;
 mod recreation;
@@ -28,15 +33,18 @@ mod update;
 pub use self::desired::{from_yaml, meta};
 pub(crate) use self::{
     action::{Action, Operation, Propagation},
-    desired::{Desired, yaml_options},
+    claim_template::{REQUEST, Set, Size, fit_templates, growth},
+    desired::{Desired, ROTATED, yaml_options},
     drift::{Drift, Undoing, drift},
     fields::Fields,
     fight::Fight,
+    generated::Generation,
     nulls::{Schema, has_null_fields, to_json_without_nones},
-    plan::{Plan, PlannedNode},
+    plan::{Ending, Plan, PlannedNode},
+    pod_template::{Input, PODS_OF, PRIMARY, label_pods, note_inputs, primary_reference, revision},
     progress::{Progress, Tally},
     readiness::{may_await_consumer, readiness},
-    recreation::{REFUSED, Refused, deletion, put_back, renamed_trial, trial},
+    recreation::{REFUSED, Refused, deletion, deletion_of_set, put_back, renamed_trial, trial},
     removal::{DeleteOptions, removal},
     run::{has_finished, has_ttl, written_hash},
     target::{ObjectRules, Ownership, Recreate, Target},

@@ -7,12 +7,15 @@ mod context;
 mod daemon;
 mod declared;
 mod erased;
+mod fixtures;
 mod handler;
 mod names;
 mod outcome;
 mod reconciler;
 mod setup;
 mod sources;
+mod stateful;
+mod step;
 mod timers;
 mod workflow;
 
@@ -22,9 +25,11 @@ pub use self::{
     context::Context,
     daemon::{Daemon, Section},
     declared::{Declared, sort},
+    fixtures::{Fixtures, Rendered},
     handler::Handler,
     names::{Keys, NodeName},
     outcome::Outcome,
     reconciler::Reconciler,
+    step::Step,
     timers::Timer,
 };

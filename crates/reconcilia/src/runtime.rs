@@ -5,6 +5,7 @@
 
 mod backend;
 mod blueprint;
+mod catch_up;
 mod census;
 mod conditions;
 mod context;
@@ -23,6 +24,7 @@ mod period;
 mod primaries;
 mod queue;
 mod relay;
+mod render;
 mod retry_budget;
 mod run;
 mod schedule;
@@ -45,7 +47,9 @@ pub(crate) use self::{
     controller::Controller,
     daemon_group::{DaemonGroup, SectionGuard},
     effects::{Condition, Effects},
+    events::Severity,
     isolation::Isolation,
+    render::render,
     retry_budget::RetryBudget,
     run::run,
     schedule::{RateLimit, Timing},

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use parking_lot::Mutex;
 use reconcilia::{Claim, External, Found, ListExternal};
+use reconcilia_test::{Checker, Scenario, Subject};
 
 use crate::support::*;
 
@@ -269,4 +270,64 @@ async fn a_pass_that_has_met_an_earlier_namesake_spares_what_a_later_one_has_tag
     cloud.1.set("slow to find b", false);
     until("the first thing is gone", async || !cloud.names().contains(&"a 1".into())).await;
     assert_eq!(cloud.names(), ["b 1"]);
+}
+
+/// One thing and one ConfigMap that the flag retains, and one thing that it does not.
+fn choosy(cloud: &Cloud) -> Script {
+    let cloud = cloud.clone();
+    Script::new(&Journal::default()).flow(move |flow| {
+        let named = |suffix: &'static str| {
+            move |_: &Script, widget: &Widget, _: &Cx| {
+                std::future::ready(anyhow::Ok(vec![(widget.namespace().unwrap() + suffix, 1)]))
+            }
+        };
+        flow.external("chosen", cloud.clone(), named("-chosen")).retain_when(|widget| widget.spec.flag);
+        flow.external("plain", cloud.clone(), named("-plain"));
+        flow.one("map", map_named("kept")).retain_when(|widget| widget.spec.flag);
+    })
+}
+
+#[tokio::test]
+async fn the_choice_to_retain_a_thing_counts_when_it_arrives_with_the_deletion() {
+    for retains in [true, false] {
+        let (t, cloud) = (World::new().await, Cloud::default());
+        let operator = t.run(choosy(&cloud)).await;
+        let widget = t.widget("w", json!({"flag": !retains})).await;
+        widget.ready().await;
+        operator.kill().await;
+        widget.set_spec(json!({"flag": retains})).await;
+        widget.delete().await;
+        let _operator = t.run(choosy(&cloud)).await;
+        widget.gone().await;
+        assert_eq!(cloud.names(), Vec::from_iter(retains.then(|| format!("{}-chosen 1", t.home))));
+    }
+}
+
+#[tokio::test]
+async fn the_checker_accepts_what_is_retained_and_finds_a_leaked_thing_and_a_broken_invariant() {
+    let check = async |leaks: bool, most_maps: usize| {
+        let cloud = Cloud::default();
+        let listed = cloud.clone();
+        let scenario = Scenario::of::<Widget>()
+            .apply(|_| Widget::new("w", WidgetSpec { flag: true, ..WidgetSpec::default() }))
+            .things(move |stage| {
+                let all = listed.0.lock().clone().into_values().map(|it| (it.name, it.tag.unwrap()));
+                let leaked = leaks.then(|| (stage.name("leaked"), String::new()));
+                std::future::ready(Ok(all
+                    .filter(|(name, _)| name.starts_with(&stage.namespace(0)))
+                    .chain(leaked)
+                    .collect()))
+            })
+            .invariant("few maps", move |history| {
+                ensure!(history.of("configmaps").filter(|it| it.before.is_null()).count() <= most_maps, "one too many");
+                Ok(())
+            });
+        let checker = Checker::new(cluster().await, Subject::operator(move || operator(choosy(&cloud))), scenario);
+        let checker = if leaks { checker.patience(Duration::from_secs(10)) } else { checker };
+        checker.every_write().await.map_err(|error| format!("{error:#}"))
+    };
+    let (sound, leaky, strict) = tokio::join!(check(false, 1), check(true, 1), check(false, 0));
+    sound.unwrap();
+    assert_has(&leaky.unwrap_err(), &["an orphan is left: the external thing *-leaked"]);
+    assert_has(&strict.unwrap_err(), &[r#"the invariant "few maps" is broken by `create "#, "one too many"]);
 }

@@ -284,7 +284,10 @@ async fn retain_behind_the_back_of_a(is_released: bool) {
     until("it has asked for the Widget", async || t.count("get", "widgets") > reads).await;
     drop(primaries);
     t.journal.reaches("gone", 1).await;
-    assert!(!t.accepted().iter().any(|write| write.is("patch", "configmaps")), "the old instance wrote to the copy");
+    let ends_retention = |write: &Request| {
+        write.is("patch", "configmaps") && find_marker(&write.json()).is_some_and(|it| it["retain"] == false)
+    };
+    assert!(!t.accepted().iter().any(ends_retention));
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ pub use std::{sync::Arc, time::Duration};
 
 pub use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 pub use reconcilia::{Kind, Options, prelude::*};
-pub use reconcilia_test::{Fault, Process, Running};
+pub use reconcilia_test::{Fault, Kubelet, PodFate, Process, Running};
 pub use serde_json::{Value, json};
 
 pub use self::{journal::Journal, kept::*, objects::*, webhook::Webhook, widgets::*, world::*};

@@ -27,7 +27,11 @@ use self::{
     record::{Record, Scope},
     write::{Effect, Write},
 };
-use super::{scenario::Stage, snapshot::read};
+use super::{
+    history::{Change, History, Invariant},
+    scenario::Stage,
+    snapshot::read,
+};
 use crate::{
     Request,
     proxy::{Exchange, Witness},
@@ -37,6 +41,8 @@ pub(super) struct Judge {
     stage: Stage,
     primaries: Collection,
     record: Mutex<Record>,
+    invariants: Vec<Invariant>,
+    history: Mutex<History>,
     /// Writes to one collection take turns, so that each is on record before the next reads what it has left. Others
     /// overlap, as the operator sent them. A turn is the only lock that is held across a request.
     turns: Mutex<BTreeMap<Collection, Arc<tokio::sync::Mutex<()>>>>,
@@ -84,7 +90,7 @@ fn field_manager(request: &Request) -> String {
 
 impl Judge {
     /// A run without faults has no `habits` to go by, and learns them.
-    pub fn new(stage: Stage, habits: Option<&Habits>) -> Self {
+    pub fn new(stage: Stage, habits: Option<&Habits>, invariants: &[Invariant]) -> Self {
         let primaries = Collection {
             group: stage.primaries.group.clone(),
             resource: stage.primaries.plural.clone(),
@@ -101,6 +107,8 @@ impl Judge {
             stage,
             primaries,
             record: Mutex::new(record),
+            invariants: invariants.into(),
+            history: Mutex::default(),
             turns: Mutex::default(),
             last_kill: Mutex::default(),
             failure: OnceLock::new(),
@@ -117,6 +125,10 @@ impl Judge {
     pub fn note_kill(&self) {
         *self.last_kill.lock() = Some(Instant::now());
         self.record.lock().note_restart();
+    }
+
+    pub fn note_step(&self, name: &str) {
+        self.history.lock().steps.push(name.into());
     }
 
     pub fn note_last_step(&self) {
@@ -231,6 +243,20 @@ impl Judge {
         Ok(Vec::from_iter(before.map(|before| Effect::Updated { before: before.into(), after: after.into() })))
     }
 
+    fn check_invariants(&self, write: &Write, effect: &Effect) -> anyhow::Result<()> {
+        let (Address { collection, name }, before, after) = match effect {
+            Effect::Created(object) => (&object.address, &Value::Null, &object.whole),
+            Effect::Updated { before, after } => (&after.address, &before.whole, &after.whole),
+            Effect::Deleted(object) => (&object.address, &object.whole, &Value::Null),
+            Effect::AlreadyGone(_) => return Ok(()),
+        };
+        let (resource, history) = (collection.resource.clone(), &mut *self.history.lock());
+        history.changes.push(Change { resource, name: name.clone(), before: before.clone(), after: after.clone() });
+        self.invariants.iter().try_for_each(|Invariant { name, test }| {
+            test(history).with_context(|| format!("the invariant {name:?} is broken by `{}`", write.request))
+        })
+    }
+
     async fn judge(
         &self,
         request: &Request,
@@ -252,7 +278,8 @@ impl Judge {
             let Before { mut write, objects } = before.with_context(cannot)?;
             let effects = self.effects(request, &target, objects, &answer).await.with_context(cannot)?;
             write.is_late = self.last_kill.lock().is_some_and(|kill| connected < kill);
-            effects.iter().try_for_each(|effect| self.record.lock().judge(&write, effect))
+            effects.iter().try_for_each(|effect| self.record.lock().judge(&write, effect))?;
+            effects.iter().try_for_each(|effect| self.check_invariants(&write, effect))
         };
         if let Err(failure) = verdict.await {
             self.failure.get_or_init(|| format!("{failure:#}"));

@@ -1,6 +1,7 @@
 //! One run of a scenario.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -54,6 +55,8 @@ pub(super) struct Replay<'a> {
     operator: Option<Instance>,
     /// The crash to come: the fault that marks its moment, and the one that keeps later writes from the server.
     crash: Option<(Crash, [Injection; 2])>,
+    /// What has been in any snapshot.
+    seen: BTreeSet<String>,
     log: String,
     outcome: Outcome,
 }
@@ -71,7 +74,11 @@ impl<'a> Replay<'a> {
             primaries,
             namespaced,
         };
-        let judge = Arc::new(Judge::new(stage.clone(), baseline.map(|baseline| &baseline.habits)));
+        let judge = Arc::new(Judge::new(
+            stage.clone(),
+            baseline.map(|baseline| &baseline.habits),
+            &checker.scenario.invariants,
+        ));
         let proxy = Proxy::start_with(client, Some(judge.clone())).await?;
         let crash = plan.and_then(Plan::crash).map(|crash| {
             let fault = if crash.after { Fault::HoldAnswer } else { Fault::Silence };
@@ -86,6 +93,7 @@ impl<'a> Replay<'a> {
             judge,
             operator: None,
             crash,
+            seen: BTreeSet::new(),
             log: String::new(),
             outcome: Outcome::default(),
         };
@@ -101,6 +109,9 @@ impl<'a> Replay<'a> {
         for number in 0..scenario.namespaces {
             create_namespace(&self.stage.client, &self.stage.namespace(number)).await?;
         }
+        let namespaces = (0..scenario.namespaces).map(|number| self.stage.namespace(number));
+        let start = |namespace: String| Some(scenario.kubelet.clone()?.start(self.stage.client(), &namespace));
+        let _kubelets = Vec::from_iter(namespaces.filter_map(start));
         let mut strangers = Vec::new();
         for plant in &scenario.strangers {
             let path = plant(self.stage.clone()).await?;
@@ -112,10 +123,11 @@ impl<'a> Replay<'a> {
         let _faults = self.plan.map(|plan| plan.inject(&self.proxy, &self.stage.primaries.plural));
 
         let judge = self.judge.clone();
-        let (last, nothing) = (scenario.steps.len(), Snapshot::default());
+        let last = scenario.steps.len();
         for step in 0..=last {
             let name = scenario.steps.get(step).map_or("delete the primaries", |(name, _)| name);
-            let expected = if step == last { Some(&nothing) } else { expected.map(|states| &states[step]) };
+            let expected = expected.map(|states| &states[step]);
+            judge.note_step(name);
             let take = async {
                 self.take(step).await?;
                 if self.converge(expected, step < last).await? && step + 1 == last && self.crash.is_none() {
@@ -212,8 +224,13 @@ impl<'a> Replay<'a> {
                 sleep(QUIET).await;
             }
             if problem.is_none() {
-                let state = Snapshot::take(&self.stage, &writes).await?;
-                problem = expected.and_then(|expected| state.difference(expected));
+                let mut state = Snapshot::take(&self.stage, &writes).await?;
+                for list in &self.checker.scenario.things {
+                    state.add_things(&self.stage, list(self.stage.clone()).await?);
+                }
+                self.seen.extend(state.names());
+                problem = expected.and_then(|expected| state.difference(expected, &self.seen));
+                problem = problem.or_else(|| state.leftover().filter(|_| !may_move_on));
                 self.judge.flush().await;
                 let now = self.work();
                 let is_cut_short = self.crash.as_ref().is_some_and(|(_, [moment, _])| moment.hits() > 0);

@@ -1,5 +1,7 @@
 //! What a user does to the cluster, step by step.
 
+use std::sync::Arc;
+
 use anyhow::anyhow;
 use futures::{FutureExt, future::BoxFuture};
 use kube::{
@@ -8,6 +10,9 @@ use kube::{
 };
 use reconcilia::{Kind, KubeObject};
 use serde_json::{Value, json};
+
+use super::history::{History, Invariant};
+use crate::Kubelet;
 
 const LABEL: &str = "reconcilia.dev/replay";
 
@@ -79,6 +84,9 @@ impl Stage {
     }
 }
 
+/// The name of an external thing, and its tag.
+pub(super) type Thing = (String, String);
+
 type Action<T> = Box<dyn Fn(Stage) -> BoxFuture<'static, anyhow::Result<T>> + Send + Sync>;
 
 /// Steps that a user takes, each followed by the operator's convergence. A last step deletes the primaries.
@@ -97,13 +105,25 @@ pub struct Scenario {
     pub(super) strangers: Vec<Action<String>>,
     pub(super) steps: Vec<(String, Action<()>)>,
     pub(super) settled: Box<dyn Fn(&Value) -> bool + Send + Sync>,
+    pub(super) invariants: Vec<Invariant>,
+    pub(super) kubelet: Option<Kubelet>,
+    pub(super) things: Vec<Action<Vec<Thing>>>,
 }
 
 impl Scenario {
     /// A scenario about primaries of kind `P`.
     pub fn of<P: KubeObject>() -> Self {
         let primaries = (ApiResource::erase::<P>(&()), Kind::of::<P>().is_namespaced());
-        Self { primaries, namespaces: 1, strangers: Vec::new(), steps: Vec::new(), settled: Box::new(crate::is_ready) }
+        Self {
+            primaries,
+            namespaces: 1,
+            strangers: Vec::new(),
+            steps: Vec::new(),
+            settled: Box::new(crate::is_ready),
+            invariants: Vec::new(),
+            kubelet: None,
+            things: Vec::new(),
+        }
     }
 
     /// How many namespaces each replay gets. The default is one.
@@ -133,6 +153,42 @@ impl Scenario {
         action: impl Fn(Stage) -> F + Send + Sync + 'static,
     ) -> Self {
         self.steps.push((name.into(), Box::new(move |stage| action(stage).boxed())));
+        self
+    }
+
+    /// Something that must hold after each of the operator's writes. An error fails the replay.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::ConfigMap;
+    /// # use reconcilia_test::Scenario;
+    /// let scenario = Scenario::of::<ConfigMap>().invariant("the Secret is made once", |history| {
+    ///     let made = history.of("secrets").filter(|change| change.before.is_null()).count();
+    ///     anyhow::ensure!(made <= 1, "it was made {made} times");
+    ///     Ok(())
+    /// });
+    /// ```
+    pub fn invariant(
+        mut self,
+        name: &str,
+        test: impl Fn(&History) -> anyhow::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.invariants.push(Invariant { name: name.into(), test: Arc::new(test) });
+        self
+    }
+
+    /// Runs this stand-in in each namespace of each replay.
+    pub fn kubelet(self, kubelet: Kubelet) -> Self {
+        Self { kubelet: Some(kubelet), ..self }
+    }
+
+    /// Lists the name and the tag of each external thing of one replay, so that they are compared as objects are.
+    ///
+    /// A name must be the same in each replay, but for a part that comes from [`Stage::name`] or [`Stage::namespace`].
+    pub fn things<F: Future<Output = anyhow::Result<Vec<(String, String)>>> + Send + 'static>(
+        mut self,
+        list: impl Fn(Stage) -> F + Send + Sync + 'static,
+    ) -> Self {
+        self.things.push(Box::new(move |stage| list(stage).boxed()));
         self
     }
 

@@ -1,19 +1,24 @@
 //! What an author has declared about the dependents of one kind of primary.
 
-use std::{any::TypeId, collections::BTreeSet, panic::Location};
+use std::{any::TypeId, collections::BTreeSet, panic::Location, sync::Arc};
 
+use anyhow::{Context, ensure};
 use serde_json::Value;
 
 use super::{
     external::ExternalNode,
-    hook::{Check, Env, Hook, Test},
+    hook::{Check, Env, Hook, StepEnd, Test, call},
 };
 use crate::{
     cluster::Watch,
     failure::guarded,
     object::{ClusterId, Key, Kind, Object},
-    plan::{ObjectRules, Progress, readiness},
+    ownership::Ledger,
+    plan::{ObjectRules, PlannedNode, Progress, readiness},
 };
+
+const FALSE_CONDITION: &str = "its condition is false";
+pub(super) const UNDECODABLE: &str = "the primary does not decode";
 
 #[derive(Default)]
 pub(crate) struct Declaration {
@@ -26,6 +31,34 @@ pub(crate) struct Declaration {
 }
 
 impl Declaration {
+    /// Adds the mistakes that lie in how options are combined.
+    pub fn checked(mut self) -> Self {
+        for node in &self.nodes {
+            let Some(Managed { generators, rules, claims, .. }) = node.managed() else { continue };
+            let mut refuse =
+                |is_wrong: bool, why: &str| self.mistakes.extend(is_wrong.then(|| format!("{}: {why}", node.line)));
+            refuse(
+                rules.create_only && (!generators.is_empty() || claims.is_some()),
+                "a node with generated values or claims has to update its objects, so it cannot be `create_only`",
+            );
+            refuse(
+                rules.collected && (node.retain_when.is_some() || claims.is_some()),
+                "the garbage collector knows nothing of `retain_when` or of claims, so the node cannot be left to it",
+            );
+        }
+        self
+    }
+
+    pub fn planned(&self) -> Arc<[PlannedNode]> {
+        let planned = |node: &NodeSpec| PlannedNode {
+            name: node.name.clone(),
+            parents: node.parents.clone(),
+            makes: node.managed().map(|managed| managed.kind.clone()),
+            keeps_claims: node.keeps_claims(),
+        };
+        self.nodes.iter().map(planned).collect()
+    }
+
     pub fn managed(&self) -> impl Iterator<Item = &Managed> {
         self.nodes.iter().filter_map(NodeSpec::managed)
     }
@@ -35,9 +68,12 @@ impl Declaration {
         self.nodes.iter().enumerate().filter_map(|(node, spec)| Some((node, spec.external()?)))
     }
 
-    /// Whether something must be removed before the primary may go.
+    /// Whether something must be removed before the primary may go, or a node keeps a record on it.
     pub fn needs_finalizer(&self) -> bool {
-        !self.kinds_to_record().is_empty() || self.externals().next().is_some()
+        !self.kinds_to_record().is_empty()
+            || self.externals().next().is_some()
+            || self.nodes.iter().any(|node| node.ledger().is_some())
+            || self.managed().any(|node| !node.generators.is_empty())
     }
 
     pub fn kinds_to_record(&self) -> BTreeSet<String> {
@@ -46,6 +82,22 @@ impl Declaration {
 
     pub fn position(&self, name: &str) -> Option<usize> {
         self.nodes.iter().position(|node| node.name == name)
+    }
+
+    /// The number of the node that a handler reads.
+    pub fn typed(&self, name: &str, live_type: TypeId) -> anyhow::Result<usize> {
+        let node = self.position(name).with_context(|| format!("no node is named {name:?}"))?;
+        let spec = &self.nodes[node];
+        ensure!(spec.live_type == live_type, "node {name:?} is declared with another type, at {}", spec.line);
+        Ok(node)
+    }
+
+    /// The same, for the node whose Pods a handler reads.
+    pub fn watching_pods(&self, name: &str, live_type: TypeId) -> anyhow::Result<usize> {
+        let node = self.typed(name, live_type)?;
+        let watches_pods = self.nodes[node].managed().is_some_and(|managed| managed.watches_pods);
+        ensure!(watches_pods, "node {name:?} is declared without `watch_pods`, at {}", self.nodes[node].line);
+        Ok(node)
     }
 
     pub fn node(&self, name: &str) -> Option<&NodeSpec> {
@@ -71,6 +123,7 @@ pub(crate) struct NodeSpec {
     pub ready: Option<Test<Value, Check>>,
     pub deleted: Option<Hook<Check>>,
     pub retain: bool,
+    pub retain_when: Option<Test<Env, bool>>,
     pub optional_kind: bool,
     pub max_items: usize,
     pub sort: Sort,
@@ -87,6 +140,7 @@ impl NodeSpec {
             ready: None,
             deleted: None,
             retain: false,
+            retain_when: None,
             optional_kind: false,
             max_items: 100_000,
             sort,
@@ -104,8 +158,52 @@ impl NodeSpec {
     pub fn kind(&self) -> Option<&Kind> {
         match &self.sort {
             Sort::Managed(Managed { kind, .. }) | Sort::Observed(Observed { kind, .. }) => Some(kind),
-            Sort::External(_) => None,
+            Sort::External(_) | Sort::Held(_) | Sort::Operation(_) => None,
         }
+    }
+
+    /// Where the record lies that handlers read as the node's live state, if it is such a node.
+    pub fn ledger(&self) -> Option<Ledger> {
+        match &self.sort {
+            Sort::Managed(managed) if managed.is_run() => Some(Ledger::Runs),
+            Sort::Held(_) => Some(Ledger::Held),
+            Sort::Operation(_) => Some(Ledger::Operations),
+            Sort::Managed(_) | Sort::Observed(_) | Sort::External(_) => None,
+        }
+    }
+
+    pub fn keeps_claims(&self) -> bool {
+        self.managed().is_some_and(|managed| matches!(managed.desires, Desires::Claims))
+    }
+
+    /// Whether the spec chooses its retention. A set's claims count as such in any case, since their template cannot
+    /// follow a change of the declaration.
+    pub fn is_retainable(&self) -> bool {
+        self.retain_when.is_some() || self.keeps_claims()
+    }
+
+    /// Why it is not wanted, by the conditions that read the primary alone.
+    pub fn early_objection(&self, env: Option<&Env>) -> anyhow::Result<Option<String>> {
+        for gate in &self.gates {
+            if let Gate::Early(test) = gate
+                && let Some(why) = guarded(|| test(env.context(UNDECODABLE)?))?.objection(FALSE_CONDITION)
+            {
+                return Ok(Some(why));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Why it is not wanted, by the conditions that may read its parents.
+    pub async fn late_objection(&self, env: Option<&Env>) -> anyhow::Result<Option<String>> {
+        for gate in &self.gates {
+            if let Gate::Late(hook) = gate
+                && let Some(why) = call(hook, env.context(UNDECODABLE)?).await?.objection(FALSE_CONDITION)
+            {
+                return Ok(Some(why));
+            }
+        }
+        Ok(None)
     }
 
     pub fn readiness_of(&self, kind: &Kind, object: &Object) -> anyhow::Result<Progress> {
@@ -138,6 +236,8 @@ pub(crate) enum Sort {
     Managed(Managed),
     Observed(Observed),
     External(ExternalNode),
+    Held(Held),
+    Operation(Steps),
 }
 
 pub(crate) struct Managed {
@@ -145,13 +245,69 @@ pub(crate) struct Managed {
     pub kind: Kind,
     pub desires: Desires,
     pub rules: ObjectRules,
+    pub generators: Vec<Generator>,
+    /// Whether its Pods restart when a ConfigMap or a Secret that they name changes.
+    pub rolls: bool,
+    pub watches_pods: bool,
+    /// The node that stands for the claims of its StatefulSets.
+    pub claims: Option<usize>,
+}
+
+impl Managed {
+    pub fn is_run(&self) -> bool {
+        matches!(self.desires, Desires::Run(_))
+    }
+
+    pub fn new(kind: Kind, desires: Desires) -> Self {
+        // A run is never updated, and the set's controller makes its claims.
+        let create_only = matches!(desires, Desires::Run(_) | Desires::Claims);
+        let rules = ObjectRules { create_only, ..ObjectRules::default() };
+        let (cluster, generators) = (ClusterId::HOME, Vec::new());
+        Self { cluster, kind, desires, rules, generators, rolls: false, watches_pods: false, claims: None }
+    }
+}
+
+/// Keys of a Secret, and the function that gives a value for each.
+pub(crate) struct Generator {
+    pub keys: Vec<String>,
+    pub generate: Test<Env, Vec<Vec<u8>>>,
+}
+
+pub(crate) struct RunSpec {
+    pub key: Hook<Option<String>>,
+    pub object: Hook<Value>,
+    pub at_most_once: bool,
+}
+
+pub(crate) struct Held {
+    pub value: Test<Env, Value>,
+    /// The nodes that a change waits for.
+    pub until: Vec<usize>,
+}
+
+pub(crate) struct Steps {
+    pub key: Hook<Option<String>>,
+    pub steps: Vec<StepSpec>,
+    /// Whether a new key ends the operation that is under way.
+    pub restarts: bool,
+}
+
+pub(crate) struct StepSpec {
+    pub name: String,
+    pub run: Hook<StepEnd>,
 }
 
 type ObjectForKey = Box<dyn Fn(&Env, &Key) -> anyhow::Result<Value> + Send + Sync>;
 
 pub(crate) enum Desires {
     Whole(Hook<Vec<Value>>),
-    ByKey { keys: Hook<Vec<Key>>, object: ObjectForKey },
+    ByKey {
+        keys: Hook<Vec<Key>>,
+        object: ObjectForKey,
+    },
+    Run(RunSpec),
+    /// What the StatefulSets of its children make.
+    Claims,
 }
 
 pub(crate) struct Observed {

@@ -6,11 +6,12 @@ use anyhow::anyhow;
 use reconcilia_workflow::Graph;
 
 use super::{
-    declaration::{Declaration, NodeSpec, Observed, Sort},
+    declaration::{Declaration, Observed, Sort},
     external::Lister,
     listed::Listed,
     observer::Observer,
     owned_objects::OwnedObjects,
+    pods::Pods,
     stripping::Stripping,
 };
 use crate::{
@@ -27,6 +28,8 @@ pub(crate) struct Dependents {
     pub owned: OwnedObjects,
     /// For each node, its observer if it is an observed one.
     pub observers: Vec<Option<Arc<Observer>>>,
+    /// It is there if any node watches its Pods.
+    pub pods: Option<Pods>,
     pub listed: Listed,
     pub(super) stripping: Stripping,
     /// Whether the operator's RBAC lets it patch its primaries.
@@ -54,13 +57,10 @@ impl Dependents {
                 _ => None,
             });
         }
-        let planned = |node: &NodeSpec| PlannedNode {
-            name: node.name.clone(),
-            parents: node.parents.clone(),
-            makes: node.managed().map(|managed| managed.kind.clone()),
-        };
-        let planned_nodes = declared.nodes.iter().map(planned).collect();
+        let planned_nodes = declared.planned();
+        let pods = declared.managed().any(|node| node.watches_pods).then(|| Pods::watch(&owned));
         Ok(Self {
+            pods,
             declared,
             owned,
             observers,

@@ -20,6 +20,8 @@ pub(crate) struct History {
     pub(super) futile: Option<Futile>,
     /// Whether it is a Job that was seen before it had finished.
     pub(super) was_running: bool,
+    /// Its last state with all its generated values, from which they are put back.
+    pub(super) generated: Option<Arc<Object>>,
 }
 
 impl History {

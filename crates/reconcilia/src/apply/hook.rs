@@ -1,8 +1,9 @@
 //! The author's functions without their types, and what their conditions answer.
 
-use std::any::Any;
+use std::{any::Any, time::Duration};
 
 use futures::future::BoxFuture;
+use serde_json::Value;
 
 use crate::{failure::guarded_async, plan::Progress};
 
@@ -18,6 +19,13 @@ pub(crate) type Test<I, T> = Box<dyn Fn(&I) -> anyhow::Result<T> + Send + Sync>;
 /// Calls a hook, and turns its panic into an error.
 pub(crate) async fn call<T>(hook: &Hook<T>, env: &Env) -> anyhow::Result<T> {
     guarded_async(async { hook(env).await }).await
+}
+
+/// How one call of a step has ended.
+#[derive(Debug, Clone)]
+pub(crate) enum StepEnd {
+    Done(Value),
+    Again { delay: Duration, reason: String },
 }
 
 /// The answer of a condition: yes, or no and why. A `bool` converts into it.

@@ -9,12 +9,14 @@ use super::{
     declaration::{Desires, Managed},
     hook::{Env, call},
     pass::Pass,
+    records::Recorded,
     trouble::Trouble,
 };
 use crate::{
     failure::{Retry, guarded},
     json::{map_at, remove_at},
-    object::Key,
+    object::{Key, Kind},
+    ownership::Run,
     plan::{Desired, has_null_fields},
 };
 
@@ -58,6 +60,11 @@ pub(super) async fn items(pass: &Pass, node: usize, managed: &Managed, env: &Env
                 items.push(Item::Whole(prepared(pass, managed, body).await?));
             }
         }
+        Desires::Run(_) => {
+            let run = Recorded::<Run>::read(pass, &pass.nodes()[node].name)?.value;
+            items.extend(run.map(|run| Item::Named(run.object())));
+        }
+        Desires::Claims => {}
         Desires::ByKey { keys, .. } => {
             let home = pass.inbox().key.namespace();
             items.extend(call(keys, env).await?.into_iter().map(|key| Item::Named(managed.kind.place(&key, home))));
@@ -73,11 +80,17 @@ pub(super) async fn desired<'a>(
     env: &Env,
     item: &'a Item,
 ) -> anyhow::Result<Cow<'a, Desired>> {
-    let (key, object) = match (item, &managed.desires) {
-        (Item::Whole(desired), _) => return Ok(Cow::Borrowed(desired)),
-        (Item::Named(key), Desires::ByKey { object, .. }) => (key, object),
-        (Item::Named(key), Desires::Whole(_)) => return Err(anyhow!("the node cannot compute {key}")),
-    };
+    match item {
+        Item::Whole(desired) => Ok(Cow::Borrowed(desired)),
+        Item::Named(key) => {
+            let desired = prepared(pass, managed, body_for_key(managed, env, key)?).await?;
+            check_named(&managed.kind, key, desired).map(Cow::Owned)
+        }
+    }
+}
+
+pub(super) fn body_for_key(managed: &Managed, env: &Env, key: &Key) -> anyhow::Result<Value> {
+    let Desires::ByKey { object, .. } = &managed.desires else { return Err(anyhow!("the node cannot compute {key}")) };
     let mut body = guarded(|| object(env, key)).with_context(|| format!("{} {key}", managed.kind))?;
     let metadata = map_at(&mut body, "metadata");
     for (field, value) in [("name", Some(key.name())), ("namespace", key.namespace())] {
@@ -85,17 +98,17 @@ pub(super) async fn desired<'a>(
             metadata[field] = json!(value);
         }
     }
-    let desired = prepared(pass, managed, body).await?;
-    if desired.key != *key {
-        let (kind, other) = (&managed.kind, &desired.key);
-        return Err(Retry::never(anyhow!(
-            "the object for {kind} {key} is named {other}; leave its name and namespace out"
-        )));
-    }
-    Ok(Cow::Owned(desired))
+    Ok(body)
 }
 
-async fn prepared(pass: &Pass, managed: &Managed, mut body: Value) -> anyhow::Result<Desired> {
+pub(super) fn check_named(kind: &Kind, key: &Key, desired: Desired) -> anyhow::Result<Desired> {
+    if desired.key == *key {
+        return Ok(desired);
+    }
+    Err(Retry::never(anyhow!("the object for {kind} {key} is named {}; leave its name and namespace out", desired.key)))
+}
+
+pub(super) async fn prepared(pass: &Pass, managed: &Managed, mut body: Value) -> anyhow::Result<Desired> {
     let kind = &managed.kind;
     remove_at(&mut body, "/status");
     let schema = match !kind.is_built_in() && has_null_fields(&body) {

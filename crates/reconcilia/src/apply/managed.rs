@@ -7,17 +7,20 @@ use futures::{StreamExt, stream};
 
 use super::{
     brake::on_probation,
+    claims::Claims,
     declaration::Managed,
     dependents::CONCURRENCY,
+    fitting::Fitting,
+    generated, growth,
     hook::Env,
     items::{Item, desired, items},
-    object::{Applied, apply_object},
+    object::{Applied, apply_fitted},
     pass::{Output, Pass},
 };
 use crate::{
     failure::{Failure, Retry},
     object::{Address, Object},
-    ownership::{ObjectId, RecordedRun},
+    ownership::RecordedRun,
     plan::{Progress, Tally, Target, may_await_consumer},
 };
 
@@ -26,7 +29,7 @@ const ITEMS_PER_TURN: usize = 16;
 
 pub(super) async fn apply_objects(pass: &Pass, node: usize, managed: &Managed, env: &Env) -> Result<Progress, Failure> {
     let all = items(pass, node, managed, env).await?;
-    pass.turn_to_claim(node).await;
+    pass.wait_for(|plan| plan.may_claim(node)).await;
     let (mut claimed, mut tally, mut live) = (Vec::new(), Tally::default(), Vec::new());
     for claim in pass.update_plan(|plan| plan.claim(node, managed.cluster, &managed.kind, &all)) {
         match claim {
@@ -35,7 +38,7 @@ pub(super) async fn apply_objects(pass: &Pass, node: usize, managed: &Managed, e
         }
     }
 
-    let run = NodeRun { pass, node, managed, env, retain: pass.nodes()[node].retain || pass.inbox().retains() };
+    let run = NodeRun { pass, node, managed, env };
     let work = stream::iter(0..claimed.len()).map(|position| run.apply(claimed[position]));
     let mut work = work.buffered(CONCURRENCY).enumerate();
     while let Some((position, (object, progress))) = work.next().await {
@@ -56,7 +59,6 @@ struct NodeRun<'a> {
     node: usize,
     managed: &'a Managed,
     env: &'a Env,
-    retain: bool,
 }
 
 impl NodeRun<'_> {
@@ -71,29 +73,48 @@ impl NodeRun<'_> {
         address: &Address,
         item: &Item,
     ) -> anyhow::Result<(Option<Arc<Object>>, anyhow::Result<Progress>)> {
-        let (Self { pass, node, managed, .. }, owned) = (*self, self.pass.owned());
-        managed.rules.check_address(address, &pass.inbox().key, owned.targets.as_ref()).map_err(Retry::never)?;
-        owned.check_current(address)?;
-        let desired = desired(pass, managed, self.env, item).await?;
-        let target = Target {
-            identity: &owned.identity,
-            primary_kind: &owned.primary_kind,
-            rules: &managed.rules,
-            marker: pass.marker(node, ObjectId::new(&address.kind, &address.key), self.retain),
-            address: address.clone(),
-            desired: &desired,
-            is_recorded_run: address.kind.is_job() && pass.dependents().may_write_primaries,
+        let Self { pass, node, managed, env } = *self;
+        // The address comes first, so that no object is computed for a key that cannot be used.
+        pass.check_address(managed, address)?;
+        let desired = desired(pass, managed, env, item).await?;
+        let (target, fitting) = (pass.target(node, managed, &desired)?, Fitting { pass, node, managed, env });
+        let applied = match managed.claims {
+            Some(node) => Box::pin(apply_set(fitting, Claims { pass, node, set: &target })).await?,
+            None => apply_fitted(fitting, &target).await?,
         };
-        Ok(match apply_object(pass, &pass.nodes()[node], &target).await? {
+        Ok(match applied {
             Applied::Terminating(why) => (None, Ok(Progress::Waiting(why))),
             Applied::Finished(run) => (Some(Arc::new(target.finished_job(&run)?)), result_of(&target, run)),
             Applied::Live(object) => {
                 pass.secrets.note(&address.kind, || object.value());
+                if !managed.generators.is_empty() {
+                    Box::pin(generated::record(pass, &managed.generators, address, &object)).await?;
+                }
                 let progress = progress_of(pass, node, &target, &object);
                 (Some(object), progress)
             }
             Applied::Braked(why) => (as_cached(pass, address), Ok(Progress::Waiting(why))),
+            Applied::Absent(_) => (None, Ok(Progress::Waiting(format!("{address} does not exist")))),
         })
+    }
+}
+
+/// Applies a StatefulSet with the sizes that it has, so that it is repaired and scaled whether or not it can grow.
+async fn apply_set(fitting: Fitting<'_>, claims: Claims<'_>) -> anyhow::Result<Applied> {
+    claims.check_free().await?;
+    let live = match apply_fitted(fitting, claims.set).await? {
+        Applied::Live(live) => live,
+        other => return Ok(other),
+    };
+    let all = claims.take_all(&live.value()).await?;
+    if !growth::grow(claims, &live, &all).await? {
+        return Ok(Applied::Live(live));
+    }
+    match growth::make_way(claims, &live).await? {
+        Progress::Waiting(why) => Ok(Applied::Terminating(why)),
+        // A dry run has deleted nothing.
+        Progress::Done if !claims.pass.applier.executor.takes_effect() => Ok(Applied::Live(live)),
+        Progress::Done => apply_fitted(fitting, claims.set).await,
     }
 }
 

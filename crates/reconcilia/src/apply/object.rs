@@ -10,12 +10,13 @@ use super::{
     applier::CONFLICT_TRIES,
     brake::{braked, count_repair},
     declaration::NodeSpec,
+    finished_jobs,
+    fitting::Fitting,
     history::{Futile, History},
     inbox::Ticket,
     pass::Pass,
     recreation::{check_not_put_back, give_up, make_way, restoration, return_of_fields},
     refusal::{Finding, Inquiry},
-    runs,
 };
 use crate::{
     cluster::ApiError,
@@ -33,6 +34,8 @@ pub(super) enum Applied {
     Terminating(String),
     /// It has run, and is gone or going.
     Finished(RecordedRun),
+    /// The server does not have it, and it may not be made. This is its last state, if this process has seen one.
+    Absent(Option<Arc<Object>>),
 }
 
 /// How one try at an object ended.
@@ -44,8 +47,15 @@ enum Attempt {
     Next(Option<Arc<Object>>),
 }
 
-pub(super) async fn apply_object(pass: &Pass, node: &NodeSpec, target: &Target<'_>) -> anyhow::Result<Applied> {
-    ObjectApply { pass, node, target, ticket: None, last_ours: None }.run().await
+pub(super) async fn apply_object(pass: &Pass, node: usize, target: &Target<'_>) -> anyhow::Result<Applied> {
+    ObjectApply { pass, node: &pass.nodes()[node], target, ticket: None, last_ours: None }.run(None).await
+}
+
+/// The same for an object that may have to be fitted to its live state.
+pub(super) async fn apply_fitted(fitting: Fitting<'_>, target: &Target<'_>) -> anyhow::Result<Applied> {
+    let (pass, node) = (fitting.pass, &fitting.pass.nodes()[fitting.node]);
+    let apply = ObjectApply { pass, node, target, ticket: None, last_ours: None };
+    apply.run(Some(fitting).filter(|fitting| fitting.is_needed())).await
 }
 
 struct ObjectApply<'a> {
@@ -59,15 +69,11 @@ struct ObjectApply<'a> {
 }
 
 impl ObjectApply<'_> {
-    async fn run(mut self) -> anyhow::Result<Applied> {
+    async fn run(mut self, fitting: Option<Fitting<'_>>) -> anyhow::Result<Applied> {
         let (owned, address) = (self.pass.owned(), &self.target.address);
         let mut live = owned.cached(address);
-        for _ in 0..CONFLICT_TRIES {
-            let attempt = match &live {
-                None => self.create().await,
-                Some(object) => Box::pin(self.update(object)).await,
-            };
-            live = match attempt {
+        for tries in 0..CONFLICT_TRIES {
+            live = match self.attempt(live.as_ref(), tries > 0, fitting).await {
                 Ok(Attempt::Ended(applied)) => return Ok(applied),
                 Ok(Attempt::Next(live)) => live,
                 Err(error) if !error.downcast_ref().is_some_and(ApiError::is_outdated) => return Err(error),
@@ -79,6 +85,43 @@ impl ObjectApply<'_> {
             };
         }
         bail!("cannot write {address}: it keeps changing")
+    }
+
+    /// Only an answer from the server `is_confirmed`, and nothing is concluded from an absence that is not.
+    async fn attempt(
+        &mut self,
+        live: Option<&Arc<Object>>,
+        is_confirmed: bool,
+        fitting: Option<Fitting<'_>>,
+    ) -> anyhow::Result<Attempt> {
+        let found = match live {
+            Some(live) => Some((live, self.check_ownership(live).await.inspect_err(|_| self.confirm())?)),
+            None if self.target.may_create => None,
+            None if !is_confirmed => return Ok(Attempt::Outdated),
+            None => {
+                self.confirm();
+                return Ok(Attempt::Ended(Applied::Absent(self.departed())));
+            }
+        };
+        let Some(fitting) = fitting else { return self.write(found).await };
+        let departed = self.departed().filter(|_| live.is_none());
+        let desired = match Box::pin(fitting.fit(self.target, live, departed.as_ref())).await {
+            Err(_) if live.is_none() && !is_confirmed => return Ok(Attempt::Outdated),
+            desired => desired?,
+        };
+        let target = Box::new(Target { desired: &desired, ..self.target.clone() });
+        let mut fitted =
+            ObjectApply { target: &target, ticket: self.ticket.take(), last_ours: self.last_ours.take(), ..*self };
+        let attempt = fitted.write(found).await;
+        (self.ticket, self.last_ours) = (fitted.ticket, fitted.last_ours);
+        attempt
+    }
+
+    async fn write(&mut self, found: Option<(&Arc<Object>, Ownership)>) -> anyhow::Result<Attempt> {
+        match found {
+            None => self.create().await,
+            Some((live, ownership)) => Box::pin(self.update(live, ownership)).await,
+        }
     }
 
     fn unconfirm(&mut self) {
@@ -196,9 +239,9 @@ impl ObjectApply<'_> {
             return Ok(None);
         }
         if let Some(job) = going {
-            Box::pin(runs::record(self.pass, self.node, self.target, job, true)).await?;
+            Box::pin(finished_jobs::record(self.pass, self.node, self.target, job, true)).await?;
         }
-        let run = runs::finished_run(self.pass, self.target)?;
+        let run = finished_jobs::finished_run(self.pass, self.target)?;
         if run.is_some() {
             self.recall(|history| history.departed.take());
         }
@@ -208,7 +251,7 @@ impl ObjectApply<'_> {
     /// Records a Job's result, and then lets its TTL begin. It returns the Job afterwards.
     async fn settle_run(&self, job: Arc<Object>) -> anyhow::Result<Option<Arc<Object>>> {
         if self.target.is_recorded_run
-            && runs::record(self.pass, self.node, self.target, &job, false).await?
+            && finished_jobs::record(self.pass, self.node, self.target, &job, false).await?
             && let Some(action) = self.target.start_ttl(&job, &job.value())
         {
             return Ok(self.carry_out(&action).await?);
@@ -233,9 +276,8 @@ impl ObjectApply<'_> {
         Ok(ownership)
     }
 
-    async fn update(&mut self, found: &Arc<Object>) -> anyhow::Result<Attempt> {
+    async fn update(&mut self, found: &Arc<Object>, ownership: Ownership) -> anyhow::Result<Attempt> {
         let (pass, target) = (self.pass, self.target);
-        let ownership = self.check_ownership(found).await.inspect_err(|_| self.confirm())?;
         let mut live = found.clone();
         if let Some(action) = target.mark(found) {
             if let Some(braked) = self.braked() {
@@ -304,6 +346,10 @@ impl ObjectApply<'_> {
                     else {
                         return Ok(Attempt::Outdated);
                     };
+                    // Generated values were taken from the earlier state.
+                    if target.address.kind.is_secret() && now.value()["data"] != value["data"] {
+                        return Ok(Attempt::Outdated);
+                    }
                     let value = now.value();
                     let finding =
                         Inquiry { pass, target, live: &value }.investigate(Update::new(target, &now, &value)?).await?;

@@ -40,14 +40,18 @@ impl OwnedObjects {
         Self { clusters, identity, primary_kind, targets, subscribers: Mutex::default(), watched: RwLock::default() }
     }
 
+    /// Where dependents may be.
+    pub(super) fn scope(&self) -> Scope {
+        self.targets.clone().map_or(Scope::Fixed(Namespaces::All), Scope::WatchedAnd)
+    }
+
     /// Starts to watch our objects of `kind`, unless they are watched already.
     pub fn watch(&self, cluster: ClusterId, kind: &Kind) {
         let subscribers = self.subscribers.lock();
         if self.cache(cluster, kind).is_some() {
             return;
         }
-        let scope = self.targets.clone().map_or(Scope::Fixed(Namespaces::All), Scope::WatchedAnd);
-        let spec = CacheSpec::new(kind, self.identity.dependents(), scope);
+        let spec = CacheSpec::new(kind, self.identity.dependents(), self.scope());
         let cache = self.clusters.get(cluster).cache(CacheSpec { content: Content::ObjectAndManagedFields, ..spec });
         let (operator, primary_kind, kind) = (self.identity.operator.clone(), self.primary_kind.clone(), kind.clone());
         let by_owner = cache.add_index(Arc::new(move |object| {

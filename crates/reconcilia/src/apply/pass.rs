@@ -8,15 +8,17 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{
     applier::Applier,
-    declaration::NodeSpec,
+    declaration::{Managed, NodeSpec, UNDECODABLE},
     dependents::Dependents,
+    hook::Env,
     inbox::Inbox,
     owned_objects::OwnedObjects,
     primary::Primary,
@@ -25,10 +27,10 @@ use super::{
 };
 use crate::{
     cluster::Reach,
-    failure::{Failure, Retry},
-    object::{Address, Kind, Object},
+    failure::{Failure, Retry, guarded},
+    object::{Address, Key, Kind, Object},
     ownership::{Inventory, Marker, ObjectId, Owned},
-    plan::Plan,
+    plan::{Desired, Input, Plan, Target},
 };
 
 /// How often something is looked at whose end no watch reports.
@@ -45,6 +47,14 @@ pub(crate) enum Output {
 pub(crate) struct Notice {
     pub reason: &'static str,
     pub message: String,
+}
+
+/// The revision of a ConfigMap or a Secret that a node's workload has been given.
+pub(super) struct NotedInput {
+    pub node: usize,
+    pub input: Input,
+    pub key: Key,
+    pub revision: Option<String>,
 }
 
 pub(crate) struct Pass {
@@ -71,6 +81,11 @@ struct Results {
     troubles: Troubles,
     /// The objects that are ours although they do not show that, as they were just read.
     strays: BTreeMap<Address, Owned>,
+    /// What the spec says of the retention of each node that asks it, or why that is not known.
+    retention: BTreeMap<usize, Result<bool, Failure>>,
+    inputs: Vec<NotedInput>,
+    /// Whether something has changed that nodes which have run already would have read.
+    wants_another: bool,
 }
 
 impl Pass {
@@ -89,6 +104,9 @@ impl Pass {
                 notices_left_out: 0,
                 troubles: Troubles::default(),
                 strays: BTreeMap::new(),
+                retention: BTreeMap::new(),
+                inputs: Vec::new(),
+                wants_another: false,
             }),
             plan_changed: Notify::new(),
             outlived: Default::default(),
@@ -124,18 +142,18 @@ impl Pass {
         MutexGuard::map(self.results.lock(), |results| &mut results.plan)
     }
 
-    /// Changes the plan, and wakes the nodes that wait for their turn to claim.
+    /// Changes the plan, and wakes the nodes that wait for that.
     pub(super) fn update_plan<T>(&self, update: impl FnOnce(&mut Plan) -> T) -> T {
         let result = update(&mut self.plan());
         self.plan_changed.notify_waiters();
         result
     }
 
-    /// Waits for the earlier nodes of the same kind. The graph starts earlier nodes first, so they cannot be starved.
-    pub(super) async fn turn_to_claim(&self, node: usize) {
+    /// A node may wait only for earlier ones. The graph starts those first, so they cannot be starved.
+    pub(super) async fn wait_for(&self, condition: impl Fn(&Plan) -> bool) {
         loop {
             let changed = pin!(self.plan_changed.notified());
-            if self.plan().may_claim(node) {
+            if condition(&self.plan()) {
                 return;
             }
             changed.await;
@@ -144,7 +162,57 @@ impl Pass {
 
     /// The marker that a node puts on what it makes.
     pub(super) fn marker(&self, node: usize, object: ObjectId, retain: bool) -> Marker {
-        Marker::new(&self.owned().identity, self.primary.owner(), &self.nodes()[node].name, retain, object)
+        let spec = &self.nodes()[node];
+        let mut marker = Marker::new(&self.owned().identity, self.primary.owner(), &spec.name, retain, object);
+        marker.retainable = spec.is_retainable();
+        marker
+    }
+
+    /// Fails if the object may not be where it is desired, or cannot be watched there.
+    pub(super) fn target<'a>(
+        &'a self,
+        node: usize,
+        managed: &'a Managed,
+        desired: &'a Desired,
+    ) -> anyhow::Result<Target<'a>> {
+        let (owned, address) = (self.owned(), Address::new(managed.cluster, &managed.kind, &desired.key));
+        self.check_address(managed, &address)?;
+        Ok(Target {
+            identity: &owned.identity,
+            primary_kind: &owned.primary_kind,
+            rules: &managed.rules,
+            marker: self.marker(node, ObjectId::new(&address.kind, &address.key), self.retains(node)?),
+            is_recorded_run: address.kind.is_job() && self.dependents().may_write_primaries,
+            may_create: true,
+            address,
+            desired,
+        })
+    }
+
+    pub(super) fn check_address(&self, managed: &Managed, address: &Address) -> anyhow::Result<()> {
+        managed.rules.check_address(address, &self.inbox().key, self.owned().targets.as_ref()).map_err(Retry::never)?;
+        self.owned().check_current(address)
+    }
+
+    /// Asks the spec which nodes it retains. `env` must hold the state that the job began with.
+    pub fn choose_retention(&self, env: &Env) {
+        for (node, spec) in self.nodes().iter().enumerate() {
+            if let Some(test) = &spec.retain_when {
+                let choice = guarded(|| test(env)).context("retain_when").map_err(Failure::from);
+                self.results.lock().retention.insert(node, choice);
+            }
+        }
+    }
+
+    /// Whether a node's objects are to outlive the primary. It fails if that is for a spec to say which has not.
+    pub(super) fn retains(&self, node: usize) -> anyhow::Result<bool> {
+        let spec = &self.nodes()[node];
+        let is_retained = spec.retain || self.inbox().retains();
+        if is_retained || spec.retain_when.is_none() {
+            return Ok(is_retained);
+        }
+        let choice = self.results.lock().retention.get(&node).cloned();
+        choice.context(UNDECODABLE)?.map_err(Failure::into_error)
     }
 
     /// The objects of this primary and of its earlier namesakes, as the caches show them, and its strays.
@@ -194,13 +262,37 @@ impl Pass {
         self.results.lock().outputs.insert(node, output);
     }
 
+    pub(super) fn set_states(&self, node: usize, state: &Option<impl Serialize>) {
+        self.set_output(node, Output::States(state.iter().map(|state| json!(state)).collect()));
+    }
+
     /// What a node holds: as this pass left it, or else as the caches show it.
     pub fn output(&self, name: &str, live_type: TypeId) -> anyhow::Result<Output> {
-        let node = self.dependents().declared.position(name).with_context(|| format!("no node is named {name:?}"))?;
-        let spec = &self.nodes()[node];
-        ensure!(spec.live_type == live_type, "node {name:?} is declared with another type, at {}", spec.line);
+        self.known_output(self.dependents().declared.typed(name, live_type)?)
+    }
+
+    /// The Pods that a node's workloads control.
+    pub fn pods(&self, name: &str, live_type: TypeId) -> anyhow::Result<Vec<Arc<Object>>> {
+        let node = self.dependents().declared.watching_pods(name, live_type)?;
+        let (Some(pods), Output::Objects(kind, workloads)) = (&self.dependents().pods, self.known_output(node)?) else {
+            return Ok(Vec::new());
+        };
+        let mut found = Vec::new();
+        for workload in workloads {
+            self.applier.premise.check_read(&pods.cache, Reach::Namespace(workload.key.namespace()))?;
+            found.extend(pods.of(&self.inbox().key, &kind, &workload));
+        }
+        Ok(found)
+    }
+
+    pub(super) fn known_output(&self, node: usize) -> anyhow::Result<Output> {
         if let Some(output) = self.results.lock().outputs.get(&node) {
             return Ok(output.clone());
+        }
+        let name = &*self.nodes()[node].name;
+        if let Some(ledger) = self.nodes()[node].ledger() {
+            let mut records = ledger.entries(&self.owned().identity, &self.inbox().latest().meta())?;
+            return Ok(Output::States(Vec::from_iter(records.remove(name))));
         }
         let (Some(cache), primary) = (self.dependents().cache_of(node), &self.inbox().key) else {
             return Ok(Output::States(Vec::new()));
@@ -229,7 +321,23 @@ impl Pass {
         std::mem::take(&mut self.results.lock().waits_aside)
     }
 
-    pub(super) fn notify(&self, reason: &'static str, message: &str) {
+    pub(super) fn note_input(&self, input: NotedInput) {
+        self.results.lock().inputs.push(input);
+    }
+
+    pub(super) fn take_inputs(&self) -> Vec<NotedInput> {
+        std::mem::take(&mut self.results.lock().inputs)
+    }
+
+    pub(super) fn ask_for_another(&self) {
+        self.results.lock().wants_another = true;
+    }
+
+    pub fn wants_another(&self) -> bool {
+        self.results.lock().wants_another
+    }
+
+    pub fn notify(&self, reason: &'static str, message: &str) {
         const MOST: usize = 10;
         let results = &mut *self.results.lock();
         if results.notices.len() < MOST {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use futures::{FutureExt, StreamExt, stream};
-use serde_json::json;
 
 use super::{
     admission,
@@ -13,14 +12,13 @@ use super::{
     dependents::CONCURRENCY,
     inbox::Ticket,
     pass::Pass,
-    removal::{delete_options, is_collected, removable},
-    things::retain_things,
+    removal::is_collected,
+    retention::write_retention,
 };
 use crate::{
-    cluster::{Answer, ApiError, Cause},
-    failure::Retry,
+    cluster::{ApiError, Cause},
     object::{Address, Object},
-    ownership::{ON_DELETE, Owned, asks_to_retain},
+    ownership::Owned,
     plan::{Action, Undoing},
 };
 
@@ -93,38 +91,4 @@ async fn confirm(pass: &Pass, address: &Address) -> anyhow::Result<Option<Owned>
         }
     }
     bail!("cannot label {address}: it keeps changing")
-}
-
-/// Retention cannot wait for its node's turn, because the garbage collector and the sweep know only the object.
-async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
-    let (declared, objects, retains_all) = (&pass.dependents().declared, pass.owned(), pass.inbox().retains());
-    if !retains_all && !declared.nodes.iter().any(|node| node.retain) {
-        return Ok(());
-    }
-    // The evidence of `--cascade=orphan` is about to go, and external things need it after a restart too.
-    if retains_all && pass.inbox().latest().deleting && declared.externals().next().is_some() {
-        let note = json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
-        pass.primary.edit(|_, meta| (!asks_to_retain(meta)).then(|| note.clone())).await?;
-    }
-    let is_to_retain = |owned: &Owned| !owned.marker.retain && (retains_all || delete_options(pass, owned).retain);
-    let mut unmarked = removable(pass, is_to_retain).await?;
-    // A lost reference is the evidence of `--cascade=orphan`. It goes last, so that it outlasts a crash.
-    unmarked.sort_by_cached_key(Owned::shows_orphaning);
-    for owned in unmarked {
-        let owned = Owned { marker: owned.marker.retaining(), ..owned };
-        let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind)) else { continue };
-        let Some(stored) = pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored) else {
-            pass.inbox().post_unconfirmed(&owned.address);
-            return Err(Retry::stale(format!("{} changed", owned.address)));
-        };
-        // Whatever else admission takes off, the ownerReference has to go. The object's node reports the rest.
-        if admission::check(pass, &owned.marker, &owned.address, &stored).is_err() {
-            admission::keep_track(pass, &owned.marker, &owned.address, &stored);
-            pass.note_stray(Owned { object: stored, ..owned });
-        }
-    }
-    for (node, external) in declared.externals().filter(|(_, external)| retains_all && external.lister.is_some()) {
-        retain_things(pass, node, external).await?;
-    }
-    Ok(())
 }

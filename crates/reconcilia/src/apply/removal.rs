@@ -4,6 +4,7 @@ use anyhow::Context;
 use futures::{StreamExt, stream};
 
 use super::{
+    claim_removal::must_be_released,
     dependents::CONCURRENCY,
     pass::{POLL, Pass},
 };
@@ -52,8 +53,12 @@ pub(super) fn delete_options(pass: &Pass, owned: &Owned) -> DeleteOptions {
             && owned.lost_reference()
             && !(inbox.was_deleted_plainly() && owned.shows_orphaning())
     };
+    // If the spec cannot say, nothing is deleted.
+    let is_retained = |node| pass.retains(node).unwrap_or(true);
     DeleteOptions {
-        retain: node.is_some_and(|node| node.retain) || inbox.retains() || is_shared(),
+        retain: pass.dependents().declared.position(&owned.marker.node).is_some_and(is_retained)
+            || inbox.retains()
+            || is_shared(),
         propagation: node
             .and_then(|node| node.managed())
             .map(|managed| managed.rules.propagation())
@@ -97,5 +102,13 @@ pub(super) async fn remove_objects(pass: &Pass, owned: &[Owned]) -> Result<Progr
 /// The options are worked out when the object's turn has come, so that retention which was asked for meanwhile counts.
 async fn remove_as_declared(pass: &Pass, owned: &Owned) -> anyhow::Result<Progress> {
     tokio::task::coop::consume_budget().await;
-    remove_object(pass, owned, delete_options(pass, owned)).await
+    let mut options = delete_options(pass, owned);
+    if owned.marker.retainable && !pass.inbox().retains() && !owned.object.deleting {
+        // The spec may have chosen retention since the job began.
+        if !options.retains(owned) && !pass.inbox().is_gone() {
+            Box::pin(pass.primary.check_up_to_date()).await?;
+        }
+        options.retain |= Box::pin(must_be_released(&pass.applier, owned)).await?;
+    }
+    remove_object(pass, owned, options).await
 }

@@ -2,6 +2,7 @@
 
 use super::{
     applier::Applier,
+    claim_removal::must_be_released,
     dependents::Dependents,
     executor::Thing,
     external::{Claim, Lister},
@@ -101,7 +102,11 @@ async fn sweep_objects(applier: &Applier, mut orphans: Vec<Owned>, retain: bool)
     orphans.sort_by_cached_key(Owned::shows_orphaning);
     let mut result = Ok(());
     for orphan in &orphans {
-        match applier.remove(orphan, DeleteOptions::for_orphan(orphan, retain)).await {
+        let remove = async {
+            let retain = retain || must_be_released(applier, orphan).await?;
+            applier.remove(orphan, DeleteOptions::for_orphan(orphan, retain)).await
+        };
+        match remove.await {
             Ok(Progress::Waiting(_)) if orphan.object.deleting => {}
             Ok(_) => count_swept(applier, orphan.address.kind.qualified()),
             Err(error) if retain => return Err(error),

@@ -86,7 +86,7 @@ pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
         is_wanted.push(
             spec.parents.iter().all(|&parent| is_wanted[parent])
                 && matches!(nodes.early_exclusion(node), Ok(None))
-                && matches!(nodes.late_exclusion(node).await, Ok(None)),
+                && matches!(spec.late_objection(Some(env)).await, Ok(None)),
         );
         match &spec.sort {
             _ if !is_wanted[node] => {}

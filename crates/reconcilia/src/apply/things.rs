@@ -21,7 +21,8 @@ use crate::{
 };
 
 fn claim(pass: &Pass, node: usize, name: &str, id: Option<String>) -> Claim {
-    let retain = pass.nodes()[node].retain || pass.inbox().retains();
+    // If the spec cannot say, nothing is deleted.
+    let retain = pass.retains(node).unwrap_or(true);
     let marker = pass.marker(node, ObjectId { name: name.into(), ..ObjectId::default() }, retain);
     Claim { marker, id, client: pass.applier.executor.client().clone() }
 }
@@ -53,6 +54,7 @@ pub(super) async fn apply_things(
     external: &ExternalNode,
     env: &Env,
 ) -> Result<Progress, Failure> {
+    pass.retains(node)?;
     external.poll.into_iter().for_each(|period| pass.poll_within(period));
     let desired = call(&external.desired, env).await?;
     let names: BTreeSet<&str> = desired.iter().map(|(name, _)| &**name).collect();
@@ -135,7 +137,7 @@ pub(super) async fn remove_things(
     let mut tally = Tally::default();
     for (name, claim) in things.into_iter().filter(|(name, _)| !kept.contains(&**name)) {
         let removed = remove_thing(pass, external, claim, thing_removal).await;
-        let retain = pass.nodes()[node].retain || inbox.retains();
+        let retain = pass.retains(node).unwrap_or(true);
         tally.add(match removed {
             Ok(Progress::Done) => forget(pass, node, &name).await.map(|()| Progress::Done),
             Ok(waiting) => {
@@ -175,7 +177,12 @@ async fn remove_thing(
     pass.applier.permit.check_fresh()?;
     let system = &*external.system;
     let Some(found) = system.find(&claim).await? else { return Ok(Progress::Done) };
-    let Some(tag) = claim.tag_of(&found) else { return Ok(Progress::Done) };
+    let Some(mut tag) = claim.tag_of(&found) else { return Ok(Progress::Done) };
+    // The spec's latest choice counts, and not the one that the tag was written for.
+    if claim.marker.retainable && !claim.marker.retain && !pass.inbox().is_gone() {
+        pass.primary.check_up_to_date().await?;
+        tag.retain &= tag.owner != claim.marker.owner;
+    }
     // Retention may have been asked for while earlier things were being removed.
     claim.marker.retain |= pass.inbox().retains();
     let Some(action) = decide(&tag, claim.marker.retain) else { return Ok(Progress::Done) };

@@ -5,26 +5,28 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 
 use super::{
-    declaration::{Gate, Sort},
+    declaration::{Desires, Sort, UNDECODABLE},
     dependents::CONCURRENCY,
-    hook::{Env, call},
+    finished_jobs, generated,
+    held::hold,
+    hook::Env,
+    inputs,
     managed::apply_objects,
     observed::observe,
+    operation::operate,
     pass::{POLL, Pass},
     prepare::prepare,
     prune::{prune, remove_node},
     report::{NodeState, Report},
-    runs,
+    run::apply_run,
     things::apply_things,
 };
 use crate::{
-    failure::{Failure, guarded},
+    failure::Failure,
     object::{Address, Key, Kind},
     ownership::Owned,
-    plan::Progress,
+    plan::{Desired, Ending, Progress},
 };
-
-const FALSE_CONDITION: &str = "its condition is false";
 
 pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     let mut report = Report::default();
@@ -38,6 +40,7 @@ pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     let excluded: Vec<bool> = states.iter().map(is_excluded).collect();
     record(pass, states, &mut report);
     await_own_crds(pass, &mut report);
+    inputs::check_none_changed(pass);
     for (node, why) in pass.take_waits_aside() {
         report.set(&pass.nodes()[node].name, NodeState::Waiting(why));
     }
@@ -101,8 +104,12 @@ async fn forget_undesired(pass: &Pass, excluded: &[bool], report: &mut Report) {
     };
     let histories = &pass.inbox().histories;
     histories.addresses().iter().filter(|address| is_dropped(address)).for_each(|address| histories.forget(address));
+    let forget = async {
+        finished_jobs::forget(pass, is_dropped).await?;
+        generated::forget(pass, is_dropped).await
+    };
     if pass.dependents().may_write_primaries
-        && let Err(error) = runs::forget(pass, is_dropped).await
+        && let Err(error) = Box::pin(forget).await
     {
         report.fail("markers", pass.failure(&error));
     }
@@ -136,7 +143,7 @@ pub(super) struct Nodes<'a> {
 
 impl Nodes<'_> {
     fn env(&self) -> anyhow::Result<&Env> {
-        self.env.context("the primary does not decode")
+        self.env.context(UNDECODABLE)
     }
 
     /// Why a node is not wanted, as far as that is known without its parents.
@@ -145,32 +152,13 @@ impl Nodes<'_> {
         if let Some(kind) = spec.kind().filter(|_| spec.optional_kind && self.pass.dependents().is_unserved(node)) {
             return Ok(Some(not_served(kind)));
         }
-        for gate in &spec.gates {
-            if let Gate::Early(test) = gate
-                && let Some(why) = guarded(|| test(self.env()?))?.objection(FALSE_CONDITION)
-            {
-                return Ok(Some(why));
-            }
-        }
-        Ok(None)
-    }
-
-    /// Why a node is not wanted, by the conditions that may read its parents.
-    pub async fn late_exclusion(&self, node: usize) -> anyhow::Result<Option<String>> {
-        for gate in &self.pass.nodes()[node].gates {
-            if let Gate::Late(hook) = gate
-                && let Some(why) = call(hook, self.env()?).await?.objection(FALSE_CONDITION)
-            {
-                return Ok(Some(why));
-            }
-        }
-        Ok(None)
+        spec.early_objection(self.env)
     }
 
     async fn apply(&self, node: usize) -> Result<Ran, Failure> {
         let (pass, env) = (self.pass, self.env()?);
         let spec = &pass.nodes()[node];
-        if let Some(why) = self.late_exclusion(node).await? {
+        if let Some(why) = spec.late_objection(self.env).await? {
             return Ok(Ran::Excluded(why));
         }
         if let Some(kind) = spec.kind().filter(|_| pass.dependents().is_unserved(node)) {
@@ -178,7 +166,17 @@ impl Nodes<'_> {
             return awaited_crd(pass, node).map(Ran::Waiting).ok_or_else(missing);
         }
         let progress = match &spec.sort {
-            Sort::Managed(managed) => apply_objects(pass, node, managed, env).await?,
+            Sort::Managed(managed) => match &managed.desires {
+                Desires::Run(run) => Box::pin(apply_run(pass, node, managed, run, env)).await?,
+                // Its set's node deals with them.
+                Desires::Claims => {
+                    pass.update_plan(|plan| plan.claim::<Desired>(node, managed.cluster, &managed.kind, &[]));
+                    Progress::Done
+                }
+                Desires::Whole(_) | Desires::ByKey { .. } => apply_objects(pass, node, managed, env).await?,
+            },
+            Sort::Held(held) => Box::pin(hold(pass, node, held, env)).await?,
+            Sort::Operation(steps) => Box::pin(operate(pass, node, steps, env)).await?,
             Sort::Observed(observed) => observe(pass, node, observed, env).await?,
             Sort::External(external) => apply_things(pass, node, external, env).await?,
         };
@@ -194,17 +192,22 @@ impl Steps for Nodes<'_> {
 
     fn excluded(&self, node: usize) -> Result<Option<String>, Failure> {
         let exclusion = self.early_exclusion(node);
-        if !matches!(exclusion, Ok(None)) {
-            self.pass.update_plan(|plan| plan.hold_back(node));
+        match &exclusion {
+            Ok(None) => {}
+            Ok(Some(_)) => self.pass.update_plan(|plan| plan.end(node, Ending::Excluded)),
+            Err(_) => self.pass.update_plan(|plan| plan.end(node, Ending::NotReady)),
         }
         Ok(exclusion?)
     }
 
     async fn run(&self, node: usize) -> Result<Ran, Failure> {
         let ran = self.apply(node).await;
-        if ran != Ok(Ran::Ready) {
-            self.pass.update_plan(|plan| plan.hold_back(node));
-        }
+        let ending = match &ran {
+            Ok(Ran::Ready) => Ending::Ready,
+            Ok(Ran::Excluded(_)) => Ending::Excluded,
+            _ => Ending::NotReady,
+        };
+        self.pass.update_plan(|plan| plan.end(node, ending));
         ran
     }
 

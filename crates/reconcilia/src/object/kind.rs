@@ -55,6 +55,22 @@ impl Kind {
         Self::new(api_version, kind, plural, false)
     }
 
+    pub(crate) fn pods() -> Self {
+        Self::namespaced("v1", "Pod", "pods")
+    }
+
+    pub(crate) fn claims() -> Self {
+        Self::namespaced("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+    }
+
+    pub(crate) fn secrets() -> Self {
+        Self::namespaced("v1", "Secret", "secrets")
+    }
+
+    pub(crate) fn stateful_sets() -> Self {
+        Self::namespaced("apps/v1", "StatefulSet", "statefulsets")
+    }
+
     pub(crate) fn new(api_version: &str, kind: &str, plural: &str, namespaced: bool) -> Self {
         Self(Arc::new(Names { api_version: api_version.into(), kind: kind.into(), plural: plural.into(), namespaced }))
     }

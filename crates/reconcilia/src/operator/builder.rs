@@ -84,10 +84,27 @@ impl Operator {
     }
 
     /// Adds verbs on `K` to the RBAC of `manifests`, wherever primaries are watched: for handlers' own requests.
-    pub fn permit<K: KubeObject>(mut self, verbs: &[&str]) -> Self {
-        self.0
-            .permissions
-            .push(Permission { kind: Kind::of::<K>(), verbs: verbs.iter().map(|&verb| verb.into()).collect() });
+    pub fn permit<K: KubeObject>(self, verbs: &[&str]) -> Self {
+        self.permit_subresource::<K>("", verbs)
+    }
+
+    /// The same on a subresource, as in `permit_subresource::<Pod>("eviction", &["create"])`.
+    pub fn permit_subresource<K: KubeObject>(mut self, subresource: &str, verbs: &[&str]) -> Self {
+        let subresource = if subresource.is_empty() { String::new() } else { format!("/{subresource}") };
+        let verbs = verbs.iter().map(|&verb| verb.into()).collect();
+        self.0.permissions.push(Permission { kind: Kind::of::<K>(), subresource, verbs });
+        self
+    }
+
+    /// Serves a metric of your own on `/metrics`. Keep a clone of it in the reconciler.
+    ///
+    /// ```
+    /// # use reconcilia::{Operator, prometheus_client::metrics::counter::Counter};
+    /// let failovers: Counter = Counter::default();
+    /// let operator = Operator::new("valkey").metric("valkey_failovers", "Changes of leader", failovers.clone());
+    /// ```
+    pub fn metric(mut self, name: &str, help: &str, metric: impl prometheus_client::registry::Metric) -> Self {
+        self.0.metrics.register(name, help, metric);
         self
     }
 

@@ -79,6 +79,9 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
             operator.blueprints.iter_mut().for_each(|blueprint| blueprint.declared.never_wait());
             commands::plan(&Inspection::open(operator, scope.options()).await?, documents, namespace).await
         }
+        Command::Render { filename, namespace } => {
+            commands::render(operator, commands::read_documents(&filename)?, &namespace).await
+        }
         Command::Tree { name, namespace, scope } => {
             commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace)
         }

@@ -2,9 +2,11 @@
 
 mod documents;
 mod graph;
+mod input;
 mod inspection;
 mod orphans;
 mod plan;
+mod render;
 mod tree;
 mod uninstall;
 
@@ -14,6 +16,7 @@ pub(super) use self::{
     inspection::Inspection,
     orphans::orphans,
     plan::plan,
+    render::render,
     tree::tree,
     uninstall::{Fate, uninstall},
 };

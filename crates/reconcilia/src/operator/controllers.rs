@@ -36,7 +36,7 @@ impl Controllers {
         let settings = ClusterSettings {
             workers: operator.blueprints.iter().map(|it| it.settings.workers()).fold(0, usize::saturating_add),
             watch_timeout: options.watch_timeout,
-            metrics: Arc::new(Metrics::new()),
+            metrics: Arc::new(Metrics::new().with(operator.metrics)),
             environment: host.environment(),
         };
         let shared = Arc::new(Shared {

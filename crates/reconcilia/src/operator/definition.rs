@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::{crd, error::Error, options::Options};
 use crate::{
+    metrics::AuthorsMetrics,
     object::{Kind, check_dns_label},
     runtime::Blueprint,
 };
@@ -23,6 +24,8 @@ pub(super) type NamespaceSets = BoxStream<'static, BTreeSet<String>>;
 /// Verbs that handlers need on a kind, wherever primaries are watched.
 pub(super) struct Permission {
     pub kind: Kind,
+    /// Such as `/exec`, or empty.
+    pub subresource: String,
     pub verbs: Vec<String>,
 }
 
@@ -44,6 +47,7 @@ pub(super) struct Definition {
     pub args: Vec<String>,
     pub env: Vec<Variable>,
     pub adjustments: Vec<Adjustment>,
+    pub metrics: AuthorsMetrics,
 }
 
 impl Definition {
@@ -77,6 +81,7 @@ impl Definition {
 
     pub fn check(&self) -> Result<(), Error> {
         let mut mistakes = Vec::from_iter(check_dns_label("operator name", &self.name).err());
+        mistakes.extend(self.metrics.mistakes.iter().cloned());
         for (position, blueprint) in self.blueprints.iter().enumerate() {
             let kind = &blueprint.kind;
             mistakes.extend(blueprint.mistakes().cloned());
@@ -90,6 +95,9 @@ impl Definition {
             }
             if self.observer && (blueprint.releases_finalizers() || blueprint.declared.managed().next().is_some()) {
                 mistakes.push(format!("an observer cannot have dependents or a cleanup, as {kind} does; use `gone`"));
+            }
+            if self.observer && blueprint.settings.has_catch_up() {
+                mistakes.push(format!("an observer cannot record the ticks of {kind}, which `catch_up` does"));
             }
         }
         if mistakes.is_empty() { Ok(()) } else { Err(Error::Setup(mistakes.join("\n"))) }

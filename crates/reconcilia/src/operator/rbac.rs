@@ -43,8 +43,8 @@ impl Grants {
         for blueprint in &operator.blueprints {
             grants.add_reconciler(operator, blueprint, options, watched);
         }
-        for Permission { kind, verbs } in &operator.permissions {
-            grants.add(kind, "", verbs, watched);
+        for Permission { kind, subresource, verbs } in &operator.permissions {
+            grants.add(kind, subresource, verbs, watched);
         }
         if options.namespace_selector.is_some() {
             grants.add(&Kind::of::<Namespace>(), "", &["list", "watch"], &None);
@@ -92,7 +92,7 @@ impl Grants {
     fn add_reconciler(&mut self, operator: &Definition, blueprint: &Blueprint, options: &Options, watched: &Where) {
         let kind = &blueprint.kind;
         self.add(kind, "", &["get", "list", "watch"], watched);
-        if blueprint.releases_finalizers() {
+        if blueprint.releases_finalizers() || blueprint.settings.has_catch_up() {
             self.add(kind, "", &["patch"], watched);
         }
         if !operator.observer {
@@ -106,7 +106,20 @@ impl Grants {
             watched.as_ref().zip(options.targets(operator.local_dependents)).map(|(homes, targets)| homes | &targets);
         for node in &blueprint.declared.nodes {
             match &node.sort {
+                Sort::Managed(managed) if node.keeps_claims() => {
+                    self.add(&managed.kind, "", &["get", "list", "watch", "patch", "delete"], &reach);
+                    // A set that is made again may leave its Pods behind.
+                    self.add(&Kind::pods(), "", &["get", "delete"], &reach);
+                    self.add(&Kind::stateful_sets(), "", &["get"], &reach);
+                }
                 Sort::Managed(managed) => {
+                    if managed.watches_pods {
+                        self.add(&Kind::pods(), "", &["list", "watch"], &reach);
+                    }
+                    // A Job's output is in its Pod.
+                    if managed.is_run() {
+                        self.add(&Kind::pods(), "", &["list"], &reach);
+                    }
                     // A retained node deletes nothing, but OwnerReferencesPermissionEnforcement asks for `delete`
                     // from whoever removes an ownerReference.
                     self.add(&managed.kind, "", &["get", "list", "watch", "create", "patch", "delete"], &reach);
@@ -114,7 +127,7 @@ impl Grants {
                 Sort::Observed(observed) => {
                     self.add_watch(&observed.kind, &observed.watch, watched, observed.watch.is_metadata_only())
                 }
-                Sort::External(_) => {}
+                Sort::External(_) | Sort::Held(_) | Sort::Operation(_) => {}
             }
         }
         for former in &blueprint.declared.former {

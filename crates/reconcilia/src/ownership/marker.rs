@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::identity::{Identity, MANAGED_BY, MARKER, OWNER_UID};
+use super::identity::{CLAIM_TEMPLATE, FORMER_OWNER, Identity, MANAGED_BY, MARKER, OWNER_UID};
 use crate::{
     json::map_at,
     object::{Key, Kind, Meta, group_of},
@@ -23,6 +23,12 @@ pub(crate) struct Marker {
     pub retain: bool,
     /// Other controllers copy annotations. A marker that describes another object is such a copy.
     pub object: ObjectId,
+    /// Whether the spec chooses its retention. Then it has no ownerReference, since the garbage collector would not ask.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub retainable: bool,
+    /// The StatefulSet whose claim it is.
+    #[serde(default, rename = "statefulSet", skip_serializing_if = "Option::is_none")]
+    pub stateful_set: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,18 +89,41 @@ impl Reading {
 
 impl Marker {
     pub fn new(identity: &Identity, owner: Owner, node: &str, retain: bool, object: ObjectId) -> Self {
-        Self { version: VERSION, operator: identity.operator.clone(), owner, node: node.into(), retain, object }
+        let (operator, node) = (identity.operator.clone(), node.into());
+        Self { version: VERSION, operator, owner, node, retain, object, retainable: false, stateful_set: None }
     }
 
+    pub fn of_set(self, name: &str) -> Self {
+        Self { stateful_set: Some(name.into()), ..self }
+    }
+
+    #[cfg(test)]
     pub fn retaining(self) -> Self {
         Self { retain: true, ..self }
     }
 
     pub fn read(kind: &Kind, key: &Key, meta: &Meta) -> Reading {
-        match meta.annotation(MARKER).map_or(Reading::Unmarked, Self::parse) {
+        let Some(text) = meta.annotation(MARKER) else {
+            return Self::of_template(kind, key, meta).map_or(Reading::Unmarked, Reading::Marked);
+        };
+        match Self::parse(text) {
             Reading::Marked(marker) if marker.object != ObjectId::new(kind, key) => Reading::Unmarked,
             reading => reading,
         }
+    }
+
+    /// The marker that a claim has from its template. That names the claim, but for its ordinal.
+    fn of_template(kind: &Kind, key: &Key, meta: &Meta) -> Option<Box<Self>> {
+        let Reading::Marked(mut marker) = Self::parse(meta.annotation(CLAIM_TEMPLATE)?) else { return None };
+        let ordinal: u32 = key.name().rsplit_once('-')?.1.parse().ok()?;
+        marker.object.name += &format!("-{ordinal}");
+        (marker.object == ObjectId::new(kind, key) && marker.stateful_set.is_some()).then_some(marker)
+    }
+
+    /// Whether an object was retained by this marker's owner, or by a namesake.
+    pub fn is_former_owner_of(&self, meta: &Meta) -> bool {
+        matches!(meta.annotation(FORMER_OWNER).map(Self::parse), Some(Reading::Marked(former))
+            if former.operator == self.operator && former.owner.id == self.owner.id && former.object == self.object)
     }
 
     pub fn parse(text: &str) -> Reading {
@@ -120,7 +149,7 @@ impl Marker {
     /// Whether Kubernetes allows an ownerReference, and the garbage collector may act on it.
     pub fn wants_reference(&self) -> bool {
         let owner = &self.owner.id.namespace;
-        !self.retain && (owner.is_empty() || *owner == self.object.namespace)
+        !self.retain && !self.retainable && (owner.is_empty() || *owner == self.object.namespace)
     }
 
     /// Whether a reference is to our owner or to an earlier object of its name.
@@ -176,12 +205,19 @@ impl Marker {
         map_at(metadata, "annotations")[MARKER] = json!(self.text());
     }
 
-    /// The merge patch that leaves no trace of this marker.
+    /// The merge patch that takes this marker off. It leaves no trace, unless the spec chooses retention.
     pub fn eraser(&self, meta: &Meta) -> Value {
         let others: Vec<_> = meta.owner_references.iter().filter(|reference| !self.is_owner(reference)).collect();
+        let mut annotations = json!({MARKER: null});
+        if self.retainable {
+            annotations[FORMER_OWNER] = json!(self.text());
+        }
+        if meta.annotation(CLAIM_TEMPLATE).is_some() {
+            annotations[CLAIM_TEMPLATE] = Value::Null;
+        }
         json!({"metadata": {
             "labels": {MANAGED_BY: null, OWNER_UID: null},
-            "annotations": {MARKER: null},
+            "annotations": annotations,
             "ownerReferences": (!others.is_empty()).then_some(others),
         }})
     }
@@ -217,6 +253,22 @@ mod tests {
         assert_eq!(read(Kind::of::<Secret>(), "away", "c", VERSION_1), Reading::Unmarked);
         assert_eq!(read(Kind::of::<ConfigMap>(), "other", "c", VERSION_1), Reading::Unmarked);
         assert_eq!(read(Kind::of::<ConfigMap>(), "away", "d", VERSION_1), Reading::Unmarked);
+    }
+
+    #[test]
+    fn a_template_marks_only_the_claims_that_its_set_would_make() {
+        let template = VERSION_1
+            .replace("ConfigMap", "PersistentVolumeClaim")
+            .replace(r#""c"}"#, r#""data-db"},"statefulSet":"db""#);
+        let is_marked = |kind: Kind, namespace: &str, name: &str| {
+            let meta = Meta { annotations: [(CLAIM_TEMPLATE.into(), template.clone())].into(), ..Meta::default() };
+            matches!(Marker::read(&kind, &Key::new(namespace, name), &meta), Reading::Marked(it) if it.object.name == name)
+        };
+        assert!(is_marked(Kind::claims(), "away", "data-db-0") && is_marked(Kind::claims(), "away", "data-db-12"));
+        for name in ["data-db", "data-db-01", "data-db-+1", "data-db-copy", "data-db-1-0", "other-db-0"] {
+            assert!(!is_marked(Kind::claims(), "away", name), "{name}");
+        }
+        assert!(!is_marked(Kind::claims(), "other", "data-db-0") && !is_marked(Kind::secrets(), "away", "data-db-0"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::marker::Marker;
+use super::{identity::MARKER, marker::Marker};
 use crate::object::{Address, Object};
 
 #[derive(Debug, Clone)]
@@ -15,6 +15,11 @@ pub(crate) struct Owned {
 }
 
 impl Owned {
+    /// Whether it is a claim that no process has marked yet, so that its marker may be as old as its StatefulSet.
+    pub fn is_marked_by_template(&self) -> bool {
+        self.marker.stateful_set.is_some() && self.object.meta().annotation(MARKER).is_none()
+    }
+
     /// Whether our ownerReference is missing. The garbage collector takes it away on `--cascade=orphan`, and from an
     /// object that has another owner.
     pub fn lost_reference(&self) -> bool {

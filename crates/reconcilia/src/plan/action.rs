@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     object::{Address, Kind, Object},
-    ownership::{Identity, MANAGED_BY, Owned},
+    ownership::{FORMER_OWNER, Identity, MANAGED_BY, Owned},
 };
 
 /// What becomes of the objects that a deleted one owns.
@@ -70,6 +70,9 @@ impl Action {
             patch["metadata"]["ownerReferences"] = json!(references);
         }
         marker.stamp(identity, &mut patch);
+        if meta.annotation(FORMER_OWNER).is_some() {
+            patch["metadata"]["annotations"][FORMER_OWNER] = Value::Null;
+        }
         Some(Self { address: address.clone(), operation: Operation::Mark { live: object.clone(), patch } })
     }
 

@@ -11,10 +11,16 @@ use crate::{
     failure::Retry,
     json::{digest_of, drop_nulls, map_at, remove_at},
     object::{Key, Kind, group_of},
-    ownership::Owner,
+    ownership::{Ledger, Owner},
 };
 
 pub(super) const HASH: &str = "reconcilia.dev/hash";
+/// On a run that may not start yet, as an annotation and as a Pod's scheduling gate.
+pub(super) const GATED: &str = "reconcilia.dev/gated";
+/// On a Secret: the request for a rotation that its generated values are for.
+pub(crate) const ROTATED: &str = "reconcilia.dev/rotated";
+/// On a Secret with generated values that has been put back: the uid that it had.
+pub(super) const FIRST_UID: &str = "reconcilia.dev/first-uid";
 
 /// Metadata with this namespace and name. A cluster-scoped kind ignores the namespace.
 pub fn meta(namespace: &str, name: &str) -> ObjectMeta {
@@ -49,7 +55,18 @@ pub(crate) struct Desired {
     pub body: Value,
 }
 
+impl AsRef<Key> for Desired {
+    fn as_ref(&self) -> &Key {
+        &self.key
+    }
+}
+
 impl Desired {
+    /// For an object that is only to be kept as ours.
+    pub fn nothing(key: Key) -> Self {
+        Self { key, body: json!({"metadata": {}}) }
+    }
+
     /// The name and the namespace default to the primary's. A `null` stays only where `schema` makes it a value.
     pub fn new(kind: &Kind, owner: &Owner, mut body: Value, schema: Option<&Schema>) -> anyhow::Result<Self> {
         schema.unwrap_or(&Schema::default()).drop_absent(&mut body);
@@ -153,8 +170,22 @@ fn drop_ties_of_source(metadata: &mut Value, primary_uid: Option<&String>) {
 pub(super) fn is_bookkeeping(name: &str) -> bool {
     let Some((prefix, name)) = name.split_once('/') else { return false };
     match prefix.strip_suffix("reconcilia.dev") {
-        Some("") => matches!(name, "marker" | "hash" | "managed-by" | "owner-uid" | "refused"),
-        Some(purpose) => matches!(purpose, "holder." | "handover." | "kinds." | "external." | "prepared." | "runs."),
+        Some("") => matches!(
+            name,
+            "marker"
+                | "hash"
+                | "managed-by"
+                | "owner-uid"
+                | "refused"
+                | "former-owner"
+                | "claim-template"
+                | "rotated"
+                | "first-uid"
+        ),
+        Some(purpose) => purpose.strip_suffix('.').is_some_and(|purpose| {
+            matches!(purpose, "holder" | "handover" | "kinds" | "external" | "prepared" | "runs")
+                || Ledger::has_purpose(purpose)
+        }),
         None => false,
     }
 }

@@ -21,6 +21,16 @@ pub(crate) struct PlannedNode {
     pub parents: Vec<usize>,
     /// The kind of the objects that it makes, if it makes any.
     pub makes: Option<Kind>,
+    /// Whether it stands for the claims of StatefulSets.
+    pub keeps_claims: bool,
+}
+
+/// How a node's part in a pass has ended, or would have.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ending {
+    Ready,
+    NotReady,
+    Excluded,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +52,7 @@ struct Claim {
 pub(crate) struct Plan {
     nodes: Arc<[PlannedNode]>,
     stages: Vec<Stage>,
+    endings: Vec<Option<Ending>>,
     claims: BTreeMap<Address, Claim>,
     /// The kinds that a quota has refused, each with the namespace and an empty name.
     over_quota: BTreeSet<Address>,
@@ -50,7 +61,8 @@ pub(crate) struct Plan {
 impl Plan {
     /// Parents come before their children in `nodes`.
     pub fn new(nodes: Arc<[PlannedNode]>) -> Self {
-        Self { stages: vec![Stage::Pending; nodes.len()], nodes, claims: BTreeMap::new(), over_quota: BTreeSet::new() }
+        let (stages, endings) = (vec![Stage::Pending; nodes.len()], vec![None; nodes.len()]);
+        Self { stages, endings, nodes, claims: BTreeMap::new(), over_quota: BTreeSet::new() }
     }
 
     /// Whether every earlier node of the same kind has had its say. Of two nodes that desire one object the earlier
@@ -88,13 +100,24 @@ impl Plan {
         claimed
     }
 
-    /// Takes note that a node has ended without being ready, so that none of its descendants will run.
-    pub fn hold_back(&mut self, node: usize) {
+    /// Takes note that a node has ended. Unless it is ready, none of its descendants will run.
+    pub fn end(&mut self, node: usize, ending: Ending) {
+        if ending == Ending::Ready {
+            self.endings[node] = Some(ending);
+            return;
+        }
         for held in self.descendants(node).into_iter().chain([node]) {
             if self.stages[held] == Stage::Pending {
                 self.stages[held] = Stage::HeldBack;
             }
+            if self.endings[held] != Some(Ending::Excluded) {
+                self.endings[held] = Some(ending);
+            }
         }
+    }
+
+    pub fn ending(&self, node: usize) -> Option<Ending> {
+        self.endings[node]
     }
 
     fn descendants(&self, node: usize) -> Vec<usize> {
@@ -142,9 +165,13 @@ impl Plan {
     }
 
     /// Whether pruning removes an object. The objects of an `excluded` node go in the graph's order instead.
+    ///
+    /// No node lists the claims of a StatefulSet, so they stay for as long as any node stands for such claims.
     pub fn is_surplus(&self, owned: &Owned, excluded: &[bool]) -> bool {
         let node = self.nodes.iter().position(|node| node.name == owned.marker.node);
+        let is_kept = owned.marker.stateful_set.is_some() && self.nodes.iter().any(|node| node.keeps_claims);
         !self.is_claimed(&owned.address)
+            && !is_kept
             && node.is_none_or(|node| !excluded[node])
             && self.undecided(&owned.address.kind, excluded).is_none()
     }
@@ -163,7 +190,7 @@ mod tests {
 
     /// Two nodes of ConfigMaps, of which the first comes after an observed node.
     fn plan() -> Plan {
-        let node = |name: &str, parents, makes| PlannedNode { name: name.into(), parents, makes };
+        let node = |name: &str, parents, makes| PlannedNode { name: name.into(), parents, makes, keeps_claims: false };
         let maps = || Some(address("").kind);
         Plan::new(
             [node("parent", vec![], None), node("maps", vec![PARENT], maps()), node("later", vec![], maps())].into(),
@@ -204,7 +231,7 @@ mod tests {
     #[test]
     fn a_node_does_not_wait_for_one_that_its_parent_holds_back() {
         let mut plan = plan();
-        plan.hold_back(PARENT);
+        plan.end(PARENT, Ending::NotReady);
         assert!(plan.may_claim(LATER));
     }
 
@@ -221,7 +248,7 @@ mod tests {
         let (mut plan, none) = (plan(), [false; 3]);
         let (kept, dropped) = (owned(marker("a"), json!({})), owned(marker("b"), json!({})));
         claim(&mut plan, MAPS, &[desired("a", "1")]);
-        plan.hold_back(LATER);
+        plan.end(LATER, Ending::NotReady);
         assert!(!plan.is_surplus(&dropped, &none));
         assert!(plan.is_surplus(&dropped, &[false, false, true]));
         assert!(!plan.is_surplus(&dropped, &[false, true, true]));

@@ -34,6 +34,17 @@ fn holds_data(kind: &Kind) -> bool {
     ["PersistentVolumeClaim", "PersistentVolume", "Namespace"].iter().any(|name| kind.is("", name)) || kind.is_crd()
 }
 
+fn has_claims(set: &Value) -> bool {
+    !items(&set["spec"]["volumeClaimTemplates"]).is_empty() && !set["status"]["observedGeneration"].is_null()
+}
+
+/// How to delete a StatefulSet and lose neither a Pod nor a claim. Orphaning would wait for a garbage collector, so it
+/// is only for a set that may have either.
+pub(crate) fn deletion_of_set(live: &Value) -> Propagation {
+    let has_pods = live["status"]["replicas"].as_i64().unwrap_or(0) != 0;
+    if has_claims(live) || has_pods { Propagation::Orphan } else { Propagation::Background }
+}
+
 /// How to delete an object whose immutable field differs. It is an error, with the way out, if it must stay.
 pub(crate) fn deletion(target: &Target, live: &Value) -> anyhow::Result<Propagation> {
     let (kind, may_lose_data) = (&target.address.kind, target.rules.recreate == Recreate::EvenIfDataIsLost);
@@ -48,8 +59,8 @@ pub(crate) fn deletion(target: &Target, live: &Value) -> anyhow::Result<Propagat
     }
     let usual = target.rules.propagation();
     let (spec, status) = (&live["spec"], &live["status"]);
-    let has_claims = !items(&spec["volumeClaimTemplates"]).is_empty() && !status["observedGeneration"].is_null();
-    if !kind.is("apps", "StatefulSet") || !has_claims && status["replicas"].as_i64().unwrap_or(0) == 0 {
+    let has_claims = has_claims(live);
+    if !kind.is("apps", "StatefulSet") || deletion_of_set(live) != Propagation::Orphan {
         return Ok(usual);
     }
     let is_seen = status["observedGeneration"] == live["metadata"]["generation"];

@@ -12,8 +12,11 @@ pub(crate) struct DeleteOptions {
 
 impl DeleteOptions {
     /// How the sweep removes an orphan. One that has lost our ownerReference was orphaned on purpose, or is shared.
+    ///
+    /// The marker of a claim's template may predate a choice to retain, so that deletes only a claim without a volume.
     pub fn for_orphan(orphan: &Owned, retain_all: bool) -> Self {
-        Self { retain: retain_all || orphan.lost_reference(), ..Self::default() }
+        let is_unsure = orphan.is_marked_by_template() && orphan.object.value()["spec"]["volumeName"].is_string();
+        Self { retain: retain_all || orphan.lost_reference() || is_unsure, ..Self::default() }
     }
 
     pub fn retains(self, owned: &Owned) -> bool {

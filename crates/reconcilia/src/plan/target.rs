@@ -80,12 +80,13 @@ pub(crate) enum Ownership {
     Ours,
     /// It is marked for this other uid of our name. The server must first confirm that this primary exists.
     Namesakes(String),
-    /// It has no marker, and its node may adopt it.
+    /// It has no marker, and a namesake has retained it or its node may adopt it.
     ToAdopt,
     /// It was ours until someone replaced it by a state without our marker.
     Replaced,
 }
 
+#[derive(Clone)]
 pub(crate) struct Target<'a> {
     pub identity: &'a Identity,
     pub primary_kind: &'a Kind,
@@ -95,6 +96,7 @@ pub(crate) struct Target<'a> {
     pub marker: Marker,
     /// Whether it is a Job whose result the primary records.
     pub is_recorded_run: bool,
+    pub may_create: bool,
 }
 
 impl Target<'_> {
@@ -155,7 +157,7 @@ impl Target<'_> {
                 match others.find(|other| other.controller == Some(true) || !is_desired(&other.uid)) {
                     Some(other) => bail!("{address} exists and is owned by {} {}; {way_out}", other.kind, other.name),
                     None if was_ours && !us.retain && live.annotation(MARKER).is_none() => Ok(Ownership::Replaced),
-                    None if self.rules.adopt => Ok(Ownership::ToAdopt),
+                    None if self.rules.adopt || us.is_former_owner_of(live) => Ok(Ownership::ToAdopt),
                     None => bail!("{address} exists and is not owned by this {}; {way_out}", us.owner.id.kind),
                 }
             }

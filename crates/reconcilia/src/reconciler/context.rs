@@ -3,6 +3,8 @@
 use std::{any::TypeId, marker::PhantomData, sync::Arc};
 
 use anyhow::Context as _;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -12,7 +14,7 @@ use crate::{
     cluster::Reader,
     json::remove_at,
     object::{Key, Kind, KubeObject, Meta, Object},
-    runtime::Backend,
+    runtime::{Backend, Severity},
 };
 
 /// A handler's view of one primary and of the cluster.
@@ -77,6 +79,37 @@ impl<P: KubeObject> Context<P> {
             Output::Objects(kind, objects) => objects.iter().map(|object| Ok(object.decode(&kind)?)).collect(),
             Output::States(states) => states.iter().map(|state| Ok(T::deserialize(state)?)).collect(),
         }
+    }
+
+    /// The Pods that a node's workloads control, by name. The node must say `watch_pods`.
+    pub fn pods<T: 'static>(&self, node: NodeName<T>) -> anyhow::Result<Vec<Pod>> {
+        let mut pods = self.backend.pods(node.as_ref(), TypeId::of::<T>())?;
+        pods.sort_by(|a, b| a.key.cmp(&b.key));
+        pods.iter().map(|pod| Ok(pod.decode(&Kind::pods())?)).collect()
+    }
+
+    /// In a tick: when it was due, before jitter. A tick that is tried again has the same.
+    pub fn due(&self) -> Option<Timestamp> {
+        self.backend.due()
+    }
+
+    /// When the last tick that has succeeded was due, in any process. The timer must say `catch_up`.
+    ///
+    /// As the key of a [run](crate::Workflow::run), it gives one run for each tick.
+    pub fn last_due(&self, timer: &str) -> anyhow::Result<Option<Timestamp>> {
+        self.backend.last_due(timer)
+    }
+
+    /// Publishes a Normal Event about the primary, with a reason such as `FailedOver`.
+    ///
+    /// The same Event goes out once in 10 minutes. A primary gets five at once, and then one a minute. The rest are dropped.
+    pub fn publish_event(&self, reason: &str, message: &str) {
+        self.backend.publish(Severity::Normal, reason, message);
+    }
+
+    /// The same for a Warning.
+    pub fn publish_warning(&self, reason: &str, message: &str) {
+        self.backend.publish(Severity::Warning, reason, message);
     }
 
     /// The caches.

@@ -13,6 +13,7 @@ use crate::{
         Check, Declaration, External, ExternalNode, Gate, ListExternal, Lister, Managed, NodeSpec, Observed, Sort,
     },
     cluster::Watch,
+    object::check_dns_label,
     plan::Recreate,
 };
 
@@ -24,12 +25,20 @@ pub mod sort {
     pub enum Observed {}
     /// Things outside the cluster.
     pub struct External<E>(std::marker::PhantomData<E>);
+    /// A Job or a Pod for each key.
+    pub enum Run {}
+    /// A value whose change waits for other nodes.
+    pub enum Held {}
+    /// Steps for each key.
+    pub enum Operation {}
+    /// The claims of StatefulSets.
+    pub enum Claims {}
 }
 
 /// A node that has just been declared. Its methods set its options, and later nodes can come after it.
 pub struct Declared<'a, R, T, S = sort::Managed> {
     declaration: &'a RefCell<Declaration>,
-    node: usize,
+    pub(super) node: usize,
     types: PhantomData<fn(R, T, S)>,
 }
 
@@ -46,13 +55,32 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         Self { declaration, node, types: PhantomData }
     }
 
-    fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
+    pub(super) fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
         change(&mut self.declaration.borrow_mut().nodes[self.node]);
         self
     }
 
+    pub(super) fn managed(self, change: impl FnOnce(&mut Managed)) -> Self {
+        self.set(|node| {
+            if let Sort::Managed(managed) = &mut node.sort {
+                change(managed);
+            }
+        })
+    }
+
+    pub(super) fn retained_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+        self.set(|node| node.retain_when = Some(test::<R, _>(move |_, primary| Ok(condition(primary)))))
+    }
+
+    /// A user asks such a node to act again by an annotation that bears its name.
     #[track_caller]
-    fn mistake(self, text: &str) -> Self {
+    pub(super) fn takes_requests(self) -> Self {
+        let name = self.declaration.borrow().nodes[self.node].name.clone();
+        check_dns_label("node name", &name).map_or_else(|why| self.mistake(&why), |()| self)
+    }
+
+    #[track_caller]
+    pub(super) fn mistake(self, text: &str) -> Self {
         self.declaration.borrow_mut().mistakes.push(format!("{}: {text}", Location::caller()));
         self
     }
@@ -97,17 +125,16 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
 }
 
 impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
-    fn managed(self, change: impl FnOnce(&mut Managed)) -> Self {
-        self.set(|node| {
-            if let Sort::Managed(managed) = &mut node.sort {
-                change(managed);
-            }
-        })
-    }
-
     /// Never deletes the object. Wherever it would be, it loses its marker and stays.
     pub fn retain(self) -> Self {
         self.set(|node| node.retain = true)
+    }
+
+    /// The same while `condition` holds. Its answer for the spec as it is at the time of the deletion counts.
+    ///
+    /// What is retained so records its former owner, and a namesake of the primary takes it over as it is.
+    pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+        self.retained_when(condition)
     }
 
     /// Takes over an existing object of the desired name, unless it has another owner, controller or not.
@@ -115,7 +142,7 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
         self.managed(|node| node.rules.adopt = true)
     }
 
-    /// Creates the object and never updates it, as suits a generated password.
+    /// Creates the object and never updates it.
     pub fn create_only(self) -> Self {
         self.managed(|node| node.rules.create_only = true)
     }
@@ -215,6 +242,11 @@ impl<R: Reconciler, T, E: External> Declared<'_, R, T, sort::External<E>> {
     /// Never deletes the things.
     pub fn retain(self) -> Self {
         self.set(|node| node.retain = true)
+    }
+
+    /// The same while `condition` holds. Its answer for the spec as it is at the time of the deletion counts.
+    pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+        self.retained_when(condition)
     }
 
     /// Runs a pass at least this often, since no watch reports a thing's drift.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::context::Context;
 use crate::{
     plan::to_json_without_nones,
-    runtime::{Condition, Effects, Readable, StatusEdit, preview},
+    runtime::{Cleanup, Condition, Effects, Readable, StatusEdit, preview},
 };
 
 /// What a pass or a tick asks for.
@@ -65,9 +65,7 @@ impl<P> Outcome<P> {
         let mut status = P::Status::deserialize(&shown.fields).unwrap_or_default();
         let before = to_json_without_nones(&status).unwrap_or_default();
         update(&mut status);
-        self.0
-            .status
-            .push(to_json_without_nones(&status).map(|after| StatusEdit::update(stored, &shown, before, after)));
+        self.0.status.push(serialised(&status).map(|after| StatusEdit::update(stored, &shown, before, after)));
         self
     }
 
@@ -80,7 +78,7 @@ impl<P> Outcome<P> {
         P: HasStatus<Status: Serialize + DeserializeOwned>,
     {
         let whole = |fields| StatusEdit::Replace { fields, round_trip: round_trip::<P::Status> };
-        self.0.status.push(to_json_without_nones(&status).map(whole));
+        self.0.status.push(serialised(&status).map(whole));
         self
     }
 
@@ -107,6 +105,25 @@ impl<P> Outcome<P> {
         self.0.reconcile = true;
         self
     }
+}
+
+impl Cleanup {
+    /// Also makes the changes to the status that `outcome` has, before teardown goes on. The rest of it is ignored.
+    ///
+    /// ```
+    /// # use reconcilia::prelude::*;
+    /// # let outcome: Outcome<()> =
+    /// Outcome::done().condition("BackedUp", true, "Final", "the last backup is in the bucket");
+    /// let cleanup = Cleanup::done().with_status(outcome);
+    /// ```
+    pub fn with_status<P>(mut self, outcome: Outcome<P>) -> Self {
+        self.effects.extend(outcome.0);
+        self
+    }
+}
+
+fn serialised(status: &impl Serialize) -> Result<Value, String> {
+    to_json_without_nones(status).map_err(|error| error.to_string())
 }
 
 fn round_trip<S: Serialize + DeserializeOwned>(status: &Value) -> Option<Value> {

@@ -48,7 +48,8 @@ impl<R: Reconciler> Setup<R> {
             self.mistake(&format!("the timer {name:?} is already declared"));
         }
         let (name, timing) = (name.to_owned(), Timing::default());
-        let timer = TimerSpec { name, timing, period, period_from: None, guard: None, tick };
+        let timer =
+            TimerSpec { name, timing, period, period_from: None, guard: None, tick, catch_up: None, condition: None };
         Timer(self.settings.timers.push_mut(timer), PhantomData)
     }
 }
@@ -75,6 +76,24 @@ impl<R: Reconciler> Timer<'_, R> {
     /// Ticks only when no change to the primary has triggered a pass for this long.
     pub fn idle(self, quiet: Duration) -> Self {
         self.0.timing.idle = quiet;
+        self
+    }
+
+    /// Makes the schedule outlive the process. Of the ticks that fell due while none ran, or that have failed, the latest
+    /// is made up for, unless it is more than `deadline` late.
+    ///
+    /// A tick is recorded on the primary once it has succeeded. After a crash before that it comes again, with the same
+    /// [`Context::due`](crate::Context::due). An interval is a fixed rate whose first tick comes after one interval. Such
+    /// a timer ticks while passes fail too, and ignores `Outcome::again_after`.
+    pub fn catch_up(self, deadline: Duration) -> Self {
+        self.0.catch_up = Some(deadline);
+        self
+    }
+
+    /// Keeps a condition of this name in the status: true after a tick has succeeded, and false with the error after one
+    /// has failed.
+    pub fn condition(self, name: &str) -> Self {
+        self.0.condition = Some(name.into());
         self
     }
 

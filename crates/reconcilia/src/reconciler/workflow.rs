@@ -17,8 +17,8 @@ use super::{
 use crate::{
     apply::{Declaration, Desires, Env, External, ExternalNode, Hook, Managed, NodeSpec, Observed, Sort},
     cluster::Watch,
-    object::{ClusterId, Key, Kind, KubeObject},
-    plan::{ObjectRules, to_json_without_nones},
+    object::{Key, Kind, KubeObject},
+    plan::to_json_without_nones,
 };
 
 fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<Vec<Value>> {
@@ -26,14 +26,14 @@ fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<
 }
 
 fn managed(kind: Kind, desires: Desires) -> Sort {
-    Sort::Managed(Managed { cluster: ClusterId::HOME, kind, desires, rules: ObjectRules::default() })
+    Sort::Managed(Managed::new(kind, desires))
 }
 
 impl<R: Reconciler> Workflow<R> {
     pub(super) fn declared_by(reconciler: &R) -> Declaration {
         let flow = Self(RefCell::default(), PhantomData);
         reconciler.dependents(&flow);
-        flow.0.into_inner()
+        flow.0.into_inner().checked()
     }
 
     /// One object.
@@ -182,7 +182,7 @@ impl<R: Reconciler> Workflow<R> {
     }
 
     #[track_caller]
-    fn add<T: 'static, S>(&self, node: NodeName<T>, sort: Sort) -> Declared<'_, R, T, S> {
+    pub(super) fn add<T: 'static, S>(&self, node: NodeName<T>, sort: Sort) -> Declared<'_, R, T, S> {
         let (name, declaration, line) = (node.0, &mut *self.0.borrow_mut(), Location::caller());
         if let Some(first) = declaration.position(name).map(|first| declaration.nodes[first].line) {
             declaration.mistakes.push(format!("{line}: the node {name:?} is already declared at {first}"));

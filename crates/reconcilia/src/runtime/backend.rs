@@ -2,8 +2,10 @@
 
 use std::{any::TypeId, sync::Arc};
 
+use jiff::Timestamp;
 use serde_json::Value;
 
+use super::events::Severity;
 use crate::{
     apply::{Call, Output, Report},
     cluster::Reader,
@@ -24,13 +26,18 @@ pub(crate) trait Backend: Send + Sync {
     fn status(&self) -> Value;
     /// Whether that is a later state than the handler was given.
     fn has_changed(&self) -> bool;
+    /// When the tick was due, if this is one.
+    fn due(&self) -> Option<Timestamp>;
+    fn last_due(&self, timer: &str) -> anyhow::Result<Option<Timestamp>>;
 
     fn report(&self) -> Option<&Report>;
     fn run_workflow(&self) -> Call<'_, &Report>;
     fn output(&self, node: &str, live_type: TypeId) -> anyhow::Result<Output>;
+    fn pods(&self, node: &str, live_type: TypeId) -> anyhow::Result<Vec<Arc<Object>>>;
     fn reader(&self) -> &Reader;
     fn client(&self) -> &kube::Client;
 
+    fn publish(&self, severity: Severity, reason: &str, message: &str);
     fn edit_primary<'a>(&'a self, patch: PrimaryPatch<'a>) -> Call<'a, Option<Arc<Object>>>;
     fn apply(&self, kind: Kind, key: Key, body: Value) -> Call<'_, Option<Arc<Object>>>;
     fn patch<'a>(&'a self, kind: Kind, key: Key, uid: &'a str, patch: Value) -> Call<'a, Option<Arc<Object>>>;

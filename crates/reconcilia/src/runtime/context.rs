@@ -6,24 +6,27 @@ use std::{
 };
 
 use anyhow::{Context as _, anyhow};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use super::{
     backend::{Backend, PrimaryPatch},
+    catch_up::next_tick,
     conditions::{LONGEST_MESSAGE, status_of},
     controller::Controller,
+    events::Severity,
     handler_writes::HandlerWrites,
     period::Period,
-    settings::TimerSpec,
     state::PrimaryState,
 };
 use crate::{
-    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Report, run_workflow},
+    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Recorded, Report, run_workflow},
     cluster::{Reader, Write},
-    failure::{Retry, abridge, guarded},
+    failure::{Retry, abridge},
     json::map_at,
     object::{Address, ClusterId, Key, Kind, Object},
+    ownership::TickRecord,
     plan::Propagation,
 };
 
@@ -50,6 +53,7 @@ impl JobContext {
             report: OnceCell::new(),
             workflow_env: OnceLock::new(),
             unwritten_status: OnceLock::new(),
+            due: OnceLock::new(),
         })
     }
 }
@@ -66,6 +70,8 @@ pub(super) struct PassContext {
     workflow_env: OnceLock<Weak<Env>>,
     /// The status with the edits of `reconcile`, from which `on_error` goes on.
     pub unwritten_status: OnceLock<Value>,
+    /// This is set only in a tick.
+    pub due: OnceLock<Timestamp>,
 }
 
 impl PassContext {
@@ -81,7 +87,9 @@ impl PassContext {
     /// Decodes the primary for the author's functions.
     pub fn bind(self: &Arc<Self>) -> anyhow::Result<Arc<Env>> {
         self.pass.secrets.note(self.controller.kind(), || self.object().value());
-        self.controller.handlers.bind(self.clone(), self.object()).map_err(Retry::never)
+        let env = self.controller.handlers.bind(self.clone(), self.object()).map_err(Retry::never)?;
+        self.pass.choose_retention(&*env);
+        Ok(env)
     }
 
     /// The same, falling back on the last state that did decode.
@@ -101,14 +109,17 @@ impl PassContext {
         tokio::time::timeout(timeout, work).await.map_err(late)?
     }
 
-    /// The period of each timer for this primary.
-    pub fn periods(&self, env: &Env) -> anyhow::Result<Vec<Period>> {
-        let period = |timer: &TimerSpec| {
-            let Some(period_from) = &timer.period_from else { return Ok(timer.period.clone()) };
-            let own = guarded(|| period_from(env)).with_context(|| format!("timer {}", timer.name))?;
-            Ok(own.unwrap_or_else(|| timer.period.clone()))
-        };
-        self.controller.settings.timers.iter().map(period).collect()
+    /// When each timer ticks for this primary.
+    pub async fn periods(&self, env: &Env) -> anyhow::Result<Vec<Period>> {
+        let mut periods = Vec::new();
+        for timer in &self.controller.settings.timers {
+            let (period, now) = (timer.period_for(env)?, self.controller.shared.environment().now());
+            periods.push(match timer.deadline() {
+                Some(deadline) => Box::pin(next_tick(&self.pass, timer, &period, deadline, now)).await?,
+                None => period,
+            });
+        }
+        Ok(periods)
     }
 
     /// Logs a failure, and publishes it as an Event unless the primary is gone.
@@ -164,6 +175,15 @@ impl Backend for PassContext {
         self.latest().version != self.object().version
     }
 
+    fn due(&self) -> Option<Timestamp> {
+        self.due.get().copied()
+    }
+
+    fn last_due(&self, timer: &str) -> anyhow::Result<Option<Timestamp>> {
+        self.controller.settings.check_catches_up(timer)?;
+        Ok(Recorded::<TickRecord>::read(&self.pass, timer)?.value.and_then(|record| record.due))
+    }
+
     fn report(&self) -> Option<&Report> {
         self.report.get()
     }
@@ -172,7 +192,14 @@ impl Backend for PassContext {
         Box::pin(async {
             let env =
                 self.workflow_env.get().and_then(Weak::upgrade).context("only `reconcile` can run the workflow")?;
-            Ok(self.report.get_or_init(|| run_workflow(&self.pass, &*env)).await)
+            let run = async || {
+                let report = run_workflow(&self.pass, &*env).await;
+                if self.pass.wants_another() {
+                    self.request_pass();
+                }
+                report
+            };
+            Ok(self.report.get_or_init(run).await)
         })
     }
 
@@ -182,6 +209,17 @@ impl Backend for PassContext {
             objects.iter().for_each(|object| self.pass.secrets.note(kind, || object.value()));
         }
         Ok(output)
+    }
+
+    fn pods(&self, node: &str, live_type: TypeId) -> anyhow::Result<Vec<Arc<Object>>> {
+        self.pass.pods(node, live_type)
+    }
+
+    fn publish(&self, severity: Severity, reason: &str, message: &str) {
+        if self.inbox().takes_writes() {
+            let [reason, message] = [reason, message].map(|text| self.pass.secrets.scrub(text.into()));
+            self.controller.events.publish_authors(self.object(), severity, &reason, &message);
+        }
     }
 
     fn reader(&self) -> &Reader {

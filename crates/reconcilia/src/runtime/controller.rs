@@ -72,7 +72,8 @@ impl Controller {
         let subscriber = readable.clone();
         dependents.owned.subscribe(move |cache| subscriber.add(cache));
         let observed = dependents.observers.iter().flatten().map(|observer| &observer.cache);
-        observed.chain(&sources).for_each(|cache| readable.add(cache));
+        let pods = dependents.pods.iter().map(|pods| &pods.cache);
+        observed.chain(pods).chain(&sources).for_each(|cache| readable.add(cache));
         readable.check_indexes()?;
 
         let name = kind.name().to_lowercase();

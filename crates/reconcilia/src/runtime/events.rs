@@ -1,4 +1,4 @@
-//! Warning Events: rate-limited, and sent off the pass's path.
+//! Events: rate-limited, and sent off the pass's path.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -23,11 +23,25 @@ const REPEAT: Duration = Duration::from_secs(600);
 /// The pause between any two Events of one operator.
 const SPACING: Duration = Duration::from_millis(100);
 
+/// The type of an Event.
+#[derive(Clone, Copy, serde::Serialize)]
+pub(crate) enum Severity {
+    Normal,
+    Warning,
+}
+
+/// Each has an allowance of its own, so that an author's Events cannot crowd out a failure.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Runtime,
+    Author,
+}
+
 pub(super) struct EventRecorder {
     shared: Arc<Shared>,
     kind: Kind,
     /// The allowance of each primary that has lately had an Event, by uid. No other lock is taken under this one.
-    allowances: Mutex<BTreeMap<Box<str>, Allowance>>,
+    allowances: Mutex<BTreeMap<(Box<str>, Source), Allowance>>,
     sender: mpsc::Sender<(Key, Value)>,
     /// This is held by the one task that publishes.
     outbox: tokio::sync::Mutex<mpsc::Receiver<(Key, Value)>>,
@@ -35,30 +49,28 @@ pub(super) struct EventRecorder {
 
 /// How many Events one primary may still get.
 #[derive(Default)]
-struct Allowance(Option<Spent>);
-
-struct Spent {
-    last_digest: String,
-    last_at: Instant,
+struct Allowance {
+    /// The digest and the time of each that may not be repeated yet.
+    recent: Vec<(String, Instant)>,
     /// When the allowance will be whole again.
-    whole_at: Instant,
+    whole_at: Option<Instant>,
 }
 
 impl Allowance {
     fn spend(&mut self, message: &str, now: Instant) -> bool {
-        let digest = digest(message.as_bytes());
-        let whole_at = match &self.0 {
-            Some(spent) if spent.last_digest == digest && now < spent.last_at + REPEAT => return false,
-            Some(spent) if spent.whole_at > now + REFILL * (BURST - 1) => return false,
-            Some(spent) => now.max(spent.whole_at),
-            None => now,
-        };
-        self.0 = Some(Spent { last_digest: digest, last_at: now, whole_at: whole_at + REFILL });
+        self.recent.retain(|(_, at)| now < *at + REPEAT);
+        let (digest, whole_at) = (digest(message.as_bytes()), self.whole_at.map_or(now, |whole_at| whole_at.max(now)));
+        if self.recent.iter().any(|(other, _)| *other == digest) || whole_at > now + REFILL * (BURST - 1) {
+            return false;
+        }
+        self.recent.push((digest, now));
+        self.whole_at = Some(whole_at + REFILL);
         true
     }
 
+    /// The allowance is whole again before the last Event may be repeated.
     fn holds_back(&self, now: Instant) -> bool {
-        self.0.as_ref().is_some_and(|spent| now < spent.whole_at.max(spent.last_at + REPEAT))
+        self.recent.last().is_some_and(|(_, at)| now < *at + REPEAT)
     }
 }
 
@@ -68,10 +80,19 @@ impl EventRecorder {
         Self { shared: shared.clone(), kind: kind.clone(), allowances: Mutex::default(), sender, outbox: outbox.into() }
     }
 
-    /// Queues an Event about a primary, unless it has had too many or the queue is full.
     pub fn warn(&self, primary: &Object, reason: &str, message: &str) {
+        self.queue(Source::Runtime, primary, Severity::Warning, reason, message);
+    }
+
+    pub fn publish_authors(&self, primary: &Object, severity: Severity, reason: &str, message: &str) {
+        self.queue(Source::Author, primary, severity, &shorten(reason, 125), message);
+    }
+
+    /// Queues an Event about a primary, unless it has had too many or the queue is full.
+    fn queue(&self, source: Source, primary: &Object, severity: Severity, reason: &str, message: &str) {
         let Some(room) = self.sender.try_reserve().ok().filter(|_| !self.shared.observer) else { return };
-        if !self.allowances.lock().entry(primary.uid.clone()).or_default().spend(message, Instant::now()) {
+        let text = format!("{reason} {message}");
+        if !self.allowances.lock().entry((primary.uid.clone(), source)).or_default().spend(&text, Instant::now()) {
             return;
         }
         let (kind, operator, environment) = (&self.kind, &self.shared.identity.operator, self.shared.environment());
@@ -82,7 +103,7 @@ impl EventRecorder {
                 "apiVersion": kind.api_version(), "kind": kind.name(),
                 "namespace": primary.key.namespace(), "name": primary.key.name(), "uid": primary.uid,
             },
-            "type": "Warning", "reason": reason, "message": shorten(message, 1000),
+            "type": severity, "reason": reason, "message": shorten(message, 1000),
             "source": {"component": operator}, "reportingComponent": operator,
             "count": 1, "firstTimestamp": now, "lastTimestamp": now,
         });
@@ -114,9 +135,10 @@ mod tests {
     fn a_repeat_is_held_back_and_a_flood_is_cut_to_one_a_minute() {
         let (mut allowance, start) = (Allowance::default(), Instant::now());
         assert!(Allowance::spend(&mut allowance, "same", start));
+        assert!(Allowance::spend(&mut allowance, "other", start));
         assert!(!Allowance::spend(&mut allowance, "same", start + REFILL));
         let flood = (0..600)
             .filter(|&second| Allowance::spend(&mut allowance, &second.to_string(), start + REFILL * second / 60));
-        assert_eq!(flood.count(), 4 + 9);
+        assert_eq!(flood.count(), 3 + 9);
     }
 }

@@ -46,6 +46,8 @@ pub(super) enum JobKind {
 pub(super) struct Job {
     pub kind: JobKind,
     pub attempt: u32,
+    /// When it was due, if it is a tick.
+    pub beat: Option<Instant>,
     /// The state that is lent to it. A sweep has none.
     pub state: Option<Box<PrimaryState>>,
 }
@@ -281,6 +283,7 @@ impl Lane {
     /// Starts the job that is due, if one is, and lends it its primary's state.
     pub fn start(&mut self, rules: &Rules, now: Instant) -> Option<Job> {
         let kind = self.next(rules).filter(|offer| offer.due <= now)?.kind;
+        let mut beat = None;
         let (slot, resident) = match kind {
             JobKind::Forget => {
                 self.remembered = None;
@@ -292,11 +295,13 @@ impl Lane {
             JobKind::Section => self.current.as_mut().map(|it| (&mut it.section, Some(&mut it.resident)))?,
             JobKind::Tick(timer) => {
                 let current = self.current.as_mut()?;
-                (&mut current.clocks.get_mut(timer)?.slot, Some(&mut current.resident))
+                let clock = current.clocks.get_mut(timer)?;
+                beat = clock.beat;
+                (&mut clock.slot, Some(&mut current.resident))
             }
             JobKind::Pass => self.current.as_mut().map(|it| (&mut it.pass, Some(&mut it.resident)))?,
         };
-        let job = Job { kind, attempt: slot.start(rules, now)?, state: resident.and_then(Resident::lend) };
+        let job = Job { kind, attempt: slot.start(rules, now)?, beat, state: resident.and_then(Resident::lend) };
         if let (JobKind::Pass, Some(rate), Some(current)) = (kind, rules.rate, &mut self.current) {
             current.passes.push_back(now);
             current.passes.drain(..current.passes.len().saturating_sub(rate.passes));

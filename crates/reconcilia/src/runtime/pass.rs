@@ -12,6 +12,7 @@ use super::{
     controller::Controller,
     daemons::start_daemons,
     effects::Effects,
+    period::Period,
     primaries::{Standing, is_paused},
     schedule::{Done, Next, Timers},
     state::{Phase, PrimaryState},
@@ -160,7 +161,7 @@ async fn reconcile(job: &JobContext, cx: &PassContext, env: &Arc<Env>, state: &m
                 return Ok((Effects::default(), Vec::new()));
             }
         }
-        let handled = (controller.handlers.reconcile(&**env).await?, cx.periods(&**env)?);
+        let handled = (controller.handlers.reconcile(&**env).await?, cx.periods(&**env).await?);
         if cx.report().and_then(Report::failure).is_none() {
             cx.pass.applier.premise.check_reads()?;
         }
@@ -226,17 +227,24 @@ async fn fail(
     if failure.when != When::Stale {
         let _ = cx.unwritten_status.set(preview(&cx.status(), &effects.status));
         match cx.controller.handlers.on_error(env, error) {
-            Ok(more) => {
-                effects.status.extend(more.status);
-                effects.conditions.extend(more.conditions);
-            }
+            Ok(more) => effects.extend(more),
             Err(panic) => tracing::warn!("on_error: {}", cx.pass.failure(&panic).message),
         }
     }
-    let done = report_failure(cx, state, effects, failure, "ReconcileFailed").await;
+    let mut done = report_failure(cx, state, effects, failure, "ReconcileFailed").await;
+    // Backups must not end with a restart because some other node fails.
+    if cx.controller.settings.has_catch_up()
+        && let Ok(mut periods) = cx.periods(env).await
+    {
+        let timers = periods.iter_mut().zip(&cx.controller.settings.timers);
+        timers
+            .filter(|(_, it)| it.catch_up.is_none() && state.previous.is_none())
+            .for_each(|(it, _)| *it = Period::never());
+        done.timers = Timers::Run(periods);
+    }
     match (done.next, cx.report().and_then(|report| report.poll)) {
         // The other nodes go on being polled, although the failed one is not tried again.
-        (Next::Retry(When::Never), Some(poll)) => Done::retry(When::After(poll)),
+        (Next::Retry(When::Never), Some(poll)) => Done { next: Next::Retry(When::After(poll)), ..done },
         _ => done,
     }
 }

@@ -75,13 +75,13 @@ impl Work for Worker {
 }
 
 impl Worker {
-    async fn dispatch(&self, applier: Applier, key: &Key, Job { kind, attempt, state }: &mut Job) -> Done {
+    async fn dispatch(&self, applier: Applier, key: &Key, Job { kind, attempt, beat, state }: &mut Job) -> Done {
         let job = JobContext { controller: self.controller.clone(), applier, attempt: *attempt };
         let Some(state) = state else { return sweep(&job, key).boxed().await };
         let counted_until_the_end = state.first_list.take();
         let done = match *kind {
             JobKind::Pass => pass(&job, state).boxed().await,
-            JobKind::Tick(timer) => tick(&job, state, timer).boxed().await,
+            JobKind::Tick(timer) => tick(&job, state, timer, *beat).boxed().await,
             JobKind::Section => section(state).await,
             JobKind::End(departure) => end(&job, state, departure).boxed().await,
             JobKind::OutOfScope => look_after(&job, state).boxed().await,

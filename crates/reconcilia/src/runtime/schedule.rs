@@ -206,7 +206,7 @@ pub(super) struct Clock {
     pub slot: Slot,
     period: Period,
     /// When the next tick is due, before jitter.
-    beat: Option<Instant>,
+    pub beat: Option<Instant>,
     /// When the last tick ended.
     last: Option<Instant>,
 }

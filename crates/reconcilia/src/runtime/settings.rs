@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use anyhow::Context;
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
 
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     apply::{Call, Env, Hook, Test},
     cluster::{Change, IndexSpec, Reader, Watch},
-    failure::Backoff,
+    failure::{Backoff, guarded},
     object::{Key, Kind, Object, Selector},
 };
 
@@ -62,6 +63,16 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    pub fn has_catch_up(&self) -> bool {
+        self.timers.iter().any(|timer| timer.catch_up.is_some())
+    }
+
+    pub fn check_catches_up(&self, name: &str) -> anyhow::Result<()> {
+        let is_it = |timer: &TimerSpec| timer.name == name && timer.catch_up.is_some();
+        anyhow::ensure!(self.timers.iter().any(is_it), "no timer with `catch_up` is named {name:?}");
+        Ok(())
+    }
+
     pub fn workers(&self) -> usize {
         self.workers.unwrap_or(16)
     }
@@ -105,6 +116,24 @@ pub(crate) struct TimerSpec {
     pub period_from: Option<Test<Env, Option<Period>>>,
     pub guard: Option<Test<Env, bool>>,
     pub tick: Hook<Effects>,
+    /// How late a tick may come, if the schedule outlives the process.
+    pub catch_up: Option<Duration>,
+    /// The condition that shows how its last tick went.
+    pub condition: Option<String>,
+}
+
+impl TimerSpec {
+    /// Its period for one primary.
+    pub fn period_for(&self, env: &Env) -> anyhow::Result<Period> {
+        let Some(period_from) = &self.period_from else { return Ok(self.period.clone()) };
+        let own = guarded(|| period_from(env)).with_context(|| format!("timer {}", self.name))?;
+        Ok(own.unwrap_or_else(|| self.period.clone()))
+    }
+
+    /// The deadline, with room for the delays that are of our own making.
+    pub fn deadline(&self) -> Option<Duration> {
+        Some(self.catch_up?.max(Duration::from_secs(1)).saturating_add(self.timing.jitter))
+    }
 }
 
 type DaemonTask = Box<dyn for<'a> Fn(&'a Env, Arc<DaemonGroup>) -> Call<'a, ()> + Send + Sync>;

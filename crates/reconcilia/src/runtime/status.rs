@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
-use anyhow::Context;
+use anyhow::anyhow;
 use serde_json::{Value, json};
 
 use super::{
@@ -32,8 +32,11 @@ pub(super) async fn write_status(
     if verdict.zip(generation).is_none() && effects.status.is_empty() && effects.conditions.is_empty() {
         return Ok(());
     }
-    let edits: Vec<_> =
-        effects.status.into_iter().collect::<Result<_, _>>().context("the status does not serialise")?;
+    let edits: Vec<_> = effects
+        .status
+        .into_iter()
+        .collect::<Result<_, _>>()
+        .map_err(|why| anyhow!("the status does not serialise: {why}"))?;
     state.typed_conditions.note_attempt(&edits);
     let removable = state.typed_conditions.removable();
     let authored = Authored { edits: &edits, conditions: &effects.conditions, removable };

@@ -10,6 +10,7 @@ use crate::json::{items, same};
 /// The conditions that the runtime keeps on the operator's own kinds.
 pub(crate) const RUNTIME_CONDITIONS: [&str; 4] = ["Ready", "Reconciling", "Stalled", "Paused"];
 
+#[derive(Debug, Clone)]
 pub(crate) enum StatusEdit {
     /// A closure turned `before` into `after`. What `before` has and `stored` lacks came from a default.
     Update { stored: Value, before: Value, after: Value },
@@ -108,7 +109,7 @@ pub(super) fn edited<'a>(old: &Value, edits: impl IntoIterator<Item = &'a Status
 }
 
 /// The status that a closure starts from when `earlier` edits are still to be written.
-pub(crate) fn preview(stored: &Value, earlier: &[serde_json::Result<StatusEdit>]) -> Value {
+pub(crate) fn preview(stored: &Value, earlier: &[Result<StatusEdit, String>]) -> Value {
     edited(stored, earlier.iter().flatten(), Reach::default())
 }
 

@@ -86,11 +86,6 @@ async fn take(
 ) -> Result<(), Blocked> {
     let (controller, pass) = (&cx.controller, &cx.pass);
     let (handlers, written) = (&controller.handlers, controller.handlers.written());
-    let hook = |name: &str, result: anyhow::Result<Cleanup>| match result {
-        Ok(Cleanup(None)) => Ok(()),
-        Ok(Cleanup(Some(it))) => Err(Blocked::Waiting { why: format!("{name}: {}", it.reason), poll: Some(it.delay) }),
-        Err(error) => Err(Blocked::Failed(pass.failure(&error.context(name.to_owned())))),
-    };
     match step {
         Step::StopDaemons => {
             state.stop_daemons().await;
@@ -99,7 +94,7 @@ async fn take(
         Step::BeforeTeardown if written.before_teardown && !pass.inventory().prepared => {
             let env = env.map_err(Blocked::Failed)?;
             probe_once(cx, state, env).await?;
-            hook("before_teardown", handlers.before_teardown(env).await)?;
+            after_hook(cx, state, "before_teardown", handlers.before_teardown(env).await).await?;
             // If this write is lost, only a restart repeats the hook, whereas returning its error would do so at once.
             if let Err(error) = pass.primary.edit_inventory(&controller.shared.identity, |it| it.prepared = true).await
             {
@@ -112,11 +107,29 @@ async fn take(
             }
             finished(&tear_down(pass, env.ok()).await)?;
         }
-        Step::Cleanup if written.cleanup => hook("cleanup", handlers.cleanup(env.map_err(Blocked::Failed)?).await)?,
+        Step::Cleanup if written.cleanup => {
+            after_hook(cx, state, "cleanup", handlers.cleanup(env.map_err(Blocked::Failed)?).await).await?;
+        }
         Step::Release => pass.primary.release().await?,
         _ => {}
     }
     Ok(())
+}
+
+async fn after_hook(
+    cx: &PassContext,
+    state: &mut PrimaryState,
+    name: &str,
+    result: anyhow::Result<Cleanup>,
+) -> Result<(), Blocked> {
+    let Cleanup { unfinished, effects } =
+        result.map_err(|error| Blocked::Failed(cx.pass.failure(&error.context(name.to_owned()))))?;
+    // Returning this error would call a hook again that has succeeded.
+    if let Err(error) = Box::pin(write_status(cx, state, effects, None)).await {
+        cx.warn("TeardownFailed", &cx.pass.failure(&error.context(format!("the status of {name}"))).message);
+    }
+    unfinished
+        .map_or(Ok(()), |it| Err(Blocked::Waiting { why: format!("{name}: {}", it.reason), poll: Some(it.delay) }))
 }
 
 /// Reads the observed objects, and the first time also looks for dependents that have lost their labels.

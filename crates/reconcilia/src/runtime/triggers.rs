@@ -14,7 +14,7 @@ use crate::{
     cluster::Change,
     failure::{Failure, guarded},
     object::{Address, ClusterId, Key, Kind, Object},
-    ownership::{Inventory, Marker, ON_DELETE, Reading},
+    ownership::{Inventory, Ledger, Marker, ON_DELETE, Reading},
 };
 
 const RECONCILE_AT: &str = "reconcilia.dev/reconcile-at";
@@ -43,6 +43,10 @@ pub(super) fn listen(controller: &Arc<Controller>) {
         let listener =
             direct(controller, Box::new(move |it, change| trigger(it, change, readers(change).unwrap_or_default())));
         observer.cache.listen(move |change| listener(change));
+    }
+    if let Some(pods) = &dependents.pods {
+        let listener = direct(controller, Box::new(on_pod));
+        pods.cache.listen(move |change| listener(change));
     }
     for (source, cache) in controller.sources.iter().enumerate() {
         let listener = relayed(controller, Box::new(move |it, change| on_source(it, source, change)));
@@ -73,6 +77,11 @@ fn trigger(controller: &Controller, change: &Change, primaries: Vec<Key>) {
 /// Whether a change is the watch's report of a write from this very lane.
 fn is_echo(controller: &Controller, change: &Change, lane: &Key) -> bool {
     change.writer.as_ref().is_some_and(|writer| writer.controller == controller.number && writer.lane == *lane)
+}
+
+fn on_pod(controller: &Controller, change: &Change) {
+    let pods = controller.dependents.pods.iter();
+    trigger(controller, change, pods.flat_map(|pods| change.states().filter_map(|pod| pods.primary_of(pod))).collect());
 }
 
 fn on_source(controller: &Controller, source: usize, change: &Change) {
@@ -206,6 +215,7 @@ fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &
     controller.settings.triggers.iter().any(fires)
         || [PAUSED, RECONCILE_AT, ON_DELETE].iter().any(|name| before.annotation(name) != after.annotation(name))
         || Inventory::runs_differ(&controller.shared.identity, &before, &after)
+        || Ledger::differ(&controller.shared.identity, &before, &after)
         || has_lost_finalizer()
         || controller.settings.trigger_tests.iter().any(|test| says_so(test))
 }

@@ -7,7 +7,7 @@ use std::{
     sync::OnceLock,
 };
 
-use reconcilia_test::{Cluster, Proxy, Request};
+use reconcilia_test::{Cluster, Proxy, Request, RunningKubelet};
 
 use super::*;
 
@@ -15,7 +15,8 @@ pub fn example(name: &str) -> PathBuf {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT
         .get_or_init(|| {
-            tools::build(&["mirror", "webpage", "postgres-schema", "sidecar", "reaper", "demo", "programs"]).unwrap()
+            tools::build(&["mirror", "webpage", "postgres-schema", "sidecar", "reaper", "valkey", "demo", "programs"])
+                .unwrap()
         })
         .join(name)
 }
@@ -95,6 +96,23 @@ impl<'a> World<'a> {
         let primary = self.here(kind, name).create(json!({"spec": {"targets": [self.away], "data": {"k": "v"}}})).await;
         primary.ready().await;
         (primary, self.copy(name))
+    }
+
+    /// Runs an operator with the rights of its manifests, and not through the proxy.
+    pub async fn run_as_installed(&self, reconciler: impl Reconciler) -> Running {
+        self.cluster.run(operator(reconciler), &self.home).await.unwrap()
+    }
+
+    /// A stand-in kubelet under which Pods that end wait while the switch `slow` is on, and fail while `failing` is.
+    pub fn kubelet(&self) -> RunningKubelet {
+        let journal = self.journal.clone();
+        let fate = move |pod: &Pod| match PodFate::usual(pod) {
+            PodFate::Ready => PodFate::Ready,
+            _ if journal.is("slow") => PodFate::Wait,
+            _ if journal.is("failing") => PodFate::Fail("no luck".into()),
+            _ => PodFate::Succeed("all done".into()),
+        };
+        Kubelet::new().pods(fate).start(self.client.clone(), &self.home)
     }
 
     pub fn script(&self) -> Script {

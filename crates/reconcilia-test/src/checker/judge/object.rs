@@ -85,6 +85,7 @@ pub(super) struct Object {
     pub marker: Option<Marker>,
     /// All but its type, its metadata and its status.
     pub content: Value,
+    pub whole: Value,
 }
 
 impl Object {
@@ -114,6 +115,7 @@ impl Object {
             controller: references.iter().find(|reference| reference.controller == Some(true)).map(Owner::of),
             marker,
             content: content.into(),
+            whole: value.clone(),
         })
     }
 

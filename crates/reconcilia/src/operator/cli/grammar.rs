@@ -49,6 +49,15 @@ pub(super) enum Command {
         #[command(flatten)]
         scope: Scope,
     },
+    /// Print the desired objects of the primaries in a file. Needs no cluster
+    Render {
+        /// YAML or JSON, or - for standard input. Its other objects stand for what the cluster has
+        #[arg(long, short)]
+        filename: PathBuf,
+        /// The namespace of primaries that name none
+        #[arg(long, short, default_value = "default")]
+        namespace: String,
+    },
     /// Show a primary's dependents and their state
     Tree {
         /// The primary, as NAME or NAMESPACE/NAME

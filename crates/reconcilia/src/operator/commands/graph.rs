@@ -24,7 +24,7 @@ impl Format {
         }
     }
 
-    /// The edge into a conditional node is dashed.
+    /// The edge into a conditional node is dashed, and so is one that holds back only a change.
     fn edge(self, from: &str, to: &str, conditional: bool) -> String {
         match self {
             Self::Mermaid => format!("    {from} {} {to}\n", if conditional { "-.->" } else { "-->" }),
@@ -35,7 +35,12 @@ impl Format {
 
 pub(super) fn describe(node: &NodeSpec) -> String {
     match &node.sort {
+        Sort::Managed(managed) if managed.is_run() => format!("{} for each key", managed.kind),
         Sort::Managed(managed) => managed.kind.to_string(),
+        Sort::Held(_) => "held value".into(),
+        Sort::Operation(operation) => {
+            format!("steps: {}", Vec::from_iter(operation.steps.iter().map(|step| &*step.name)).join(", "))
+        }
         Sort::Observed(observed) => format!("observed {}", observed.kind),
         Sort::External(_) => "external".into(),
     }
@@ -53,6 +58,9 @@ pub(in crate::operator) fn graph(blueprints: &[Blueprint], format: Format) -> St
             body.extend(
                 parents.map(|parent| format.edge(&parent, &id(position), !node.gates.is_empty() || node.optional_kind)),
             );
+            if let Sort::Held(held) = &node.sort {
+                body.extend(held.until.iter().map(|&other| format.edge(&id(other), &id(position), true)));
+            }
         }
     }
     match format {

@@ -1,6 +1,6 @@
 //! `plan`: what the primaries in a file would create, change and delete, by server-side dry run.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
@@ -8,13 +8,14 @@ use similar::algorithms::{Capture, Replace, myers};
 
 use super::{
     documents::Document,
+    input,
     inspection::{Inspection, say},
 };
 use crate::{
     apply::{NodeState, Planned, Subject, Verb},
     cluster::{Answer, Write},
     json::{drop_nulls, map_at, merge_patch, remove_at},
-    object::{Key, Object, group_of},
+    object::Object,
     plan::has_null_fields,
     runtime::{
         Controller,
@@ -22,35 +23,19 @@ use crate::{
     },
 };
 
-/// How many kinds the line about other objects names.
-const MOST_KINDS: usize = 10;
-/// An API server takes no larger request.
-const MOST_PRIMARY_BYTES: usize = 3 << 20;
-
 pub(in crate::operator) async fn plan(
     inspection: &Inspection,
     documents: Vec<Document>,
     namespace: Option<String>,
 ) -> anyhow::Result<()> {
     let controllers = &inspection.controllers.all;
-    let (mut primaries, mut others) = (Vec::new(), BTreeMap::new());
-    for document in &documents {
-        let (kind, group) = (document.kind(), group_of(document.api_version()));
-        match controllers.iter().find(|of| kind == of.kind().name() && group == of.kind().group()) {
-            Some(controller) => primaries.push((controller, document)),
-            None => *others.entry((kind, group)).or_default() += 1,
-        }
+    let kinds = Vec::from_iter(controllers.iter().map(|controller| controller.kind()));
+    if let Some(others) = input::others(&documents, &kinds) {
+        eprintln!("passing over what this operator does not reconcile: {others}");
     }
-    if !others.is_empty() {
-        eprintln!("passing over what this operator does not reconcile: {}", summarize(others));
-    }
-    let kinds: Vec<_> = controllers.iter().map(|controller| controller.kind().name()).collect();
-    ensure!(!primaries.is_empty(), "the input holds no {}", kinds.join(" or "));
-
     let mut failures = 0;
-    for (controller, document) in primaries {
-        let (ours, api_version) = (controller.kind().api_version(), document.api_version());
-        ensure!(api_version == ours, "{}: this operator reads {ours}, not {api_version}", document.place("apiVersion"));
+    for (position, document) in input::primaries(&documents, &kinds)? {
+        let controller = &controllers[position];
         let primary =
             as_stored(controller, document, namespace.as_deref().unwrap_or(&inspection.default_namespace)).await?;
         let Forecast { report, mut steps } =
@@ -73,47 +58,17 @@ pub(in crate::operator) async fn plan(
     Ok(())
 }
 
-/// One bounded line from the counts by kind and group, as in `12 ConfigMap, 3 Deployment.apps`.
-fn summarize(counts: BTreeMap<(&str, &str), usize>) -> String {
-    let mut counts = Vec::from_iter(counts);
-    counts.sort_by_key(|(_, count)| Reverse(*count));
-    let left_out: usize = counts.iter().skip(MOST_KINDS).map(|(_, count)| count).sum();
-    let show = |((kind, group), count): &((&str, &str), usize)| {
-        let dot = if group.is_empty() { "" } else { "." };
-        // The file may hold any text there.
-        let name = [kind, dot, group].into_iter().flat_map(str::escape_debug).take(100);
-        format!("{count} {}", String::from_iter(name))
-    };
-    let mut parts = Vec::from_iter(counts.iter().take(MOST_KINDS).map(show));
-    parts.extend((left_out > 0).then(|| format!("and {left_out} of other kinds")));
-    parts.join(", ")
-}
-
 /// The primary as the server would store it, with its defaults.
 async fn as_stored(controller: &Arc<Controller>, document: &Document, namespace: &str) -> anyhow::Result<Arc<Object>> {
     let (kind, cluster) = (controller.kind(), controller.owned().clusters.home());
-    // This comes before the copies below, each of which can take a hundred times the memory of its text.
-    ensure!(
-        document.value.to_string().len() <= MOST_PRIMARY_BYTES,
-        "{}: this {kind} is more than 3 MiB as JSON, which no API server accepts",
-        document.place("")
-    );
+    let key = input::key_of(document, kind, namespace)?;
     let mut body = document.value.clone();
     remove_at(&mut body, "/status");
     let may_hold_nulls = !kind.is_built_in() && has_null_fields(&body);
     if may_hold_nulls { cluster.schema(kind).await? } else { Arc::default() }.drop_absent(&mut body);
     let metadata = map_at(&mut body, "metadata").take();
-    let name = metadata["name"]
-        .as_str()
-        .with_context(|| format!("{}: this {kind} has no name", document.place("metadata.name")))?;
-    let namespace = match &metadata["namespace"] {
-        Value::Null => namespace,
-        given => given
-            .as_str()
-            .with_context(|| format!("{}: the namespace must be a string", document.place("metadata.namespace")))?,
-    };
-    let key = Key::at(kind.is_namespaced().then_some(namespace), name);
-    body["metadata"] = json!({"name": name, "labels": metadata["labels"], "annotations": metadata["annotations"]});
+    body["metadata"] =
+        json!({"name": key.name(), "labels": metadata["labels"], "annotations": metadata["annotations"]});
     drop_nulls(&mut body["metadata"]);
 
     let patch = cluster.get(kind, &key).await.with_context(|| document.place("metadata"))?.map(|live| {

@@ -37,7 +37,10 @@ fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
     let mut branches = Vec::new();
     for node in &controller.dependents.declared.nodes {
         let judge = |Owned { address, object, marker }: Owned| {
-            let progress = node.readiness(|| object.value(), || readiness(&address.kind, &object.value()));
+            let built_in = || readiness(&address.kind, &object.value());
+            // The author's test of a run is about its record.
+            let progress =
+                if node.ledger().is_some() { built_in() } else { node.readiness(|| object.value(), built_in) };
             format!("{address}  {}{}", state(&object, progress), if marker.retain { ", retained" } else { "" })
         };
         let mut leaves: Vec<_> = owned.extract_if(.., |owned| owned.marker.node == node.name).map(judge).collect();
@@ -45,6 +48,11 @@ fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
             Ok(things) => leaves
                 .extend(things.iter().filter(|it| it.node == node.name).map(|it| format!("{}  recorded", it.name))),
             Err(damaged) => leaves.extend(node.external().map(|_| damaged.to_string())),
+        }
+        match node.ledger().map(|ledger| ledger.entries(&controller.owned().identity, &primary.meta())) {
+            Some(Ok(records)) => leaves.extend(records.get(&node.name).map(|record| format!("recorded: {record}"))),
+            Some(Err(damaged)) => leaves.push(damaged.to_string()),
+            None => {}
         }
         if leaves.is_empty() && !matches!(node.sort, Sort::Observed(_)) {
             leaves.push("nothing".into());

@@ -61,7 +61,9 @@ pub(super) async fn record(
 
 /// Forgets the runs of Jobs that are no longer desired.
 pub(super) async fn forget(pass: &Pass, is_dropped: impl Fn(&Address) -> bool) -> anyhow::Result<()> {
-    let Some(jobs) = pass.dependents().declared.managed().find(|node| node.kind.is_job()) else { return Ok(()) };
+    let Some(jobs) = pass.dependents().declared.managed().find(|node| node.kind.is_job() && !node.is_run()) else {
+        return Ok(());
+    };
     let is_kept = |run: &RecordedRun| !is_dropped(&Address::new(jobs.cluster, &jobs.kind, &run.key()));
     pass.primary
         .edit_inventory(&pass.owned().identity, |inventory: &mut Inventory| inventory.retain_runs(is_kept))

@@ -1,0 +1,58 @@
+//! Completes a desired object with what depends on the live one: generated values, the revisions of a workload's inputs,
+//! and the parts of a claim template that cannot change. Each write depends on the state that it was fitted to.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{declaration::Managed, generated, hook::Env, inputs, pass::Pass};
+use crate::{
+    object::{Key, Kind, Object},
+    ownership::ObjectId,
+    plan::{Desired, Target, fit_templates, label_pods, primary_reference},
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct Fitting<'a> {
+    pub pass: &'a Pass,
+    pub node: usize,
+    pub managed: &'a Managed,
+    pub env: &'a Env,
+}
+
+impl Fitting<'_> {
+    pub fn is_needed(self) -> bool {
+        let Managed { generators, rolls, watches_pods, claims, .. } = self.managed;
+        !generators.is_empty() || *rolls || *watches_pods || claims.is_some()
+    }
+
+    /// `departed` is the last state of an object that somebody has deleted.
+    pub async fn fit(
+        self,
+        target: &Target<'_>,
+        live: Option<&Arc<Object>>,
+        departed: Option<&Arc<Object>>,
+    ) -> anyhow::Result<Desired> {
+        let (Self { pass, node, managed, env }, mut desired) = (self, target.desired.clone());
+        let (known, identity) = (live.or(departed), target.identity);
+        if !managed.generators.is_empty() {
+            generated::fill(pass, node, env, (&target.address, &mut desired), (known, live.is_some())).await?;
+        }
+        if managed.rolls {
+            inputs::note(pass, node, &mut desired, &known.map_or(Value::Null, |known| known.value())).await?;
+        }
+        if managed.watches_pods {
+            let primary = primary_reference(target.primary_kind, &pass.inbox().key);
+            label_pods(&mut desired.body, &identity.operator, primary)?;
+        }
+        if let Some(claims) = managed.claims {
+            let (set, retain) = (&target.address.key, pass.retains(claims)?);
+            let marker = |template: &str| {
+                let stem = Key::at(set.namespace(), &format!("{template}-{}", set.name()));
+                pass.marker(claims, ObjectId::new(&Kind::claims(), &stem), retain).of_set(set.name())
+            };
+            fit_templates(&mut desired.body, &live.map_or(Value::Null, |live| live.value()), identity, marker);
+        }
+        Ok(desired)
+    }
+}

@@ -1,0 +1,73 @@
+//! Writes retention into the markers.
+//!
+//! That cannot wait for a node's turn, because the garbage collector and the sweep know only the object.
+
+use serde_json::json;
+
+use super::{
+    admission,
+    pass::Pass,
+    removal::{delete_options, removable},
+    things::retain_things,
+};
+use crate::{
+    cluster::Answer,
+    failure::Retry,
+    ownership::{ON_DELETE, Owned, asks_to_retain},
+    plan::Action,
+};
+
+pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
+    let (declared, retains_all) = (&pass.dependents().declared, pass.inbox().retains());
+    let has_retainable = declared.nodes.iter().any(|node| node.is_retainable());
+    if !retains_all && !has_retainable && !declared.nodes.iter().any(|node| node.retain) {
+        return Ok(());
+    }
+    // The evidence of `--cascade=orphan` is about to go, and where the marker does not decide, a restart needs it too.
+    if retains_all && pass.inbox().latest().deleting && (has_retainable || declared.externals().next().is_some()) {
+        let note = json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
+        pass.primary.edit(|_, meta| (!asks_to_retain(meta)).then(|| note.clone())).await?;
+    }
+    let choice = |owned: &Owned| declared.position(&owned.marker.node).map(|node| pass.retains(node).ok());
+    let is_to_retain = |owned: &Owned| {
+        !owned.marker.retain && (retains_all || choice(owned) != Some(None) && delete_options(pass, owned).retain)
+    };
+    let mut unmarked = removable(pass, is_to_retain).await?;
+    // A lost reference is the evidence of `--cascade=orphan`. It goes last, so that it outlasts a crash.
+    unmarked.sort_by_cached_key(Owned::shows_orphaning);
+    for owned in unmarked {
+        mark(pass, owned, true).await?;
+    }
+    // The last state of a primary that is gone may not be its final one, so that never ends retention.
+    if has_retainable && !pass.inbox().is_gone() {
+        let mut ended = pass.own();
+        ended.retain(|owned| owned.marker.retain && owned.marker.retainable && choice(owned) == Some(Some(false)));
+        if !ended.is_empty() {
+            pass.primary.check_up_to_date().await?;
+        }
+        for owned in ended {
+            mark(pass, owned, false).await?;
+        }
+    }
+    for (node, external) in declared.externals().filter(|(_, external)| retains_all && external.lister.is_some()) {
+        retain_things(pass, node, external).await?;
+    }
+    Ok(())
+}
+
+async fn mark(pass: &Pass, mut owned: Owned, retain: bool) -> anyhow::Result<()> {
+    let (objects, node) = (pass.owned(), pass.dependents().declared.node(&owned.marker.node));
+    owned.marker.retain = retain;
+    owned.marker.retainable |= node.is_some_and(|node| node.is_retainable());
+    let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind)) else { return Ok(()) };
+    let Some(stored) = pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored) else {
+        pass.inbox().post_unconfirmed(&owned.address);
+        return Err(Retry::stale(format!("{} changed", owned.address)));
+    };
+    // Whatever else admission takes off, the ownerReference has to go. The object's node reports the rest.
+    if admission::check(pass, &owned.marker, &owned.address, &stored).is_err() {
+        admission::keep_track(pass, &owned.marker, &owned.address, &stored);
+        pass.note_stray(Owned { object: stored, ..owned });
+    }
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Runs a replicated Valkey. docs/stateful.md goes through it.
+
+mod api;
+mod members;
+mod objects;
+mod replacement;
+
+use std::{process::ExitCode, time::Duration};
+
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use reconcilia::{RunState, prelude::*, prometheus_client::metrics::counter::Counter};
+
+use crate::{
+    api::{ADMIN, BACKUP, Cx, MEMBERS, Valkey},
+    members::Members,
+};
+
+#[derive(Default)]
+struct Valkeys {
+    promotions: Counter,
+}
+
+impl Reconciler for Valkeys {
+    type Primary = Valkey;
+
+    fn dependents(&self, flow: &Workflow<Self>) {
+        let retain = |valkey: &Valkey| valkey.spec.retain;
+        let password = flow.one("password", |_| Secret::default()).generate("password").retain_when(retain);
+        let admin = flow.one(ADMIN, objects::admin).generate("password");
+        let service = flow.one_with("service", async |_, valkey, _| objects::service(valkey));
+        let data = flow.claims("data").retain_when(retain);
+        flow.one_with(MEMBERS, async |_, valkey, _| objects::members(valkey))
+            .after(password)
+            .after(admin)
+            .after(service)
+            .claims(data)
+            .roll_on_change()
+            .watch_pods();
+
+        flow.operation("replacement", async |_, _, cx| replacement::revision(cx))
+            .restart_on_change()
+            .step("replicas", async |_, _, cx| replacement::replace(cx, |member| !member.leads()).await)
+            .step("fail over", async |_, _, cx| replacement::fail_over(cx).await)
+            .step("former leader", async |_, _, cx| replacement::replace(cx, |_| true).await);
+
+        // Neither a backup under way nor a failed one makes the database unready. The condition `BackedUp` shows them.
+        let backups = flow
+            .one_with("backups", async |_, valkey, _| objects::backups(valkey))
+            .when_with(async |_, valkey, cx| {
+                Ok(valkey.spec.backup_schedule.is_some() || cx.last_due("backup")?.is_some())
+            })
+            .retain_when(retain)
+            .ready_when(|_| true);
+        flow.run(BACKUP, Self::backup_key, async |_, valkey, cx| objects::backup(valkey, cx))
+            .after(backups)
+            .at_most_once()
+            .ready_when(|_| true);
+    }
+
+    fn setup(&self, setup: &mut Setup<Self>) {
+        setup
+            .timer("backup", Period::never(), async |_, _, _| Ok(Outcome::done()))
+            .period_from(|_, valkey| valkey.spec.backup_schedule.as_ref().map(|it| Period::cron(it, "UTC")).transpose())
+            .catch_up(Duration::from_secs(3600));
+    }
+
+    async fn reconcile(&self, valkey: &Valkey, cx: &Cx) -> anyhow::Result<Outcome<Valkey>> {
+        let members = Members::ask(cx).await?;
+        let former_leader = valkey.status.as_ref().and_then(|status| status.leader.as_deref());
+        if let Some(promoted) = members.converge(former_leader, cx).await? {
+            self.promotions.inc();
+            cx.publish_event("Promoted", &format!("{promoted} leads"));
+        }
+        let backup = cx.live_all(BACKUP)?.pop().filter(|run| run.state != RunState::Running);
+        let mut outcome = Outcome::done().update_status(cx, |status| {
+            status.leader = members.leader().map(|leader| leader.pod.name_any()).or(status.leader.take());
+            let file = backup.as_ref().filter(|run| run.state == RunState::Succeeded).map(|run| run.output.clone());
+            status.last_backup = file.or(status.last_backup.take());
+        });
+        if let Some(run) = backup {
+            outcome = outcome.condition(
+                "BackedUp",
+                run.state == RunState::Succeeded,
+                &format!("{:?}", run.state),
+                &run.failure,
+            );
+        }
+        // No watch reports what the members say.
+        Ok(match members.trouble() {
+            Some(trouble) => outcome.waiting(trouble).again_after(Duration::from_millis(500)),
+            None => outcome.again_after(Duration::from_secs(30)),
+        })
+    }
+}
+
+impl Valkeys {
+    /// One backup for each tick. The annotation asks for one more, also before the first tick.
+    async fn backup_key(&self, valkey: &Valkey, cx: &Cx) -> anyhow::Result<Option<String>> {
+        let is_asked_for = valkey.annotations().contains_key("rerun.reconcilia.dev/backup");
+        Ok(cx.last_due("backup")?.map(|due| due.to_string()).or(is_asked_for.then(|| "first".into())))
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let valkeys = Valkeys::default();
+    Operator::new("valkey")
+        .crd::<Valkey>()
+        .local_dependents()
+        .permit::<Pod>(&["patch", "delete"])
+        .metric("valkey_promotions", "Members that were made leader because there was none", valkeys.promotions.clone())
+        .reconcile(valkeys)
+        .main()
+        .await
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::{api::apps::v1::StatefulSet, apimachinery::pkg::api::resource::Quantity};
+    use reconcilia::Fixtures;
+
+    use super::*;
+    use crate::api::ValkeySpec;
+
+    #[tokio::test]
+    async fn only_a_valkey_with_storage_has_a_claim_template() -> anyhow::Result<()> {
+        for storage in [None, Some(Quantity("1Gi".into()))] {
+            let valkey = Valkey::new("cache", ValkeySpec { storage: storage.clone(), ..ValkeySpec::default() });
+            let set: StatefulSet = Fixtures::new().render(Valkeys::default(), &valkey).await?.get("cache")?;
+            assert_eq!(set.spec.volume_claim_templates.is_some(), storage.is_some());
+        }
+        Ok(())
+    }
+}
