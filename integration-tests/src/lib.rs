@@ -15,6 +15,7 @@ pages! {
     first_operator: "docs/first-operator.md",
     dependents: "docs/dependents.md",
     lifecycle: "docs/lifecycle.md",
+    stateful: "docs/stateful.md",
     testing: "docs/testing.md",
     deploying: "docs/deploying.md",
 }

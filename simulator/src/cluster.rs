@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc};
 use crate::{
     faults::Fault,
     link::{Deed, Note},
-    oracle::{Actor, Handlers, Ledger, LedgerBackup, Rule, Violation, check_commit},
+    oracle::{Actor, Handlers, Ledger, LedgerBackup, Rule, State, Violation, check_commit},
     server::{self, Address, Commit, Kind, Object, Reply, Request, Server, Unmodelled},
     time::Millis,
     trace::{Topic, Trace},
@@ -17,6 +17,7 @@ pub struct Cluster {
     broker: Server,
     pub ledger: Ledger,
     handlers: Handlers,
+    state: State,
     pub trace: Trace,
     pub faults: BTreeMap<Fault, u64>,
     /// How often users have changed something.
@@ -42,6 +43,7 @@ impl Cluster {
             broker: Server::new("queue"),
             ledger: Ledger::default(),
             handlers: Handlers::default(),
+            state: State::default(),
             trace: Trace::default(),
             faults: BTreeMap::new(),
             moves: 0,
@@ -89,6 +91,8 @@ impl Cluster {
         }
         let Some(commit) = commit else { return Ok(reply) };
         let excuses = check_commit((&self.ledger, &self.handlers), self.objects(), (actor, request), &commit)?;
+        self.ledger.excused.extend(excuses);
+        let excuses = self.state.check(self.now, &self.ledger, actor, &commit)?;
         self.ledger.excused.extend(excuses);
         self.ledger.record(self.now, actor, Some(request), &commit);
         if let (Actor::Operator(sender), true, None, Some(created)) =

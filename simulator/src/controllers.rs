@@ -27,6 +27,7 @@ fn next_step(object: &Object) -> Option<Request> {
         Kind::Shard if object.value["status"]["serving"] != spec["revision"] => {
             Some(Request::status("shards", address, &json!({"serving": spec["revision"]})))
         }
+        Kind::Job if spec["suspend"] == true => None,
         Kind::Job if !object.holds("Complete") => {
             let status = json!({"succeeded": 1, "conditions": [{"type": "Complete", "status": "True"}]});
             Some(Request::status("jobs", address, &status))

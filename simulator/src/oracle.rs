@@ -4,13 +4,15 @@ mod convergence;
 mod handlers;
 mod ledger;
 mod safety;
+mod state;
 mod verdict;
 mod wants;
 
 pub use self::{
-    convergence::{check_converged, obstacles},
+    convergence::{awaited_request, check_converged, obstacles},
     handlers::Handlers,
     ledger::{Actor, Ledger, LedgerBackup, Sender, made_for},
     safety::{check_commit, check_sending},
+    state::State,
     verdict::{Excuse, Rule, Violation},
 };

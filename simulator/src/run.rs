@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    oracle::{Rule, Violation, check_converged, obstacles},
+    oracle::{Rule, Violation, awaited_request, check_converged, obstacles},
     scenario::{STORM, Scenario},
     server::{Kind, Object, Verb},
     tally::Tally,
@@ -140,7 +140,7 @@ fn let_go(cluster: &mut Cluster) -> Result<(), Violation> {
     users::create_namespaces(cluster)
 }
 
-/// Lets the sites stop contending, and deletes whatever else is in their way.
+/// Lets the sites stop contending, deletes whatever else is in their way, and asks for what they have lost.
 fn clear_obstacles(cluster: &mut Cluster) -> Result<(), Violation> {
     for site in all(cluster, |object| object.address.kind == Kind::Site) {
         let without = |list: &str| {
@@ -150,6 +150,9 @@ fn clear_obstacles(cluster: &mut Cluster) -> Result<(), Violation> {
         let patch = json!({"spec": {"copies": without("copies"), "queues": without("queues")}});
         let found = obstacles(&cluster.ledger, &site, |address| cluster.get(address).map(|object| &**object));
         let in_the_way: Vec<_> = found.iter().map(|it| it.address.clone()).filter(|it| it.name != CONTESTED).collect();
+        if let Some(request) = awaited_request(&cluster.ledger, &site, |address| cluster.get(address).map(|it| &**it)) {
+            users::ask(cluster, &site, request)?;
+        }
         in_the_way.iter().try_for_each(|address| users::delete(cluster, address, "Background"))?;
         if ["copies", "queues"].iter().any(|list| patch["spec"][list] != site.value["spec"][list]) {
             users::send(cluster, "takes the contested names out", Verb::Merge, &site.address, patch)?;

@@ -97,6 +97,7 @@ fn put_site(rng: &mut Rng) -> Move {
     let shape = Shape {
         revision: rng.u32(..3),
         migration: rng.u32(..3),
+        keep: rng.u8(..3) == 0,
         cache: rng.bool(),
         copies: rng.u8(..8) | contested(rng) << 3,
         queues: rng.u8(..4) | contested(rng) << 2,
@@ -113,6 +114,9 @@ const MOVES: &[Choice<Vec<Move>>] = &[
     (3, |_| vec![Move::StripFinalizer]),
     (6, |rng| vec![Move::Relabel(team(rng))]),
     (4, |rng| vec![Move::Retain(rng.bool())]),
+    (3, |rng| vec![Move::Keep(rng.bool()), Move::DeleteSite("Background")]),
+    (3, |_| vec![Move::Rotate]),
+    (3, |_| vec![Move::Rerun]),
     (2, |rng| vec![Move::HoldSite(rng.bool())]),
     (6, |_| vec![Move::Edit]),
     (2, |_| vec![Move::Replace]),

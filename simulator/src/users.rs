@@ -9,7 +9,7 @@ use crate::{
     oracle::{Actor, Violation},
     server::{Address, Kind, Object, Request, Verb},
     trace::Topic,
-    workload::{FINALIZER, LEASE_NAMESPACE, MADE_FOR, ON_DELETE, SiteSpec, TEAM},
+    workload::{FINALIZER, LEASE_NAMESPACE, MADE_FOR, ON_DELETE, RERUN, ROTATE, SiteSpec, TEAM},
 };
 
 pub const SITES: [(&str, &str); 3] = [("home-1", "a"), ("home-1", "b"), ("home-2", "c")];
@@ -34,6 +34,10 @@ pub enum Move {
     /// Takes the operator's finalizer off the site.
     StripFinalizer,
     Retain(bool),
+    /// Chooses in the spec whether the password is retained.
+    Keep(bool),
+    Rotate,
+    Rerun,
     /// Gives the site a foreign finalizer, or takes that off.
     HoldSite(bool),
     Edit,
@@ -57,6 +61,7 @@ pub enum Move {
 pub struct Shape {
     pub revision: u32,
     pub migration: u32,
+    pub keep: bool,
     pub cache: bool,
     /// A bit for each of the places for a copy.
     pub copies: u8,
@@ -80,6 +85,7 @@ impl Shape {
         SiteSpec {
             revision: self.revision,
             migration: self.migration,
+            keep: self.keep,
             cache: self.cache,
             copies: picked(self.copies, copy_places(site)).map(|it| format!("{}/{}", it.namespace, it.name)).collect(),
             queues: picked(self.queues, queue_names(site)).collect(),
@@ -168,11 +174,20 @@ fn on_site(cluster: &mut Cluster, action: &Move, site: &Object) -> Result<(), Vi
             format!("switches retention {}", if *retains { "on" } else { "off" }),
             json!({"metadata": {"annotations": {ON_DELETE: retains.then_some("retain")}}}),
         ),
+        Move::Keep(keep) => patch(format!("sets keep to {keep}"), json!({"spec": {"keep": keep}})),
+        Move::Rotate => ask(cluster, site, ROTATE),
+        Move::Rerun => ask(cluster, site, RERUN),
         Move::DeleteSite(propagation) => delete(cluster, &site.address, propagation),
         Move::StripFinalizer => set_finalizer(cluster, site, FINALIZER, false),
         Move::HoldSite(holds) => set_finalizer(cluster, site, HOLD, *holds),
         _ => Ok(()),
     }
+}
+
+/// Gives an annotation a value that it has not had.
+pub fn ask(cluster: &mut Cluster, site: &Object, annotation: &str) -> Result<(), Violation> {
+    let patch = json!({"metadata": {"annotations": {annotation: format!("request-{}", cluster.moves)}}});
+    send(cluster, &format!("asks for {annotation}"), Verb::Merge, &site.address, patch)
 }
 
 /// Content that no site desires.

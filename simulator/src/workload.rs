@@ -29,6 +29,14 @@ pub const OWNER_UID: &str = "reconcilia.dev/owner-uid";
 /// The broker keeps a queue's tag under this name too.
 pub const MARKER: &str = "reconcilia.dev/marker";
 pub const ON_DELETE: &str = "reconcilia.dev/on-delete";
+pub const FORMER_OWNER: &str = "reconcilia.dev/former-owner";
+pub const GENERATED: &str = "generated.reconcilia.dev/sites";
+pub const ROTATED: &str = "reconcilia.dev/rotated";
+pub const RUNS: &str = "keyed-runs.reconcilia.dev/sites";
+
+// What users can ask for.
+pub const ROTATE: &str = "rotate.reconcilia.dev/password";
+pub const RERUN: &str = "rerun.reconcilia.dev/backup";
 
 /// The label by which instances share the sites out.
 pub const TEAM: &str = "team";

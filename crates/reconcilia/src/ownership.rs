@@ -16,5 +16,5 @@ pub(crate) use self::{
     inventory::{Inventory, RecordedRun, RecordedThing},
     marker::{Marker, ObjectId, Owner, Reading},
     owned::Owned,
-    record::{GeneratedKeys, HeldValue, Ledger, Record, Request, TickRecord},
+    record::{GeneratedKeys, HeldValue, IgnoredValues, Ledger, Record, Request, TickRecord},
 };

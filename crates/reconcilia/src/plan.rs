@@ -33,7 +33,7 @@ mod update;
 pub use self::desired::{from_yaml, meta};
 pub(crate) use self::{
     action::{Action, Operation, Propagation},
-    claim_template::{REQUEST, Set, Size, fit_templates, growth},
+    claim_template::{REQUEST, Set, Size, fit_templates, growth, ignored_values, restore_ignored},
     desired::{Desired, ROTATED, yaml_options},
     drift::{Drift, Undoing, drift},
     fields::Fields,

@@ -46,9 +46,8 @@ impl Reconciler for Valkeys {
         // Neither a backup under way nor a failed one makes the database unready. The condition `BackedUp` shows them.
         let backups = flow
             .one_with("backups", async |_, valkey, _| objects::backups(valkey))
-            .when_with(async |_, valkey, cx| {
-                Ok(valkey.spec.backup_schedule.is_some() || cx.last_due("backup")?.is_some())
-            })
+            .when_with(Self::has_backups)
+            .ignore("/spec/resources")
             .retain_when(retain)
             .ready_when(|_| true);
         flow.run(BACKUP, Self::backup_key, async |_, valkey, cx| objects::backup(valkey, cx))
@@ -94,6 +93,12 @@ impl Reconciler for Valkeys {
 }
 
 impl Valkeys {
+    /// Backups outlast their schedule.
+    async fn has_backups(&self, valkey: &Valkey, cx: &Cx) -> anyhow::Result<bool> {
+        let has_run = self.backup_key(valkey, cx).await?.is_some() || !cx.live_all(BACKUP)?.is_empty();
+        Ok(valkey.spec.backup_schedule.is_some() || has_run)
+    }
+
     /// One backup for each tick. The annotation asks for one more, also before the first tick.
     async fn backup_key(&self, valkey: &Valkey, cx: &Cx) -> anyhow::Result<Option<String>> {
         let is_asked_for = valkey.annotations().contains_key("rerun.reconcilia.dev/backup");

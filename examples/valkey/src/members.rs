@@ -45,7 +45,8 @@ impl Member {
 
 pub struct Members {
     pub all: Vec<Member>,
-    wanted: usize,
+    /// How many there are to be, once the controller has seen their StatefulSet.
+    wanted: Option<usize>,
     password: String,
 }
 
@@ -53,9 +54,9 @@ impl Members {
     pub async fn ask(cx: &Cx) -> anyhow::Result<Self> {
         let (set, secret) = (cx.live_all(MEMBERS)?.pop().unwrap_or_default(), cx.live(ADMIN)?);
         let password = secret.data.unwrap_or_default().remove("password").context("the admin has no password")?;
-        let (revision, wanted) = (set.status.and_then(|it| it.update_revision), set.spec.replicas);
-        let mut members =
-            Self { all: Vec::new(), wanted: wanted.unwrap_or(1) as usize, password: String::from_utf8(password.0)? };
+        let revision = set.status.and_then(|status| status.update_revision);
+        let wanted = set.spec.replicas.filter(|_| revision.is_some()).map(|replicas| replicas as usize);
+        let mut members = Self { all: Vec::new(), wanted, password: String::from_utf8(password.0)? };
         let ask = async |pod: Pod| {
             let address = pod.status.as_ref().and_then(|status| status.pod_ip.clone()).unwrap_or_default();
             let info = members.send(&address, &["INFO", "replication"]).await.ok();
@@ -82,10 +83,11 @@ impl Members {
 
     /// What keeps the members from being one leader and its replicas, all in step.
     pub fn trouble(&self) -> Option<String> {
-        if self.all.len() != self.wanted || self.all.iter().any(|it| it.pod.metadata.deletion_timestamp.is_some()) {
+        if Some(self.all.len()) != self.wanted || self.all.iter().any(|it| it.pod.metadata.deletion_timestamp.is_some())
+        {
             return Some("a member is coming or going".into());
         }
-        let Some(leader) = self.leader() else { return (self.wanted > 0).then(|| "there is no leader".into()) };
+        let Some(leader) = self.leader() else { return (!self.all.is_empty()).then(|| "there is no leader".into()) };
         let follows = |it: &Member| it.says("master_host", &leader.address) && it.says("master_link_status", "up");
         let astray = self.all.iter().find(|it| it.address != leader.address && !follows(it))?;
         Some(format!("{} does not follow the leader yet", astray.pod.name_any()))
@@ -99,14 +101,13 @@ impl Members {
         if self.all.iter().any(is_failing_over) {
             return Ok(None);
         }
-        let Some(leader) = self.leader() else {
-            let can_choose = self.all.len() >= self.wanted && self.all.iter().all(Member::answers);
-            let best =
-                self.all.iter().rev().max_by_key(|it| (it.offset(), it.pod.metadata.name.as_deref() == former_leader));
-            let Some(best) = best.filter(|_| can_choose) else { return Ok(None) };
-            self.send(&best.address, &["REPLICAOF", "NO", "ONE"]).await?;
-            return Ok(Some(best.pod.name_any()));
-        };
+        let can_choose = self.wanted.is_some_and(|it| self.all.len() >= it) && self.all.iter().all(Member::answers);
+        let merit = |it: &&Member| (it.offset(), it.pod.metadata.name.as_deref() == former_leader);
+        let best = self.all.iter().rev().max_by_key(merit).filter(|_| can_choose);
+        let Some(leader) = self.leader().or(best) else { return Ok(None) };
+        if !leader.leads() {
+            self.send(&leader.address, &["REPLICAOF", "NO", "ONE"]).await?;
+        }
         for member in self.all.iter().filter(|member| member.answers()) {
             let role = if member.address == leader.address { "leader" } else { "replica" };
             if role == "replica" && !member.says("master_host", &leader.address) {
@@ -116,6 +117,6 @@ impl Members {
                 cx.patch(&member.pod, json!({"metadata": {"labels": {ROLE: role}}})).await?;
             }
         }
-        Ok(None)
+        Ok((!leader.leads()).then(|| leader.pod.name_any()))
     }
 }

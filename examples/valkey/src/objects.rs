@@ -1,6 +1,8 @@
 //! The objects that a Valkey consists of.
 
-use anyhow::Context as _;
+use std::time::Duration;
+
+use anyhow::anyhow;
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
     batch::v1::Job,
@@ -68,8 +70,9 @@ pub fn backups(valkey: &Valkey) -> anyhow::Result<PersistentVolumeClaim> {
 }
 
 pub fn backup(valkey: &Valkey, cx: &Cx) -> anyhow::Result<Job> {
+    let no_leader = || Retry::after(Duration::from_secs(1), anyhow!("there is no leader to back up yet"));
     let leader = cx.pods(MEMBERS)?.into_iter().find(|pod| pod.labels().get(ROLE).is_some_and(|role| role == "leader"));
-    let leader = leader.and_then(|pod| pod.status?.pod_ip).context("there is no leader to back up yet")?;
+    let leader = leader.and_then(|pod| pod.status?.pod_ip).ok_or_else(no_leader)?;
     let mut pod = pod(valkey, BACK_UP, json!({"name": "LEADER", "value": leader}), "backups");
     let claim = json!({"claimName": format!("{}-backups", valkey.name_any())});
     (pod["volumes"], pod["restartPolicy"]) =

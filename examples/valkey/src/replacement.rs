@@ -21,11 +21,12 @@ pub fn revision(cx: &Cx) -> anyhow::Result<Option<String>> {
 pub async fn replace(cx: &Cx, is_due: fn(&Member) -> bool) -> anyhow::Result<Step> {
     let members = Members::ask(cx).await?;
     let due = members.all.iter().filter(|member| member.is_outdated && is_due(member));
-    let Some(next) = due.min_by_key(|member| member.is_ready()) else { return Ok(Step::done()) };
+    let next = due.min_by_key(|member| member.is_ready());
     // One that is not ready, as after a wrong image, serves nobody, and would keep the others waiting for ever.
-    if let Some(trouble) = members.trouble().filter(|_| next.is_ready()) {
+    if let Some(trouble) = members.trouble().filter(|_| next.is_none_or(Member::is_ready)) {
         return again(trouble);
     }
+    let Some(next) = next else { return Ok(Step::done()) };
     if next.pod.metadata.deletion_timestamp.is_none() {
         cx.delete(&next.pod).await?;
     }
@@ -35,14 +36,12 @@ pub async fn replace(cx: &Cx, is_due: fn(&Member) -> bool) -> anyhow::Result<Ste
 /// Valkey pauses writes until the replica has caught up, so none is lost.
 pub async fn fail_over(cx: &Cx) -> anyhow::Result<Step> {
     let members = Members::ask(cx).await?;
-    let has_outdated = members.all.iter().any(|member| member.is_outdated);
-    let Some(successor) = members.all.iter().find(|it| !it.is_outdated).filter(|_| has_outdated) else {
-        return Ok(Step::done());
-    };
     if let Some(trouble) = members.trouble() {
         return again(trouble);
     }
-    let Some(leader) = members.leader().filter(|leader| leader.is_outdated) else { return Ok(Step::done()) };
+    let (leader, successor) =
+        (members.leader().filter(|it| it.is_outdated), members.all.iter().find(|it| !it.is_outdated));
+    let Some((leader, successor)) = leader.zip(successor) else { return Ok(Step::done()) };
     members
         .send(&leader.address, &["FAILOVER", "TO", &successor.address, &PORT.to_string(), "TIMEOUT", "5000"])
         .await?;

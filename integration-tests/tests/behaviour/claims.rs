@@ -195,3 +195,57 @@ async fn the_claims_of_an_older_set_are_taken_over_only_if_the_node_adopts() {
     widget.gone().await;
     assert_eq!((uids(&t, CLAIM).await.len(), t.made(STATEFUL_SET)), (0, 1));
 }
+
+#[tokio::test]
+async fn a_crash_while_a_set_is_being_made_again_keeps_the_replicas_that_it_was_scaled_to() {
+    let t = World::new().await;
+    class(&t, true).await;
+    let flow = |flow: &Workflow<Script>| {
+        let data = flow.claims(DATA);
+        flow.one("members", set).claims(data).ignore("/spec/replicas");
+    };
+    let (operator, _kubelet) = (t.keeping(flow).await, t.kubelet());
+    let (widget, set) = (t.widget("w", json!({"count": 1})).await, t.here(STATEFUL_SET, "w"));
+    widget.ready().await;
+    set.set_spec(json!({"replicas": 2})).await;
+    set.has("/status/readyReplicas", json!(2)).await;
+    let (pods, answer) = (uids(&t, POD).await, t.proxy.inject(Fault::HoldAnswer, |it| it.is("delete", "statefulsets")));
+    widget.set_spec(json!({"name": "2Gi"})).await;
+    set.gone().await;
+    operator.kill().await;
+    drop(answer);
+    let _operator = t.keeping(flow).await;
+    assert!(!widget.ready().await["metadata"]["annotations"].to_string().contains("ignored"));
+    assert_eq!(uids(&t, POD).await, pods);
+}
+
+#[tokio::test]
+async fn a_renamed_node_still_retains_or_deletes_its_claims() {
+    for retains in [true, false] {
+        let t = World::new().await;
+        let (operator, _kubelet) = (t.keeping(flow).await, t.kubelet());
+        let widget = t.widget("w", json!({"count": 1})).await;
+        widget.ready().await;
+        operator.kill().await;
+        widget.set_spec(json!({"flag": retains})).await;
+        widget.delete().await;
+        let renamed = |flow: &Workflow<Script>| {
+            let data = flow.claims("volumes").retain_when(|widget| widget.spec.flag);
+            flow.one("members", set).claims(data);
+        };
+        let _operator = t.keeping(renamed).await;
+        widget.gone().await;
+        assert_eq!(t.here(CLAIM, "data-w-0").exists().await, retains);
+    }
+}
+
+#[tokio::test]
+async fn a_release_that_no_longer_declares_the_claims_leaves_them_to_their_set() {
+    let t = World::new().await;
+    let (operator, _kubelet) = (t.keeping(flow).await, t.kubelet());
+    t.widget("w", json!({"count": 1})).await.ready().await;
+    operator.kill().await;
+    let _operator = t.keeping(|flow| _ = flow.one("members", set).ready_when(|_| true)).await;
+    let released = t.here(CLAIM, "data-w-0").lacks("/metadata/labels/reconcilia.dev~1managed-by").await;
+    assert!(released["metadata"]["deletionTimestamp"].is_null());
+}

@@ -80,6 +80,12 @@ async fn a_lost_password_is_put_back_if_it_is_known_and_is_otherwise_reported() 
     widget.unready(ROTATE).await;
     widget.annotate(ROTATE, "1").await;
     assert_ne!(secret.present().await["data"]["password"], password);
+    widget.ready().await;
+    secret
+        .patch(json!({"metadata": {"annotations": {"reconcilia.dev/rotated": "0"}}, "data": {"password": password}}))
+        .await;
+    t.assert_quiet(SECRET).await;
+    assert_eq!(secret.get().await["data"]["password"], password, "an earlier state that is put back stays");
 }
 
 #[tokio::test]
@@ -142,4 +148,19 @@ async fn a_choice_that_the_watch_has_yet_to_show_prevents_the_delete() {
     drop(read);
     widget.gone().await;
     assert_eq!(find_marker(&secret.get().await), None);
+}
+
+#[tokio::test]
+async fn what_was_retained_only_with_all_the_rest_is_handed_to_no_namesake() {
+    let t = World::new().await;
+    let _operator = t.keeping(flow).await;
+    let (widget, secret, _) = with_password(&t, json!({})).await;
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    widget.delete().await;
+    widget.gone().await;
+    let namesake = t.widget("w", json!({})).await;
+    namesake.unready("is not owned by this Widget").await;
+    namesake.delete().await;
+    namesake.gone().await;
+    assert!(secret.exists().await);
 }

@@ -93,3 +93,19 @@ async fn no_step_begins_until_the_one_before_it_is_on_record() {
     drop(record);
     widget.ready().await;
 }
+
+#[tokio::test]
+async fn a_step_is_polled_while_another_node_fails_and_backs_off() {
+    let t = World::new().await;
+    let script = t.script().with(|setup| _ = setup.backoff(MS * 3_600_000, MS * 3_600_000)).flow(|flow| {
+        flow.one("map", |_| map_in("nowhere", "a"));
+        flow.operation(MOVE, async |_: &Script, _: &Widget, _: &Cx| Ok(Some("a".into())))
+            .step("drain", async |script: &Script, _: &Widget, cx: &Cx| take(script, cx, "drain"));
+    });
+    t.journal.set("drain", true);
+    let _operator = t.run(script).await;
+    t.widget("w", json!({})).await;
+    t.journal.reaches("pass w", 5).await;
+    t.journal.set("drain", false);
+    t.journal.reaches("step drain", 1).await;
+}

@@ -7,14 +7,14 @@ use crate::support::*;
 const PODS: NodeName<Deployment> = NodeName::new("pods");
 
 fn deployment(widget: &Widget) -> Deployment {
-    let sources =
-        json!([{"configMapRef": {"name": "w"}}, {"secretRef": {"name": "w"}}, {"secretRef": {"name": "theirs"}}]);
+    let sources = json!([{"configMapRef": {"name": "w"}}, {"secretRef": {"name": "w"}}, {"secretRef": {"name": "plain"}}, {"secretRef": {"name": "theirs"}}]);
     serde_json::from_value(with(workload(widget.spec.count), &format!("{CONTAINER}/envFrom"), sources)).unwrap()
 }
 
 fn inputs(flow: &Workflow<Script>) {
     flow.one("settings", |widget| ConfigMap { data: Some(widget.spec.data.clone()), ..ConfigMap::default() });
     flow.one("password", |_| Secret::default()).generate("password").retain_when(|widget| widget.spec.flag);
+    flow.one("plain", |widget| Secret { metadata: meta(&widget.namespace().unwrap(), "plain"), ..Secret::default() });
     flow.observe::<Secret, _>("theirs", |_| vec![Key::named("theirs"), Key::named("unused")]).may_be_absent();
 }
 
@@ -25,9 +25,8 @@ async fn a_workload_rolls_once_when_an_input_changes_and_not_otherwise() {
         inputs(flow);
         flow.one(PODS, deployment).roll_on_change();
     };
-    let operator = t.keeping(flow).await;
     let theirs = t.here(SECRET, "theirs").create(json!({"stringData": {"pin": "1234"}})).await;
-    until("it has seen their Secret", async || t.count("watch", "secrets") >= 2).await;
+    let operator = t.keeping(flow).await;
     let (widget, pods) = (t.widget("w", json!({"data": {"k": "1"}})).await, t.here(DEPLOYMENT, "w"));
     widget.ready().await;
     let generation = async || {
@@ -51,10 +50,10 @@ async fn a_workload_rolls_once_when_an_input_changes_and_not_otherwise() {
     theirs.label("a", "b").await;
     t.here(SECRET, "unused").create(json!({"stringData": {"a": "b"}})).await;
     widget.set_spec(json!({"flag": true})).await;
-    for kind in [CONFIG_MAP, SECRET] {
+    for (kind, name) in [(CONFIG_MAP, "w"), (SECRET, "w"), (SECRET, "plain")] {
         widget.ready().await;
-        t.here(kind, "w").delete().await;
-        t.here(kind, "w").present().await;
+        t.here(kind, name).delete().await;
+        t.here(kind, name).present().await;
     }
     theirs.delete().await;
     t.full_pass().await;

@@ -102,7 +102,7 @@ async fn a_new_key_waits_for_the_run_under_way_and_then_takes_its_place() {
     t.journal.set("slow", false);
     widget.ready().await;
     first.gone().await;
-    assert!(t.made(POD) == 2 && t.journal.count("run 2") == 0);
+    assert!(t.made(POD) == 2 && t.journal.count("run 2") == 0 && t.journal.count("run 1 Succeeded") > 0);
 }
 
 #[tokio::test]
@@ -166,7 +166,8 @@ async fn while_a_change_is_held_back_its_workload_is_repaired_scaled_and_made_ag
             let pods = with(workload(widget.spec.count), &format!("{CONTAINER}/image"), json!(cx.live(IMAGE)?));
             Ok(serde_json::from_value::<Deployment>(pods)?)
         };
-        flow.one_with("pods", pods).after(image.until(migration));
+        let pods = flow.one_with("pods", pods).after(image.until(migration));
+        flow.hold("later", |widget| widget.spec.name.clone()).until(pods);
     };
     let (operator, _kubelet) = (t.keeping(flow).await, t.kubelet());
     t.journal.set("slow", true);
@@ -180,6 +181,9 @@ async fn while_a_change_is_held_back_its_workload_is_repaired_scaled_and_made_ag
     t.journal.set("slow", true);
     widget.set_spec(json!({"name": "2", "count": 1})).await;
     widget.unready("the change waits for migration").await;
+    pods.has("/status/availableReplicas", json!(1)).await;
+    t.full_pass().await;
+    widget.unready("the change waits for pods").await;
     assert_eq!(pods.has("/spec/replicas", json!(1)).await.pointer(&image).unwrap(), "localhost/1");
     t.journal.set("failing", true);
     t.journal.set("slow", false);

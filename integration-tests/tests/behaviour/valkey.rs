@@ -79,25 +79,32 @@ fn the_leader_is_replaced_last(history: &History) -> anyhow::Result<()> {
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn valkey_passes_the_checker_at_every_write() {
-    let cluster = own_cluster(true).await;
-    let valkey = |annotations: Value, storage: &str| {
-        let spec =
-            json!({"image": "a", "replicas": 2, "storage": storage, "retain": true, "backupSchedule": "0 0 29 2 *"});
+/// The second step grows the storage, rotates the password and takes a backup, all at once.
+fn checker(cluster: &Cluster) -> Checker<'_> {
+    let valkey = |annotations: Value, storage: &str, schedule: Option<&str>| {
+        let spec = json!({"image": "a", "replicas": 2, "storage": storage, "retain": true, "backupSchedule": schedule});
         let valkey = json!({"metadata": {"name": "db", "annotations": annotations}, "spec": spec});
         move |_: &_| serde_json::from_value::<Valkey>(valkey.clone()).unwrap()
     };
     let (back_up, rotate) = ("rerun.reconcilia.dev/backup", "rotate.reconcilia.dev/password");
     let scenario = Scenario::of::<Valkey>()
         .kubelet(Servers::default().kubelet())
-        .apply(valkey(json!({}), "1Gi"))
-        .apply(valkey(json!({back_up: "1", rotate: "1"}), "2Gi"))
+        .apply(valkey(json!({}), "1Gi", None))
+        .apply(valkey(json!({back_up: "1", rotate: "1"}), "2Gi", Some("0 0 29 2 *")))
         .invariant("the password never changes unasked", the_password_never_changes_unasked)
         .invariant("no run starts twice", no_run_starts_twice)
         .invariant("the leader is replaced last", the_leader_is_replaced_last);
-    let checker = Checker::new(&cluster, Subject::program(example("valkey"), &["run"]), scenario);
-    let summary = checker.parallel(8).every_write().await.unwrap();
-    println!("{summary:?}");
-    assert!(summary.crashes > summary.writes, "{summary:?}");
+    Checker::new(cluster, Subject::program(example("valkey"), &["run"]), scenario)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "it takes ten minutes"]
+async fn valkey_survives_a_kill_at_every_write() {
+    let summary = checker(&own_cluster(true).await).parallel(8).every_write().await.unwrap();
+    assert!(summary.crashes > summary.writes * 2, "{summary:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn valkey_survives_random_faults() {
+    checker(&own_cluster(true).await).parallel(2).random(Duration::from_secs(30)).await.unwrap();
 }

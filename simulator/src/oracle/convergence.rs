@@ -6,11 +6,11 @@ use super::{
     ledger::{Ledger, is_marked_retained},
     safety::Verdict,
     verdict::{Excuse, Rule, Violation},
-    wants::{is_as_wanted, keeper_of, wanted_by},
+    wants::{backup_of, backup_record, is_as_wanted, is_backup, is_password, keeper_of, wanted_by},
 };
 use crate::{
     server::{Address, Kind, Object},
-    workload::{HOLDER, Installation, TEAM},
+    workload::{GENERATED, HOLDER, Installation, RERUN, ROTATE, TEAM},
 };
 
 type Objects<'a> = BTreeMap<&'a Address, &'a Object>;
@@ -60,13 +60,29 @@ pub fn obstacles<'a>(ledger: &Ledger, site: &Object, find: impl Fn(&Address) -> 
     let is_in_the_way = |object: &&Object| match ledger.made(object) {
         _ if keeper_of(&object.address).is_some() => false,
         Some(made) => made.owner != site.address || ledger.excuse_for_losing(made) == Some(Excuse::LostMarker),
-        None => true,
+        None => ledger.heir_of(object).is_none(),
     };
     wanted_by(site).iter().filter_map(find).filter(is_in_the_way).collect()
 }
 
 fn is_held_up(ledger: &Ledger, objects: &Objects, site: &Object) -> bool {
-    !obstacles(ledger, site, |address| objects.get(address).copied()).is_empty()
+    let find = |address: &Address| objects.get(address).copied();
+    !obstacles(ledger, site, find).is_empty() || awaited_request(ledger, site, find).is_some()
+}
+
+/// The annotation by which a user has to ask, because a password is lost or a run has vanished.
+pub fn awaited_request<'a>(
+    ledger: &Ledger,
+    site: &Object,
+    find: impl Fn(&Address) -> Option<&'a Object>,
+) -> Option<&'static str> {
+    let says = |text: &str| site.condition("Ready").is_some_and(|ready| ready["message"].to_string().contains(text));
+    let password = wanted_by(site).into_iter().find(is_password)?;
+    let is_lost =
+        site.annotation(GENERATED).is_some() && find(&password).is_none_or(|it| it.value["data"]["password"].is_null());
+    let has_vanished = backup_of(site).is_some_and(|job| ledger.may_have_lost(&job));
+    let awaited = [(ROTATE, is_lost), (RERUN, has_vanished)].into_iter();
+    awaited.filter(|(annotation, is_due)| *is_due && says(annotation)).map(|(annotation, _)| annotation).next()
 }
 
 fn check_site(ledger: &Ledger, objects: &Objects, site: &Object) -> Result<(), Violation> {
@@ -74,7 +90,12 @@ fn check_site(ledger: &Ledger, objects: &Objects, site: &Object) -> Result<(), V
     let Some(ready) = ready.filter(|ready| ready["observedGeneration"] == site.meta()["generation"]) else {
         return Rule::Converges.broken(Some(name), format!("the status of {name} is not about its latest spec"));
     };
-    let is_met = |address: &Address| match objects.get(address) {
+    let key = site.value["spec"]["migration"].to_string();
+    if site.holds("Ready") && key != "0" && backup_record(site)["key"] != key {
+        return Rule::ReadyIsTrue.broken(Some(name), format!("{name} is Ready, but has no backup for {key}"));
+    }
+    // A create that lands late can leave a Job of the backup's name, which never starts.
+    let is_met = |address: &Address| match objects.get(address).filter(|_| !is_backup(address)) {
         Some(object) => {
             ledger.made(object).is_some_and(|made| made.owner == *name && made.unmarked_since.is_none())
                 && is_as_wanted(object, site)

@@ -7,12 +7,15 @@ use std::{
 
 use serde_json::Value;
 
-use super::{verdict::Excuse, wants::keeper_of};
+use super::{
+    verdict::Excuse,
+    wants::{is_password, keeper_of},
+};
 use crate::{
     link::Note,
     server::{Address, Commit, Kind, Object, Request},
     time::{Millis, SECOND},
-    workload::{FINALIZER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE},
+    workload::{FINALIZER, FORMER_OWNER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE},
 };
 
 /// How long a claim on the Lease allows writes: two thirds of its default duration.
@@ -47,9 +50,17 @@ pub struct SiteState {
     at: Millis,
     pub site: Option<Rc<Object>>,
     /// Whether it asks for retention, or did so when it went.
-    pub retains: bool,
+    retains: bool,
     /// Whether it has been deleted with `--cascade=orphan`.
     pub orphans: bool,
+    /// Whether its spec retains the password, or did so when it went.
+    keeps: bool,
+}
+
+impl SiteState {
+    pub fn retains(&self, dependent: &Address) -> bool {
+        self.retains || self.keeps && is_password(dependent)
+    }
 }
 
 /// A dependent that the operator has created or adopted, and has not released.
@@ -91,6 +102,10 @@ pub struct Ledger {
     /// The uids of the sites that have lost an ownerReference to something other than the operator.
     unreferenced: BTreeSet<String>,
     completed_jobs: BTreeSet<Address>,
+    /// The Jobs that somebody has deleted before their TTL did.
+    removed_jobs: BTreeSet<Address>,
+    /// By uid, the site that each password was released from.
+    former_owners: BTreeMap<String, Address>,
     /// When some process last lost what it knew, or the site passed to another.
     forgetting: BTreeMap<Option<Address>, Millis>,
     /// Which process has watched which kind since which restore.
@@ -144,19 +159,23 @@ impl Ledger {
 
     /// The states of a dependent's owner on which `sender` may have acted: those since the last that it evaluated.
     pub fn window(&self, sender: &Sender, made: &Made) -> &[SiteState] {
-        let history = self.history(&made.owner);
-        let born = history.iter().position(|it| it.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid));
+        self.window_of(sender, &made.owner, &made.owner_uid)
+    }
+
+    pub fn window_of(&self, sender: &Sender, owner: &Address, uid: &str) -> &[SiteState] {
+        let history = self.history(owner);
+        let born = history.iter().position(|it| it.site.as_ref().is_some_and(|site| site.uid() == uid));
         let informed = history.iter().rposition(|state| state.at < sender.informed_since);
-        let evaluations = self.evaluated.get(&(sender.process, made.owner.clone())).into_iter().flatten();
+        let evaluations = self.evaluated.get(&(sender.process, owner.clone())).into_iter().flatten();
         let evaluated = evaluations.take_while(|(order, _)| *order < sender.order).last().map(|(_, state)| *state);
         &history[born.max(informed).max(evaluated).unwrap_or_default()..]
     }
 
     /// Whether a dependent's owner has asked for retention ever since that was written on the dependent.
-    pub fn is_retained_for_good(&self, made: &Made) -> bool {
+    pub fn is_retained_for_good(&self, made: &Made, address: &Address) -> bool {
         let history = self.history(&made.owner);
         let then = history.iter().rposition(|state| Some(state.at) < made.retained_since);
-        then.is_some_and(|then| history[then..].iter().all(|state| state.retains || state.orphans))
+        then.is_some_and(|then| history[then..].iter().all(|state| state.retains(address) || state.orphans))
     }
 
     pub fn was_held_by(&self, uid: &str, time: Millis) -> bool {
@@ -174,6 +193,17 @@ impl Ledger {
 
     pub fn has_lost_a_reference(&self, site: &Address) -> bool {
         self.history(site).iter().filter_map(|it| it.site.as_ref()).any(|it| self.unreferenced.contains(it.uid()))
+    }
+
+    /// The site that may take over an object which is nobody's.
+    pub fn heir_of(&self, object: &Object) -> Option<Address> {
+        let former = self.former_owners.get(object.uid()).filter(|_| object.annotation(FORMER_OWNER).is_some());
+        keeper_of(&object.address).or(former.cloned())
+    }
+
+    /// Whether the result of a Job can have been lost.
+    pub fn may_have_lost(&self, job: &Address) -> bool {
+        self.removed_jobs.contains(job)
     }
 
     pub fn has_completed(&self, job: &Address) -> bool {
@@ -223,6 +253,11 @@ impl Ledger {
     }
 
     pub fn record(&mut self, now: Millis, actor: Actor, request: Option<&Request>, commit: &Commit) {
+        let is_going = commit.after.as_ref().is_none_or(|after| after.is_terminating());
+        let has_ttl = commit.before.as_ref().is_some_and(|job| !job.value["spec"]["ttlSecondsAfterFinished"].is_null());
+        if commit.address.kind == Kind::Job && is_going && !has_ttl {
+            self.removed_jobs.insert(commit.address.clone());
+        }
         match (commit.address.kind, actor, &commit.after) {
             (Kind::Site, ..) => self.record_site(now, &commit.address, commit.after.clone()),
             (Kind::Lease, Actor::Operator(sender), Some(lease)) => {
@@ -255,6 +290,8 @@ impl Ledger {
                 (site.annotation(ON_DELETE) == Some("retain"), orphans)
             }
         };
+        let keeps =
+            site.as_ref().map_or(last.is_some_and(|last| last.keeps), |site| site.value["spec"]["keep"] == true);
         let holder = |site: Option<&Rc<Object>>| Some(site?.label(HOLDER)?.to_owned());
         let holders = (history.iter().rev().find_map(|it| holder(it.site.as_ref())), holder(site.as_ref()));
         if matches!(holders, (Some(old), Some(new)) if old != new) {
@@ -263,7 +300,7 @@ impl Ledger {
         if let Some(site) = site.as_ref().filter(|site| site.has_finalizer(FINALIZER)) {
             self.held_since.entry(site.uid().into()).or_insert(now);
         }
-        history.push(SiteState { at: now, site, retains, orphans });
+        history.push(SiteState { at: now, site, retains, orphans, keeps });
     }
 
     fn record_operators_write(
@@ -275,7 +312,8 @@ impl Ledger {
         after: &Object,
     ) {
         if is_release(request) {
-            self.made.remove(after.uid());
+            let made = self.made.remove(after.uid()).filter(|_| is_password(&after.address));
+            self.former_owners.extend(made.map(|made| (after.uid().into(), made.owner)));
             return;
         }
         let claimed = made_for(&request.body);
@@ -284,13 +322,9 @@ impl Ledger {
             return;
         }
         // An adoption begins with a patch of the marker alone.
-        let adopter =
-            || keeper_of(&after.address).and_then(|site| Some((site.clone(), self.current(&site)?.uid().into())));
-        let Some((owner, owner_uid)) =
-            claimed.or_else(adopter).or_else(|| Some((keeper_of(&after.address)?, String::new())))
-        else {
-            return;
-        };
+        let adopter = keeper_of(&after.address).or_else(|| self.former_owners.get(after.uid()).cloned());
+        let with_uid = |site: Address| (site.clone(), self.current(&site).map_or("", |site| site.uid()).to_owned());
+        let Some((owner, owner_uid)) = claimed.or(adopter.map(with_uid)) else { return };
         let holder = self.current(&owner).and_then(|site| site.label(HOLDER));
         let made = Made {
             is_late: sender.has_given_up

@@ -114,7 +114,7 @@ fn check_change(
 ) -> Verdict {
     let is_delete = after.is_none_or(|after| after.is_terminating() && !before.is_terminating());
     let Some(made) = ledger.made(before) else {
-        if keeper_of(&before.address).is_some() && !is_delete {
+        if ledger.heir_of(before).is_some() && !is_delete {
             return FINE;
         }
         return Rule::OnlyOurs.broken(None, format!("\"{request}\" hits an object that is not the operator's"));
@@ -128,7 +128,7 @@ fn check_change(
     let begins_retention = !is_marked_retained(before) && (is_release(request) || is_newly_marked);
     let ends_retention = after.is_some_and(|after| after.annotation(MARKER).is_some() && !is_marked_retained(after));
     match () {
-        () if ends_retention && ledger.is_retained_for_good(made) => {
+        () if ends_retention && ledger.is_retained_for_good(made, &before.address) => {
             let why = format!("\"{request}\" undoes the retention that {} asks for", made.owner);
             Rule::RetainedStays.broken(Some(&made.owner), why)
         }
@@ -150,10 +150,10 @@ fn check_deletion(window: &[SiteState], made: &Made, object: &Object) -> Verdict
     if keeper_of(address).is_some() || is_marked_retained(object) {
         return Rule::RetainedStays.broken(owner, format!("{address} is deleted although it is retained"));
     }
-    if window.iter().any(|state| !state.retains && !state.orphans) {
+    if window.iter().any(|state| !state.retains(address) && !state.orphans) {
         return FINE;
     }
-    if window.iter().all(|state| state.retains && is_there(state)) {
+    if window.iter().all(|state| state.retains(address) && is_there(state)) {
         return Rule::RetainedStays.broken(owner, format!("{address} is deleted although {} retains it", made.owner));
     }
     excused(Excuse::RetentionUnseen, object)
@@ -167,12 +167,14 @@ fn check_collection(ledger: &Ledger, object: &Object) -> Verdict {
     }
     let is_owner = |state: &&SiteState| state.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid);
     let last = ledger.history(&made.owner).iter().rfind(is_owner);
-    if last.is_some_and(|last| last.retains) { excused(Excuse::RetentionUnseen, object) } else { FINE }
+    if last.is_some_and(|last| last.retains(&object.address)) { excused(Excuse::RetentionUnseen, object) } else { FINE }
 }
 
 /// To retain what nobody has asked for is to leave an orphan.
 fn check_retention(ledger: &Ledger, window: &[SiteState], made: &Made, object: &Object) -> Verdict {
-    if keeper_of(&object.address).is_some() || window.iter().any(|state| state.retains || state.orphans) {
+    if keeper_of(&object.address).is_some()
+        || window.iter().any(|state| state.retains(&object.address) || state.orphans)
+    {
         return FINE;
     }
     if ledger.has_lost_a_reference(&made.owner) {

@@ -27,6 +27,10 @@ pub enum Rule {
     DesiredStays,
     /// What is retained is not deleted.
     RetainedStays,
+    /// A generated value changes only on request.
+    PasswordStays,
+    /// What runs at most once does not start twice.
+    RunsOnce,
     /// Every site comes to be ready.
     Converges,
     /// Every site that is deleted comes to be gone.
@@ -70,12 +74,13 @@ pub enum Excuse {
     ForgottenThing,
     LeaseRestored,
     RestoreUnseen,
+    RecordRestored,
 }
 
 impl Excuse {
     /// Words by which the limit is found in the docs.
     #[cfg(test)]
-    const WORDS: [(Self, &str); 9] = [
+    const WORDS: [(Self, &str); 10] = [
         (Self::LostLabels, "An object that loses its labels"),
         (Self::LostMarker, "An object that loses its marker"),
         (Self::LostHolder, "A primary that loses its holder label"),
@@ -85,6 +90,7 @@ impl Excuse {
         (Self::ForgottenThing, "An external thing that the primary's record lacks"),
         (Self::LeaseRestored, "A restore can take the Lease back"),
         (Self::RestoreUnseen, "A process that is suspended throughout a restore"),
+        (Self::RecordRestored, "A restore takes a primary's records back"),
     ];
 }
 

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::{
     server::{Address, Kind, Object},
-    workload::SiteSpec,
+    workload::{RUNS, SiteSpec},
 };
 
 /// The dependents that a site desires. One that is being deleted desires none.
@@ -14,7 +14,9 @@ pub fn wanted_by(site: &Object) -> Vec<Address> {
         |kind, suffix: &str| Address::new(kind, &site.address.namespace, &format!("{}-{suffix}", site.address.name));
     let mut wanted =
         vec![beside(Kind::ConfigMap, "data"), beside(Kind::ConfigMap, "config"), beside(Kind::Shard, "shard")];
+    wanted.push(beside(Kind::Secret, "password"));
     if spec.migration > 0 {
+        wanted.extend(backup_of(site));
         wanted.push(beside(Kind::Job, &format!("migration-{}", spec.migration)));
     }
     if spec.cache {
@@ -24,6 +26,25 @@ pub fn wanted_by(site: &Object) -> Vec<Address> {
     wanted.extend(copies.map(|(namespace, name)| Address::new(Kind::ConfigMap, namespace, name)));
     wanted.extend(spec.queues.iter().map(|name| Address::new(Kind::Queue, "", name)));
     if site.is_terminating() { Vec::new() } else { wanted }
+}
+
+/// What a site records of its backup. Only the name of the Job and the key are taken on its word.
+pub fn backup_record(site: &Object) -> serde_json::Value {
+    let mut all: serde_json::Value =
+        site.annotation(RUNS).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    all["backup"].take()
+}
+
+pub fn backup_of(site: &Object) -> Option<Address> {
+    Some(Address::new(Kind::Job, &site.address.namespace, backup_record(site)["name"].as_str()?))
+}
+
+pub fn is_backup(address: &Address) -> bool {
+    address.kind == Kind::Job && address.name.contains("-backup-")
+}
+
+pub fn is_password(address: &Address) -> bool {
+    address.kind == Kind::Secret && address.name.ends_with("-password")
 }
 
 /// The site whose node adopts and always retains this object, if there is one.
@@ -41,7 +62,10 @@ pub fn is_as_wanted(dependent: &Object, site: &Object) -> bool {
             Kind::Job => dependent.holds("Complete"),
             Kind::Shard => value["spec"]["revision"] == *revision && value["status"]["serving"] == *revision,
             Kind::Queue => value["spec"]["revision"] == *revision,
-            Kind::Secret => value["data"]["revision"] == secret(),
+            Kind::Secret => {
+                value["data"]["revision"] == secret()
+                    && value["data"]["password"].is_string() == is_password(&dependent.address)
+            }
             _ => value["data"]["revision"].as_str() == Some(&revision.to_string()),
         }
 }

@@ -10,6 +10,8 @@ pub enum Kind {
     ConfigMap,
     Secret,
     Job,
+    /// No Job has one, but a run looks for its output there.
+    Pod,
     Lease,
     Event,
     /// The workload's primary.
@@ -21,14 +23,14 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 9] = {
+    const ALL: [Self; 10] = {
         use Kind::*;
-        [Namespace, ConfigMap, Secret, Job, Lease, Event, Site, Shard, Queue]
+        [Namespace, ConfigMap, Secret, Job, Pod, Lease, Event, Site, Shard, Queue]
     };
 
     pub(crate) fn api_version(self) -> &'static str {
         match self {
-            Self::Namespace | Self::ConfigMap | Self::Secret | Self::Event => "v1",
+            Self::Namespace | Self::ConfigMap | Self::Secret | Self::Pod | Self::Event => "v1",
             Self::Job => "batch/v1",
             Self::Lease => "coordination.k8s.io/v1",
             Self::Site | Self::Shard => "simulator.reconcilia.dev/v1",
@@ -42,6 +44,7 @@ impl Kind {
             Self::ConfigMap => "configmaps",
             Self::Secret => "secrets",
             Self::Job => "jobs",
+            Self::Pod => "pods",
             Self::Lease => "leases",
             Self::Event => "events",
             Self::Site => "sites",

@@ -7,10 +7,12 @@ use reconcilia::prelude::*;
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[kube(group = "simulator.reconcilia.dev", version = "v1", kind = "Site", namespaced, status = "SiteStatus")]
 pub struct SiteSpec {
-    /// Every dependent but the Job holds this.
+    /// Every dependent but the Jobs holds this.
     pub revision: u32,
-    /// The number of the Job to run, or 0 for none.
+    /// The number of the Job to run, which is the key of the backup too, or 0 for none.
     pub migration: u32,
+    /// Whether the password is retained.
+    pub keep: bool,
     pub cache: bool,
     /// ConfigMaps, as `namespace/name`.
     pub copies: Vec<String>,

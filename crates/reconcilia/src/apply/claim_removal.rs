@@ -11,8 +11,8 @@ use crate::{
 
 /// Returns whether a claim has to be released, whatever its node says. Any other object does not.
 ///
-/// A set that has been released still marks its new claims for its former owner, and those are not ours. If the set is
-/// gone, a Pod that it has left on our claim is deleted, since that would hold the claim for ever.
+/// A set that lives on keeps its claims: one that has been released, and still marks new claims for its former owner, or
+/// one whose node no longer declares them. If the set is gone, a Pod that it has left on our claim is deleted, since that would hold the claim for ever.
 pub(super) async fn must_be_released(applier: &Applier, claim: &Owned) -> anyhow::Result<bool> {
     let Some(set) = &claim.marker.stateful_set else { return Ok(false) };
     let (objects, Address { cluster, key, .. }) = (applier.owned(), &claim.address);
@@ -20,11 +20,22 @@ pub(super) async fn must_be_released(applier: &Applier, claim: &Owned) -> anyhow
     applier.permit.check_fresh()?;
     let address = beside(Kind::stateful_sets(), set);
     if let Some(live) = objects.refresh(&address).await? {
-        return Ok(objects.owned(address, live).is_none_or(|it| it.marker.owner.id != claim.marker.owner.id));
+        return Ok(
+            !live.deleting || objects.owned(address, live).is_none_or(|it| it.marker.owner.id != claim.marker.owner.id)
+        );
     }
     let ordinal = key.name().rsplit_once('-').map_or("", |(_, ordinal)| ordinal);
     let address = beside(Kind::pods(), &format!("{set}-{ordinal}"));
-    let Some(pod) = objects.refresh(&address).await?.filter(|pod| !pod.deleting) else { return Ok(false) };
+    let pod = match objects.refresh(&address).await {
+        // `former_kind` grants nothing on Pods.
+        Err(error)
+            if error.code() == Some(403) && !applier.dependents.declared.nodes.iter().any(|it| it.keeps_claims()) =>
+        {
+            None
+        }
+        pod => pod?,
+    };
+    let Some(pod) = pod.filter(|pod| !pod.deleting) else { return Ok(false) };
     let (meta, value) = (pod.meta(), pod.value());
     let is_left_by_the_set =
         meta.labels.get("statefulset.kubernetes.io/pod-name").is_some_and(|it| it == address.key.name())

@@ -51,9 +51,10 @@ impl<'a> Claims<'a> {
     pub async fn check_free(self) -> anyhow::Result<()> {
         let (owned, desired) = (self.pass.owned(), Set(&self.set.desired.body));
         let live = owned.cached(&self.set.address).map_or(Value::Null, |live| live.value());
-        if desired.0["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete" {
+        let policy = &desired.0["spec"]["persistentVolumeClaimRetentionPolicy"];
+        if let Some(when) = ["whenDeleted", "whenScaled"].into_iter().find(|when| policy[when] == "Delete") {
             let why = "the garbage collector would delete its claims, whether or not they are to be retained";
-            return Err(Retry::never(anyhow!("{} has `whenDeleted: Delete`, so {why}", self.set.address)));
+            return Err(Retry::never(anyhow!("{} has `{when}: Delete`, so {why}", self.set.address)));
         }
         let (most, ordinals) = (self.pass.nodes()[self.node].max_items, desired.ordinals());
         let count = (ordinals.end - ordinals.start).saturating_mul(desired.templates().count() as u64);

@@ -13,8 +13,8 @@ use crate::{
     cluster::Watch,
     failure::guarded,
     object::{ClusterId, Key, Kind, Object},
-    ownership::Ledger,
-    plan::{ObjectRules, PlannedNode, Progress, readiness},
+    ownership::{Ledger, Owned},
+    plan::{ObjectRules, PlannedNode, Progress, Recreate, readiness},
 };
 
 const FALSE_CONDITION: &str = "its condition is false";
@@ -40,6 +40,10 @@ impl Declaration {
             refuse(
                 rules.create_only && (!generators.is_empty() || claims.is_some()),
                 "a node with generated values or claims has to update its objects, so it cannot be `create_only`",
+            );
+            refuse(
+                rules.recreate == Recreate::UnlessDataIsLost && !generators.is_empty(),
+                "a crash while a Secret is made again loses its generated values; say `recreate_even_if_data_is_lost`",
             );
             refuse(
                 rules.collected && (node.retain_when.is_some() || claims.is_some()),
@@ -82,6 +86,27 @@ impl Declaration {
 
     pub fn position(&self, name: &str) -> Option<usize> {
         self.nodes.iter().position(|node| node.name == name)
+    }
+
+    /// The node that an object's marker names. If that is gone and the spec chose its retention, it may have been
+    /// renamed, and then these are the nodes that it may be.
+    pub fn nodes_of(&self, owned: &Owned) -> impl Iterator<Item = usize> {
+        let (marker, named) = (&owned.marker, self.position(&owned.marker.node));
+        let may_be_it = move |spec: &NodeSpec| match marker.stateful_set {
+            Some(_) => spec.keeps_claims(),
+            None => {
+                marker.retainable
+                    && spec.retain_when.is_some()
+                    && !spec.keeps_claims()
+                    && spec.kind() == Some(&owned.address.kind)
+            }
+        };
+        (0..self.nodes.len()).filter(move |&node| named.map_or_else(|| may_be_it(&self.nodes[node]), |it| it == node))
+    }
+
+    /// The node that removes an object. The claims of a renamed node still have to go after their set.
+    pub fn remover_of(&self, owned: &Owned) -> Option<usize> {
+        self.position(&owned.marker.node).or_else(|| self.nodes_of(owned).find(|&node| self.nodes[node].keeps_claims()))
     }
 
     /// The number of the node that a handler reads.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{declaration::Managed, generated, hook::Env, inputs, pass::Pass};
+use super::{declaration::Managed, generated, hook::Env, inputs, pass::Pass, records::Recorded};
 use crate::{
     object::{Key, Kind, Object},
     ownership::ObjectId,
-    plan::{Desired, Target, fit_templates, label_pods, primary_reference},
+    plan::{Desired, Target, fit_templates, label_pods, primary_reference, restore_ignored},
 };
 
 #[derive(Clone, Copy)]
@@ -22,8 +22,15 @@ pub(super) struct Fitting<'a> {
 
 impl Fitting<'_> {
     pub fn is_needed(self) -> bool {
-        let Managed { generators, rolls, watches_pods, claims, .. } = self.managed;
-        !generators.is_empty() || *rolls || *watches_pods || claims.is_some()
+        let Managed { rolls, watches_pods, claims, .. } = self.managed;
+        self.has_a_past() || *rolls || *watches_pods || claims.is_some()
+    }
+
+    /// Whether it is a Secret that has to keep its generated values, or its first uid for a workload that rolls.
+    fn has_a_past(self) -> bool {
+        let may_be_input =
+            || self.managed.kind.is_secret() && self.pass.dependents().declared.managed().any(|it| it.rolls);
+        !self.managed.generators.is_empty() || may_be_input()
     }
 
     /// `departed` is the last state of an object that somebody has deleted.
@@ -35,7 +42,7 @@ impl Fitting<'_> {
     ) -> anyhow::Result<Desired> {
         let (Self { pass, node, managed, env }, mut desired) = (self, target.desired.clone());
         let (known, identity) = (live.or(departed), target.identity);
-        if !managed.generators.is_empty() {
+        if self.has_a_past() {
             generated::fill(pass, node, env, (&target.address, &mut desired), (known, live.is_some())).await?;
         }
         if managed.rolls {
@@ -51,6 +58,11 @@ impl Fitting<'_> {
                 let stem = Key::at(set.namespace(), &format!("{template}-{}", set.name()));
                 pass.marker(claims, ObjectId::new(&Kind::claims(), &stem), retain).of_set(set.name())
             };
+            if live.is_none()
+                && let Some(values) = Recorded::read(pass, &set.to_string())?.value
+            {
+                restore_ignored(&mut desired.body, target.rules, values);
+            }
             fit_templates(&mut desired.body, &live.map_or(Value::Null, |live| live.value()), identity, marker);
         }
         Ok(desired)

@@ -22,19 +22,25 @@ pub(super) async fn fill(
 ) -> anyhow::Result<()> {
     let (spec, secret) = (&pass.nodes()[node], address.key.to_string());
     let remembered = pass.inbox().histories.find(address, |history| history.generated.clone());
-    let request = |primary: &Object| Request::Rotate.read(&primary.meta(), &spec.name);
+    let generators = spec.managed().map_or(&[][..], |managed| &managed.generators);
+    let request =
+        |primary: &Object| Request::Rotate.read(&primary.meta(), &spec.name).filter(|_| !generators.is_empty());
+    let record = Recorded::<GeneratedKeys>::read(pass, &secret)?;
     let generation = Generation {
         states: known.into_iter().chain(&remembered).map(|state| state.value()).collect(),
         exists,
-        record: Recorded::read(pass, &secret)?.value.unwrap_or_default(),
+        record: record.value.clone().unwrap_or_default(),
         annotation: Request::Rotate.annotation(&spec.name),
         request: request(&pass.primary.at_start),
     };
-    // A watch that lags may show an earlier request, which differs from the last one too.
-    if generation.rotates() && pass.primary.refresh().await?.is_none_or(|now| request(&now) != generation.request) {
-        return Err(Retry::stale("the primary changed"));
+    // A watch that lags may lack the record, or show an earlier request, which differs from the last one too.
+    if !generators.iter().all(|generator| generation.keeps(&generator.keys)) {
+        record.confirm().await?;
+        if request(&pass.inbox().latest()) != generation.request {
+            return Err(Retry::stale("the primary changed"));
+        }
     }
-    for Generator { keys, generate } in spec.managed().iter().flat_map(|managed| &managed.generators) {
+    for Generator { keys, generate } in generators {
         let generate = || guarded(|| generate(env)).with_context(|| format!("cannot generate {}", keys.join(" and ")));
         generation.fill(desired, keys, generate)?;
     }

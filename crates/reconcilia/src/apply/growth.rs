@@ -1,7 +1,7 @@
 //! Grows the claims of a StatefulSet to their template's size, and then the template.
 //!
 //! A template cannot change, so the set is deleted without its Pods, and made again. Each step follows from what is live,
-//! so a crash needs no record.
+//! but for the values of ignored fields, which are recorded on the primary.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use anyhow::{Context, anyhow};
 use super::{
     claims::{Claim, Claims},
     history::Predecessor,
+    records::Recorded,
     refusal::Inquiry,
     removal::remove_object,
 };
@@ -18,7 +19,7 @@ use crate::{
     failure::Retry,
     object::Object,
     ownership::Owned,
-    plan::{DeleteOptions, Desired, Operation, Progress, REQUEST, Set, Size, deletion_of_set, growth},
+    plan::{DeleteOptions, Desired, Operation, Progress, REQUEST, Set, Size, deletion_of_set, growth, ignored_values},
 };
 
 /// Returns whether the set is to be made again.
@@ -82,6 +83,10 @@ pub(super) async fn make_way(Claims { pass, set, .. }: Claims<'_>, live: &Arc<Ob
     let value = live.value();
     Inquiry { pass, target: set, live: &value }.check_creatable().await?;
     pass.primary.check_up_to_date().await?;
+    let ignored = ignored_values(set.rules, &value);
+    if !ignored.0.is_empty() {
+        Recorded::read(pass, &set.address.key.to_string())?.begin(ignored).await?;
+    }
     let options = DeleteOptions { retain: false, propagation: deletion_of_set(&value) };
     tracing::info!(node = set.marker.node, "the claim templates of {} changed their size", set.address);
     let predecessor = Predecessor { object: live.clone(), failed_creates: 0 };

@@ -16,11 +16,12 @@ use super::{
     items::{Item, desired, items},
     object::{Applied, apply_fitted},
     pass::{Output, Pass},
+    records::Recorded,
 };
 use crate::{
     failure::{Failure, Retry},
     object::{Address, Object},
-    ownership::RecordedRun,
+    ownership::{IgnoredValues, RecordedRun},
     plan::{Progress, Tally, Target, may_await_consumer},
 };
 
@@ -108,6 +109,7 @@ async fn apply_set(fitting: Fitting<'_>, claims: Claims<'_>) -> anyhow::Result<A
     };
     let all = claims.take_all(&live.value()).await?;
     if !growth::grow(claims, &live, &all).await? {
+        Recorded::<IgnoredValues>::read(claims.pass, &live.key.to_string())?.remove().await?;
         return Ok(Applied::Live(live));
     }
     match growth::make_way(claims, &live).await? {

@@ -54,7 +54,7 @@ async fn advance(
         match call(&step.run, env).await.with_context(|| place.clone())? {
             StepEnd::Done(result) => operation.results.insert(step.name.clone(), result),
             StepEnd::Again { delay, reason } => {
-                pass.poll_within(delay);
+                pass.ask_for_another_within(delay);
                 return Ok(Progress::Waiting(format!("{place}: {reason}")));
             }
         };

@@ -84,8 +84,8 @@ struct Results {
     /// What the spec says of the retention of each node that asks it, or why that is not known.
     retention: BTreeMap<usize, Result<bool, Failure>>,
     inputs: Vec<NotedInput>,
-    /// Whether something has changed that nodes which have run already would have read.
-    wants_another: bool,
+    /// How soon the next pass has to come, even if this one fails and would back off.
+    next_within: Option<Duration>,
 }
 
 impl Pass {
@@ -106,7 +106,7 @@ impl Pass {
                 strays: BTreeMap::new(),
                 retention: BTreeMap::new(),
                 inputs: Vec::new(),
-                wants_another: false,
+                next_within: None,
             }),
             plan_changed: Notify::new(),
             outlived: Default::default(),
@@ -164,7 +164,7 @@ impl Pass {
     pub(super) fn marker(&self, node: usize, object: ObjectId, retain: bool) -> Marker {
         let spec = &self.nodes()[node];
         let mut marker = Marker::new(&self.owned().identity, self.primary.owner(), &spec.name, retain, object);
-        marker.retainable = spec.is_retainable();
+        marker.retainable = self.is_retainable(node);
         marker
     }
 
@@ -206,10 +206,23 @@ impl Pass {
 
     /// Whether a node's objects are to outlive the primary. It fails if that is for a spec to say which has not.
     pub(super) fn retains(&self, node: usize) -> anyhow::Result<bool> {
+        if self.inbox().retains() { Ok(true) } else { self.is_chosen(node) }
+    }
+
+    /// The same for an object. If its node has been renamed, any node that may be the same counts.
+    pub(super) fn retains_object(&self, owned: &Owned) -> anyhow::Result<bool> {
+        self.dependents().declared.nodes_of(owned).try_fold(false, |any, node| Ok(any | self.retains(node)?))
+    }
+
+    /// What is retained only because all of its primary's dependents are is handed to no namesake.
+    pub(super) fn is_retainable(&self, node: usize) -> bool {
+        self.nodes()[node].is_retainable() && (!self.inbox().retains() || self.is_chosen(node).unwrap_or(false))
+    }
+
+    fn is_chosen(&self, node: usize) -> anyhow::Result<bool> {
         let spec = &self.nodes()[node];
-        let is_retained = spec.retain || self.inbox().retains();
-        if is_retained || spec.retain_when.is_none() {
-            return Ok(is_retained);
+        if spec.retain || spec.retain_when.is_none() {
+            return Ok(spec.retain);
         }
         let choice = self.results.lock().retention.get(&node).cloned();
         choice.context(UNDECODABLE)?.map_err(Failure::into_error)
@@ -260,6 +273,15 @@ impl Pass {
 
     pub(super) fn set_output(&self, node: usize, output: Output) {
         self.results.lock().outputs.insert(node, output);
+    }
+
+    /// Takes note of the Secrets of every node, also of those that have not run yet.
+    pub(super) fn note_all_secrets(&self) {
+        for node in (0..self.nodes().len()).filter(|&node| self.nodes()[node].kind().is_some_and(Kind::is_secret)) {
+            if let Ok(Output::Objects(kind, secrets)) = self.known_output(node) {
+                secrets.iter().for_each(|secret| self.secrets.note(&kind, || secret.value()));
+            }
+        }
     }
 
     pub(super) fn set_states(&self, node: usize, state: &Option<impl Serialize>) {
@@ -329,12 +351,18 @@ impl Pass {
         std::mem::take(&mut self.results.lock().inputs)
     }
 
+    /// For when something has changed that nodes which have run already would have read.
     pub(super) fn ask_for_another(&self) {
-        self.results.lock().wants_another = true;
+        self.ask_for_another_within(Duration::ZERO);
     }
 
-    pub fn wants_another(&self) -> bool {
-        self.results.lock().wants_another
+    pub(super) fn ask_for_another_within(&self, delay: Duration) {
+        let within = &mut self.results.lock().next_within;
+        *within = Some(within.map_or(delay, |within| within.min(delay)));
+    }
+
+    pub fn next_within(&self) -> Option<Duration> {
+        self.results.lock().next_within
     }
 
     pub fn notify(&self, reason: &'static str, message: &str) {

@@ -29,7 +29,8 @@ pub(super) async fn remove_node(
     let spec = &pass.nodes()[node];
     let cache = spec.managed().and_then(|_| pass.dependents().cache_of(node));
     let is_complete = cache.map_or(Ok(()), |cache| check_nothing_hidden(pass, &cache));
-    let owned = removable(pass, |owned| owned.marker.node == spec.name && !is_collected(pass, owned)).await?;
+    let is_its = |owned: &Owned| pass.dependents().declared.remover_of(owned) == Some(node);
+    let owned = removable(pass, |owned| is_its(owned) && !is_collected(pass, owned)).await?;
     let undecided = |owned: &Owned| pass.plan().undecided(&owned.address.kind, leaving).map(str::to_owned);
     if let Some(other) = owned.iter().find_map(undecided) {
         return Ok(Progress::Waiting(format!("node {other} is held up, and may want the same objects")));

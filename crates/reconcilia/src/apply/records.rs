@@ -44,6 +44,13 @@ impl<'a, T: Record> Recorded<'a, T> {
         self.write_if(new, |now| now.generation == at_start.generation && !now.deleting).await
     }
 
+    pub async fn remove(self) -> anyhow::Result<()> {
+        let patch = |_: &Object, meta: &Meta| {
+            T::LEDGER.patch(&self.pass.owned().identity, meta, |all| _ = all.remove(self.name))
+        };
+        self.pass.primary.edit(patch).await.map(drop)
+    }
+
     async fn write_if(&mut self, new: T, allows: impl Fn(&Object) -> bool + Sync) -> anyhow::Result<()> {
         if self.value.as_ref() == Some(&new) {
             return Ok(());

@@ -53,12 +53,9 @@ pub(super) fn delete_options(pass: &Pass, owned: &Owned) -> DeleteOptions {
             && owned.lost_reference()
             && !(inbox.was_deleted_plainly() && owned.shows_orphaning())
     };
-    // If the spec cannot say, nothing is deleted.
-    let is_retained = |node| pass.retains(node).unwrap_or(true);
     DeleteOptions {
-        retain: pass.dependents().declared.position(&owned.marker.node).is_some_and(is_retained)
-            || inbox.retains()
-            || is_shared(),
+        // If the spec cannot say, nothing is deleted.
+        retain: pass.retains_object(owned).unwrap_or(true) || inbox.retains() || is_shared(),
         propagation: node
             .and_then(|node| node.managed())
             .map(|managed| managed.rules.propagation())

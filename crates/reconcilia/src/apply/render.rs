@@ -29,6 +29,8 @@ pub(crate) struct Given {
     objects: Vec<(String, String, Arc<Object>)>,
     /// By node, the states of external things and the records.
     pub states: BTreeMap<String, Vec<Value>>,
+    /// By timer.
+    pub last_due: BTreeMap<String, jiff::Timestamp>,
 }
 
 impl Given {

@@ -14,7 +14,7 @@ use crate::{
     cluster::Answer,
     failure::Retry,
     ownership::{ON_DELETE, Owned, asks_to_retain},
-    plan::Action,
+    plan::{Action, Ending},
 };
 
 pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
@@ -23,14 +23,14 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     if !retains_all && !has_retainable && !declared.nodes.iter().any(|node| node.retain) {
         return Ok(());
     }
-    // The evidence of `--cascade=orphan` is about to go, and where the marker does not decide, a restart needs it too.
-    if retains_all && pass.inbox().latest().deleting && (has_retainable || declared.externals().next().is_some()) {
+    // The evidence of `--cascade=orphan` is about to go, and external things need it after a restart too.
+    if retains_all && pass.inbox().latest().deleting && declared.externals().next().is_some() {
         let note = json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
         pass.primary.edit(|_, meta| (!asks_to_retain(meta)).then(|| note.clone())).await?;
     }
-    let choice = |owned: &Owned| declared.position(&owned.marker.node).map(|node| pass.retains(node).ok());
     let is_to_retain = |owned: &Owned| {
-        !owned.marker.retain && (retains_all || choice(owned) != Some(None) && delete_options(pass, owned).retain)
+        !owned.marker.retain
+            && (retains_all || pass.retains_object(owned).is_ok() && delete_options(pass, owned).retain)
     };
     let mut unmarked = removable(pass, is_to_retain).await?;
     // A lost reference is the evidence of `--cascade=orphan`. It goes last, so that it outlasts a crash.
@@ -41,7 +41,10 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     // The last state of a primary that is gone may not be its final one, so that never ends retention.
     if has_retainable && !pass.inbox().is_gone() {
         let mut ended = pass.own();
-        ended.retain(|owned| owned.marker.retain && owned.marker.retainable && choice(owned) == Some(Some(false)));
+        let has_ended = |owned: &Owned| {
+            declared.node(&owned.marker.node).is_some() && matches!(pass.retains_object(owned), Ok(false))
+        };
+        ended.retain(|owned| owned.marker.retain && owned.marker.retainable && has_ended(owned));
         if !ended.is_empty() {
             pass.primary.check_up_to_date().await?;
         }
@@ -55,10 +58,22 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The same for the things that the spec retains, where their node has not had its turn.
+pub(super) async fn retain_held_back_things(pass: &Pass) -> anyhow::Result<()> {
+    for (node, external) in pass.dependents().declared.externals().filter(|(_, external)| external.lister.is_some()) {
+        let is_held_back = pass.nodes()[node].is_retainable() && pass.plan().ending(node) == Some(Ending::NotReady);
+        if is_held_back && matches!(pass.retains(node), Ok(true)) {
+            retain_things(pass, node, external).await?;
+        }
+    }
+    Ok(())
+}
+
 async fn mark(pass: &Pass, mut owned: Owned, retain: bool) -> anyhow::Result<()> {
-    let (objects, node) = (pass.owned(), pass.dependents().declared.node(&owned.marker.node));
+    let objects = pass.owned();
+    let is_retainable = pass.dependents().declared.nodes_of(&owned).any(|node| pass.is_retainable(node));
     owned.marker.retain = retain;
-    owned.marker.retainable |= node.is_some_and(|node| node.is_retainable());
+    owned.marker.retainable = is_retainable;
     let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind)) else { return Ok(()) };
     let Some(stored) = pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored) else {
         pass.inbox().post_unconfirmed(&owned.address);

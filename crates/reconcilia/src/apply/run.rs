@@ -54,12 +54,21 @@ impl<'a> Runner<'a> {
     async fn meet(&mut self, demand: &Demand) -> anyhow::Result<(Option<Run>, Option<Progress>)> {
         if let Some(run) = self.record.value.clone() {
             let is_wanted = demand.is_met_by(&run.key, &run.request);
+            // The cache may not show yet that its gate has been opened.
+            if !is_wanted && run.state == RunState::Running && run.uid.is_some() {
+                self.pass.owned().refresh(&self.address(&run)).await?;
+            }
             let live = self.follow(run.clone(), is_wanted).await?;
             let is_at_work = live.is_some_and(|live| !keyed_run::is_gated(&live.meta()));
             if is_wanted {
                 return Ok((self.record.value.clone(), None));
             }
-            if is_at_work && self.record.value.as_ref().is_some_and(|run| run.state == RunState::Running) {
+            // `reconcile` gets to read each result before the next run takes its place.
+            if self.record.value.as_ref().is_some_and(|now| now.state != run.state) {
+                self.pass.ask_for_another();
+                return Ok((Some(run), Some(Progress::Waiting("the run for an earlier key has ended".into()))));
+            }
+            if is_at_work && run.state == RunState::Running {
                 let why = format!("{} is for an earlier key, and must end or be deleted first", self.address(&run));
                 return Ok((Some(run), Some(Progress::Waiting(why))));
             }
@@ -153,6 +162,7 @@ impl<'a> Runner<'a> {
     async fn result(&self, run: Run, ended: &Object) -> anyhow::Result<Run> {
         let (address, value, secrets) = (self.address(&run), ended.value(), &self.pass.secrets);
         let pods = if address.kind.is_job() { self.pods_of(&address, ended).await? } else { vec![value.clone()] };
+        self.pass.note_all_secrets();
         let output = shorten(&secrets.scrub(keyed_run::last_message(&pods)), 4096);
         Ok(match readiness(&address.kind, &value) {
             Err(error) => {

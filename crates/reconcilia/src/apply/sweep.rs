@@ -99,9 +99,13 @@ pub(crate) async fn sweep(applier: &Applier, Orphans { objects, things, retain, 
 
 async fn sweep_objects(applier: &Applier, mut orphans: Vec<Owned>, retain: bool) -> anyhow::Result<()> {
     // The evidence for retaining goes last, so that it outlasts a crash.
-    orphans.sort_by_cached_key(Owned::shows_orphaning);
+    // Claims go after their set, and only once that has gone.
+    orphans.sort_by_cached_key(|orphan| (orphan.shows_orphaning(), orphan.marker.stateful_set.is_some()));
     let mut result = Ok(());
     for orphan in &orphans {
+        if result.is_err() && orphan.marker.stateful_set.is_some() {
+            continue;
+        }
         let remove = async {
             let retain = retain || must_be_released(applier, orphan).await?;
             applier.remove(orphan, DeleteOptions::for_orphan(orphan, retain)).await

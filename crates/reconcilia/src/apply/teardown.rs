@@ -24,7 +24,7 @@ pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
         report.fail("markers", pass.failure(&error));
         return report;
     }
-    prune(pass, |owned| pass.dependents().declared.node(&owned.marker.node).is_none(), &mut report).await;
+    prune(pass, |owned| pass.dependents().declared.remover_of(owned).is_none(), &mut report).await;
     let states = pass.dependents().graph.remove(&Nodes { pass, env }, CONCURRENCY).await;
     record(pass, states, &mut report);
     if report.is_ready()

@@ -18,6 +18,7 @@ use super::{
     prepare::prepare,
     prune::{prune, remove_node},
     report::{NodeState, Report},
+    retention::retain_held_back_things,
     run::apply_run,
     things::apply_things,
 };
@@ -41,6 +42,9 @@ pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     record(pass, states, &mut report);
     await_own_crds(pass, &mut report);
     inputs::check_none_changed(pass);
+    if let Err(error) = Box::pin(retain_held_back_things(pass)).await {
+        report.fail("markers", pass.failure(&error));
+    }
     for (node, why) in pass.take_waits_aside() {
         report.set(&pass.nodes()[node].name, NodeState::Waiting(why));
     }

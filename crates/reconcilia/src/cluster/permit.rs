@@ -198,7 +198,8 @@ impl Permit {
         let send = move |request: http::Request<Body>| {
             let (permit, inner) = (permit.clone(), inner.clone());
             async move {
-                let is_read = request.method().is_safe();
+                // An exec is a GET that asks for an upgrade.
+                let is_read = request.method().is_safe() && !request.headers().contains_key(http::header::UPGRADE);
                 if !is_read {
                     tokio::time::timeout(DEADLINE, permit.clear()).await??;
                 }

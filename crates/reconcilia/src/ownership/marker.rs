@@ -13,6 +13,8 @@ use crate::{
 };
 
 const VERSION: u64 = 1;
+/// A reader of version 1 would prune the claims of a running StatefulSet, so their markers have this one.
+const VERSION_OF_CLAIMS: u64 = 2;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Marker {
@@ -94,7 +96,7 @@ impl Marker {
     }
 
     pub fn of_set(self, name: &str) -> Self {
-        Self { stateful_set: Some(name.into()), ..self }
+        Self { version: VERSION_OF_CLAIMS, stateful_set: Some(name.into()), ..self }
     }
 
     #[cfg(test)]
@@ -128,10 +130,10 @@ impl Marker {
 
     pub fn parse(text: &str) -> Reading {
         match serde_json::from_str::<Self>(text) {
-            Ok(marker) if marker.version == VERSION && marker.is_sound() => Reading::Marked(Box::new(marker)),
+            Ok(marker) if marker.is_sound() => Reading::Marked(Box::new(marker)),
             _ => match serde_json::from_str::<Value>(text).ok().and_then(|marker| marker["version"].as_u64()) {
                 Some(later) if later > VERSION => {
-                    Reading::Unreadable(format!("has a marker of version {later}, and this release reads {VERSION}"))
+                    Reading::Unreadable(format!("has a marker of version {later}, which this release cannot read"))
                 }
                 _ => Reading::Unreadable("has a damaged marker".into()),
             },
@@ -139,7 +141,8 @@ impl Marker {
     }
 
     fn is_sound(&self) -> bool {
-        !self.owner.uid.is_empty() && self.owner.id.key().check().is_ok()
+        let version = if self.stateful_set.is_some() { VERSION_OF_CLAIMS } else { VERSION };
+        self.version == version && !self.owner.uid.is_empty() && self.owner.id.key().check().is_ok()
     }
 
     pub fn text(&self) -> String {
@@ -205,11 +208,11 @@ impl Marker {
         map_at(metadata, "annotations")[MARKER] = json!(self.text());
     }
 
-    /// The merge patch that takes this marker off. It leaves no trace, unless the spec chooses retention.
+    /// The merge patch that takes this marker off. It leaves no trace, unless the spec has chosen retention.
     pub fn eraser(&self, meta: &Meta) -> Value {
         let others: Vec<_> = meta.owner_references.iter().filter(|reference| !self.is_owner(reference)).collect();
         let mut annotations = json!({MARKER: null});
-        if self.retainable {
+        if self.retainable && self.retain {
             annotations[FORMER_OWNER] = json!(self.text());
         }
         if meta.annotation(CLAIM_TEMPLATE).is_some() {
@@ -258,6 +261,7 @@ mod tests {
     #[test]
     fn a_template_marks_only_the_claims_that_its_set_would_make() {
         let template = VERSION_1
+            .replace(r#""version":1"#, r#""version":2"#)
             .replace("ConfigMap", "PersistentVolumeClaim")
             .replace(r#""c"}"#, r#""data-db"},"statefulSet":"db""#);
         let is_marked = |kind: Kind, namespace: &str, name: &str| {

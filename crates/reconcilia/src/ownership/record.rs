@@ -21,6 +21,7 @@ pub(crate) enum Ledger {
     Operations,
     Generated,
     Ticks,
+    Ignored,
 }
 
 pub(crate) trait Record: Serialize + DeserializeOwned + PartialEq + Send + Sync {
@@ -28,7 +29,7 @@ pub(crate) trait Record: Serialize + DeserializeOwned + PartialEq + Send + Sync 
 }
 
 impl Ledger {
-    const ALL: [Self; 5] = [Self::Runs, Self::Held, Self::Operations, Self::Generated, Self::Ticks];
+    const ALL: [Self; 6] = [Self::Runs, Self::Held, Self::Operations, Self::Generated, Self::Ticks, Self::Ignored];
 
     fn purpose(self) -> &'static str {
         match self {
@@ -37,6 +38,7 @@ impl Ledger {
             Self::Operations => "operations",
             Self::Generated => "generated",
             Self::Ticks => "ticks",
+            Self::Ignored => "ignored",
         }
     }
 
@@ -204,7 +206,7 @@ impl Record for HeldValue {
 }
 
 /// That values have been generated for a Secret, which is named `NAMESPACE/NAME`.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GeneratedKeys {
     pub keys: BTreeSet<String>,
     /// The last request for a rotation that has been met.
@@ -214,6 +216,14 @@ pub(crate) struct GeneratedKeys {
 
 impl Record for GeneratedKeys {
     const LEDGER: Ledger = Ledger::Generated;
+}
+
+/// By JSON pointer, the ignored fields of a StatefulSet that is being made again, which is named `NAMESPACE/NAME`.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) struct IgnoredValues(pub BTreeMap<String, Value>);
+
+impl Record for IgnoredValues {
+    const LEDGER: Ledger = Ledger::Ignored;
 }
 
 /// How far a timer that outlives the process has come.
@@ -261,6 +271,7 @@ mod tests {
         let operation = json!({"key": "1", "step": "b", "results": {"a": null}, "request": "r"});
         round_trips::<Operation>("operations.reconcilia.dev/op", operation);
         round_trips::<GeneratedKeys>("generated.reconcilia.dev/op", json!({"keys": ["password"], "request": "r"}));
+        round_trips::<IgnoredValues>("ignored.reconcilia.dev/op", json!({"/spec/replicas": 5}));
         let time = "2030-01-01T00:00:00Z";
         round_trips::<TickRecord>("ticks.reconcilia.dev/op", json!({"through": time, "due": time}));
     }

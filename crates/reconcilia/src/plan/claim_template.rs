@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
-use super::{pointer::set_at, quantity::bytes};
+use super::{pointer::set_at, quantity::bytes, target::ObjectRules};
 use crate::{
     json::{items, map_at},
-    ownership::{CLAIM_TEMPLATE, Identity, MANAGED_BY, Marker, OWNER_UID},
+    ownership::{CLAIM_TEMPLATE, Identity, IgnoredValues, MANAGED_BY, Marker, OWNER_UID},
 };
 
 pub(crate) const REQUEST: &str = "/spec/resources/requests/storage";
@@ -52,6 +52,9 @@ impl<'a> Set<'a> {
 ///
 /// A template cannot change. So one that `live` has keeps its marker, or its lack of one, and for now its size.
 pub(crate) fn fit_templates(set: &mut Value, live: &Value, identity: &Identity, marker: impl Fn(&str) -> Marker) {
+    // That is the default, but as ours it is repaired if somebody changes it.
+    map_at(set, "spec")["persistentVolumeClaimRetentionPolicy"] =
+        json!({"whenDeleted": "Retain", "whenScaled": "Retain"});
     let templates = set.pointer_mut("/spec/volumeClaimTemplates").and_then(Value::as_array_mut);
     for template in templates.into_iter().flatten() {
         let Some(name) = template["metadata"]["name"].as_str() else { continue };
@@ -72,6 +75,19 @@ pub(crate) fn fit_templates(set: &mut Value, live: &Value, identity: &Identity, 
             set_at(template, REQUEST, old);
         }
     }
+}
+
+/// The live values of the ignored fields, which a set has to get back when it is made again.
+pub(crate) fn ignored_values(rules: &ObjectRules, live: &Value) -> IgnoredValues {
+    IgnoredValues(rules.ignored.iter().filter_map(|it| Some((it.clone(), live.pointer(it)?.clone()))).collect())
+}
+
+/// Only the fields that the node ignores are taken from the record, since anyone who can edit the primary can edit that.
+pub(crate) fn restore_ignored(set: &mut Value, rules: &ObjectRules, IgnoredValues(values): IgnoredValues) {
+    values
+        .into_iter()
+        .filter(|(pointer, _)| rules.ignored.contains(pointer))
+        .for_each(|(it, value)| set_at(set, &it, value));
 }
 
 /// The merge patch that makes a claim ask for `size`.

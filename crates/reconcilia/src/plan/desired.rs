@@ -19,7 +19,7 @@ pub(super) const HASH: &str = "reconcilia.dev/hash";
 pub(super) const GATED: &str = "reconcilia.dev/gated";
 /// On a Secret: the request for a rotation that its generated values are for.
 pub(crate) const ROTATED: &str = "reconcilia.dev/rotated";
-/// On a Secret with generated values that has been put back: the uid that it had.
+/// On a Secret that has been put back: the uid that it had.
 pub(super) const FIRST_UID: &str = "reconcilia.dev/first-uid";
 
 /// Metadata with this namespace and name. A cluster-scoped kind ignores the namespace.

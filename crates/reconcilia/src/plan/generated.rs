@@ -28,8 +28,18 @@ impl Generation {
         self.noted(ROTATED).or(self.record.request.as_deref())
     }
 
-    pub fn rotates(&self) -> bool {
-        self.request.is_some() && self.request.as_deref() != self.last_met()
+    fn rotates(&self) -> bool {
+        // A Secret that is put back from a backup may note an earlier request.
+        self.request.is_some() && self.request.as_deref() != self.last_met() && self.request != self.record.request
+    }
+
+    fn kept(&self, keys: &[String]) -> Option<&Value> {
+        self.states.iter().find(|state| keys.iter().all(|key| has(state, key))).filter(|_| !self.rotates())
+    }
+
+    /// Whether the values of `keys` are at hand, and are to stay.
+    pub fn keeps(&self, keys: &[String]) -> bool {
+        self.kept(keys).is_some()
     }
 
     /// Puts the values of `keys`, which belong together, into `desired`. `generate` is called if there have been none.
@@ -39,11 +49,9 @@ impl Generation {
         keys: &[String],
         generate: impl FnOnce() -> anyhow::Result<Vec<Vec<u8>>>,
     ) -> anyhow::Result<()> {
-        let has = |state: &Value, key: &String| state["data"][key].is_string();
-        let kept = self.states.iter().find(|state| keys.iter().all(|key| has(state, key)));
         let has_had = |key: &String| self.record.keys.contains(key) || self.states.iter().any(|state| has(state, key));
-        let values: Vec<Value> = match kept {
-            Some(state) if !self.rotates() => keys.iter().map(|key| state["data"][key].clone()).collect(),
+        let values: Vec<Value> = match self.kept(keys) {
+            Some(state) => keys.iter().map(|key| state["data"][key].clone()).collect(),
             None if !self.rotates() && keys.iter().any(has_had) => {
                 let (secret, keys) = (&desired.key, keys.join(" and "));
                 bail!(
@@ -52,7 +60,7 @@ impl Generation {
                     self.annotation
                 );
             }
-            _ => generate()?.into_iter().map(|bytes| json!(STANDARD.encode(bytes))).collect(),
+            None => generate()?.into_iter().map(|bytes| json!(STANDARD.encode(bytes))).collect(),
         };
         let data = map_at(&mut desired.body, "data");
         keys.iter().zip(values).for_each(|(key, value)| data[key] = value);
@@ -69,6 +77,10 @@ impl Generation {
             map_at(map_at(&mut desired.body, "metadata"), "annotations")[name] = json!(text);
         }
     }
+}
+
+fn has(secret: &Value, key: &str) -> bool {
+    secret["data"][key].is_string()
 }
 
 #[cfg(test)]

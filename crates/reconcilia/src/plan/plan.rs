@@ -53,6 +53,8 @@ pub(crate) struct Plan {
     nodes: Arc<[PlannedNode]>,
     stages: Vec<Stage>,
     endings: Vec<Option<Ending>>,
+    /// The nodes that are holding a change back.
+    holding: Vec<usize>,
     claims: BTreeMap<Address, Claim>,
     /// The kinds that a quota has refused, each with the namespace and an empty name.
     over_quota: BTreeSet<Address>,
@@ -62,7 +64,7 @@ impl Plan {
     /// Parents come before their children in `nodes`.
     pub fn new(nodes: Arc<[PlannedNode]>) -> Self {
         let (stages, endings) = (vec![Stage::Pending; nodes.len()], vec![None; nodes.len()]);
-        Self { stages, endings, nodes, claims: BTreeMap::new(), over_quota: BTreeSet::new() }
+        Self { stages, endings, holding: Vec::new(), nodes, claims: BTreeMap::new(), over_quota: BTreeSet::new() }
     }
 
     /// Whether every earlier node of the same kind has had its say. Of two nodes that desire one object the earlier
@@ -114,6 +116,16 @@ impl Plan {
                 self.endings[held] = Some(ending);
             }
         }
+    }
+
+    pub fn note_holding(&mut self, node: usize) {
+        self.holding.push(node);
+    }
+
+    /// Whether a node that has ended is not yet as the spec asks. It may be ready with a value that is held back.
+    pub fn is_behind(&self, node: usize) -> bool {
+        let has_old_value = || self.holding.iter().any(|&held| held == node || self.descendants(held).contains(&node));
+        self.endings[node] == Some(Ending::NotReady) || self.endings[node] == Some(Ending::Ready) && has_old_value()
     }
 
     pub fn ending(&self, node: usize) -> Option<Ending> {

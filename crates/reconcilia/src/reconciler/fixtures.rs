@@ -60,19 +60,16 @@ impl Fixtures {
 
     /// Adds what `cx.live` gives for an external node, a held value, a run or an operation. It may be JSON.
     pub fn state<T>(self, node: NodeName<T>, state: impl Serialize) -> Self {
-        self.add_state(node.as_ref(), state)
+        self.add(|given| {
+            given.states.entry(node.as_ref().into()).or_default().push(serde_json::to_value(state)?);
+            Ok(())
+        })
     }
 
     /// Sets what `cx.last_due` gives.
-    pub fn last_due(self, timer: &str, due: Timestamp) -> Self {
-        self.add_state(timer, due)
-    }
-
-    fn add_state(self, name: &str, state: impl Serialize) -> Self {
-        self.add(|given| {
-            given.states.entry(name.into()).or_default().push(serde_json::to_value(state)?);
-            Ok(())
-        })
+    pub fn last_due(mut self, timer: &str, due: Timestamp) -> Self {
+        self.given.last_due.insert(timer.into(), due);
+        self
     }
 
     fn add(mut self, add: impl FnOnce(&mut Given) -> anyhow::Result<()>) -> Self {

@@ -28,7 +28,7 @@ impl<R: Reconciler> Workflow<R> {
     ///
     /// The node is ready once the run has succeeded. A failed one stays failed until the key changes, or the primary's
     /// annotation `rerun.reconcilia.dev/NODE` gets a new value. A new run waits until the one before it has ended.
-    /// `object` is called only to create it, and its name gets a suffix.
+    /// `object` is called only to create it, and its name gets a suffix. Only the latest key is remembered.
     #[track_caller]
     pub fn run<K: KubeObject>(
         &self,
@@ -84,7 +84,7 @@ impl<R: Reconciler> Workflow<R> {
 }
 
 impl<R: Reconciler> Declared<'_, R, Run, sort::Run> {
-    /// Never starts a second object for a key. If the first vanishes before its result is recorded, the outcome is
+    /// Never starts a second object for a run. If the first vanishes before its result is recorded, the outcome is
     /// unknown, and the node fails. A Job's `backoffLimit` defaults to 0.
     pub fn at_most_once(self) -> Self {
         self.managed(|node| {

@@ -109,14 +109,15 @@ impl PassContext {
         tokio::time::timeout(timeout, work).await.map_err(late)?
     }
 
-    /// When each timer ticks for this primary.
-    pub async fn periods(&self, env: &Env) -> anyhow::Result<Vec<Period>> {
+    /// When each timer ticks for this primary. Until a pass `has_succeeded`, only those that catch up do.
+    pub async fn periods(&self, env: &Env, has_succeeded: bool) -> anyhow::Result<Vec<Period>> {
         let mut periods = Vec::new();
         for timer in &self.controller.settings.timers {
             let (period, now) = (timer.period_for(env)?, self.controller.shared.environment().now());
             periods.push(match timer.deadline() {
                 Some(deadline) => Box::pin(next_tick(&self.pass, timer, &period, deadline, now)).await?,
-                None => period,
+                None if has_succeeded => period,
+                None => Period::never(),
             });
         }
         Ok(periods)
@@ -192,14 +193,7 @@ impl Backend for PassContext {
         Box::pin(async {
             let env =
                 self.workflow_env.get().and_then(Weak::upgrade).context("only `reconcile` can run the workflow")?;
-            let run = async || {
-                let report = run_workflow(&self.pass, &*env).await;
-                if self.pass.wants_another() {
-                    self.request_pass();
-                }
-                report
-            };
-            Ok(self.report.get_or_init(run).await)
+            Ok(self.report.get_or_init(|| run_workflow(&self.pass, &*env)).await)
         })
     }
 

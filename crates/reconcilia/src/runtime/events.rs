@@ -85,7 +85,10 @@ impl EventRecorder {
     }
 
     pub fn publish_authors(&self, primary: &Object, severity: Severity, reason: &str, message: &str) {
-        self.queue(Source::Author, primary, severity, &shorten(reason, 125), message);
+        // Half of the queue is kept for failures.
+        if self.sender.capacity() > self.sender.max_capacity() / 2 {
+            self.queue(Source::Author, primary, severity, &shorten(reason, 125), message);
+        }
     }
 
     /// Queues an Event about a primary, unless it has had too many or the queue is full.

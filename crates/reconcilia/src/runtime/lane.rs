@@ -371,6 +371,7 @@ impl Current {
             }
             JobKind::Pass => {
                 self.pass.finish(&done, rules, now);
+                done.at_latest.into_iter().for_each(|delay| self.pass.wake_by(later(now, delay)));
                 if let Some(resync) = rules.resync {
                     self.pass.wake_by(later(now, resync.saturating_add(rules.environment.jitter(resync / 10))));
                 }

@@ -15,8 +15,14 @@ use crate::apply::{OwnerState, hand_over, prepare};
 /// How long the new holder has to take the dependents over itself, before we hand over those that it has missed.
 const HANDOVER_DELAY: Duration = Duration::from_secs(1);
 
-const DISMISSED: Done =
-    Done { next: Next::OnTrigger, timers: Timers::Unchanged, reconcile: false, dismiss: true, requests: 0 };
+const DISMISSED: Done = Done {
+    next: Next::OnTrigger,
+    at_latest: None,
+    timers: Timers::Unchanged,
+    reconcile: false,
+    dismiss: true,
+    requests: 0,
+};
 
 pub(super) async fn look_after(job: &JobContext, state: &mut PrimaryState) -> Done {
     let done = attempt(job, state).await;

@@ -12,7 +12,6 @@ use super::{
     controller::Controller,
     daemons::start_daemons,
     effects::Effects,
-    period::Period,
     primaries::{Standing, is_paused},
     schedule::{Done, Next, Timers},
     state::{Phase, PrimaryState},
@@ -118,7 +117,8 @@ async fn add_finalizer_and_reconcile(job: &JobContext, mut cx: Arc<PassContext>,
             }
         }
     }
-    reconcile(job, &cx, &env, state).await
+    let done = reconcile(job, &cx, &env, state).await;
+    Done { at_latest: cx.pass.next_within(), ..done }
 }
 
 /// Returns the primary once the server has shown our finalizer on it, or `None` if it is gone. No dependent is made
@@ -161,7 +161,7 @@ async fn reconcile(job: &JobContext, cx: &PassContext, env: &Arc<Env>, state: &m
                 return Ok((Effects::default(), Vec::new()));
             }
         }
-        let handled = (controller.handlers.reconcile(&**env).await?, cx.periods(&**env).await?);
+        let handled = (controller.handlers.reconcile(&**env).await?, cx.periods(&**env, true).await?);
         if cx.report().and_then(Report::failure).is_none() {
             cx.pass.applier.premise.check_reads()?;
         }
@@ -234,12 +234,8 @@ async fn fail(
     let mut done = report_failure(cx, state, effects, failure, "ReconcileFailed").await;
     // Backups must not end with a restart because some other node fails.
     if cx.controller.settings.has_catch_up()
-        && let Ok(mut periods) = cx.periods(env).await
+        && let Ok(periods) = cx.periods(env, state.previous.is_some()).await
     {
-        let timers = periods.iter_mut().zip(&cx.controller.settings.timers);
-        timers
-            .filter(|(_, it)| it.catch_up.is_none() && state.previous.is_none())
-            .for_each(|(it, _)| *it = Period::never());
         done.timers = Timers::Run(periods);
     }
     match (done.next, cx.report().and_then(|report| report.poll)) {

@@ -103,8 +103,7 @@ impl Backend for Offline {
 
     fn last_due(&self, timer: &str) -> anyhow::Result<Option<Timestamp>> {
         self.blueprint.settings.check_catches_up(timer)?;
-        let given = self.renderer.given.states.get(timer).and_then(|states| states.first());
-        Ok(given.cloned().map(serde_json::from_value).transpose()?)
+        Ok(self.renderer.given.last_due.get(timer).copied())
     }
 
     fn report(&self) -> Option<&Report> {

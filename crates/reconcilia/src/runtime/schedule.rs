@@ -63,6 +63,8 @@ impl Next {
 #[derive(Debug)]
 pub(super) struct Done {
     pub next: Next,
+    /// How soon another pass comes at the latest, whatever `next` says.
+    pub at_latest: Option<Duration>,
     pub timers: Timers,
     /// Whether a tick asks for a pass.
     pub reconcile: bool,
@@ -83,11 +85,17 @@ pub(super) enum Timers {
 
 impl Done {
     pub const FINISHED: Self = Self::new(Next::OnTrigger);
-    pub const HALTED: Self =
-        Self { next: Next::OnTrigger, timers: Timers::Halt, reconcile: false, dismiss: false, requests: 0 };
+    pub const HALTED: Self = Self {
+        next: Next::OnTrigger,
+        at_latest: None,
+        timers: Timers::Halt,
+        reconcile: false,
+        dismiss: false,
+        requests: 0,
+    };
 
     pub const fn new(next: Next) -> Self {
-        Self { next, timers: Timers::Unchanged, reconcile: false, dismiss: false, requests: 0 }
+        Self { next, at_latest: None, timers: Timers::Unchanged, reconcile: false, dismiss: false, requests: 0 }
     }
 
     pub const fn retry(when: When) -> Self {

@@ -55,7 +55,7 @@ async fn run(
 ) -> anyhow::Result<Ticked> {
     let (spec, env) = (&cx.controller.settings.timers[timer], cx.bind()?);
     let (period, now) = (spec.period_for(&*env)?, cx.controller.shared.environment().now());
-    let mut done = Done { timers: Timers::Run(cx.periods(&*env).await?), ..Done::FINISHED };
+    let mut done = Done { timers: Timers::Run(cx.periods(&*env, state.previous.is_some()).await?), ..Done::FINISHED };
     let mut record = None;
     let due = match spec.deadline() {
         None => period.date_due(beat.map_or(Duration::ZERO, |beat| beat.elapsed()), now),
@@ -84,7 +84,11 @@ async fn run(
         let last_due = if is_allowed { Some(due) } else { record.value.and_then(|last| last.due) };
         record.write(TickRecord { through: due, due: last_due }).await?;
         // Nodes can read `last_due`.
-        done = Done { timers: Timers::Run(cx.periods(&*env).await?), reconcile: is_allowed, ..Done::FINISHED };
+        done = Done {
+            timers: Timers::Run(cx.periods(&*env, state.previous.is_some()).await?),
+            reconcile: is_allowed,
+            ..Done::FINISHED
+        };
     }
     Ok(Ticked { result: if is_allowed { "success" } else { "skipped" }, done })
 }
