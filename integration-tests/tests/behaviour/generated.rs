@@ -164,3 +164,21 @@ async fn what_was_retained_only_with_all_the_rest_is_handed_to_no_namesake() {
     namesake.gone().await;
     assert!(secret.exists().await);
 }
+
+#[tokio::test]
+async fn an_orphaning_delete_that_no_process_saw_outweighs_the_spec_and_covers_other_namespaces() {
+    let t = World::new().await;
+    let flow = |all: &Workflow<Script>| {
+        flow(all);
+        all.many("copies", copies);
+    };
+    let operator = t.keeping(flow).await;
+    let (widget, secret, _) = with_password(&t, json!({"flag": true, "targets": [t.home, t.away]})).await;
+    operator.kill().await;
+    widget.set_spec(json!({"flag": false})).await;
+    widget.delete_with(&kube::api::DeleteParams::orphan()).await;
+    widget.has("/metadata/finalizers", json!([FINALIZER])).await;
+    let _operator = t.keeping(flow).await;
+    widget.gone().await;
+    assert!(secret.exists().await && t.copy("w").exists().await);
+}

@@ -200,3 +200,21 @@ async fn while_a_change_is_held_back_its_workload_is_repaired_scaled_and_made_ag
     pods.has(&image, json!("localhost/2")).await;
     widget.ready().await;
 }
+
+#[tokio::test]
+async fn a_run_that_was_released_before_it_started_holds_up_no_later_one() {
+    let t = World::new().await;
+    let flow = |flow: &Workflow<Script>| _ = flow.run(MIGRATION, version, bare_pod).at_most_once();
+    let (_operator, _kubelet) = (t.keeping(flow).await, t.kubelet());
+    let gate = t.proxy.inject(Fault::Refuse(500), |request| {
+        request.json().to_string().contains(r#"\"uid\":"#) && request.resource == "widgets"
+    });
+    let retain = json!({"annotations": {"reconcilia.dev/on-delete": "retain"}});
+    let widget = t.here(WIDGET, "w").create(json!({"metadata": retain, "spec": {"name": "1"}})).await;
+    gate.hit().await.unwrap();
+    widget.set_spec(json!({"name": null})).await;
+    only(&t, POD).await.lacks("/metadata/annotations/reconcilia.dev~1marker").await;
+    drop(gate);
+    widget.set_spec(json!({"name": "2"})).await;
+    widget.ready().await;
+}

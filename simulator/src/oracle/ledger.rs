@@ -153,6 +153,10 @@ impl Ledger {
         self.sites.get(site).map_or(&[], Vec::as_slice)
     }
 
+    pub fn last_state_of_owner(&self, made: &Made) -> Option<&SiteState> {
+        self.history(&made.owner).iter().rfind(|it| it.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid))
+    }
+
     pub fn current(&self, site: &Address) -> Option<&Rc<Object>> {
         self.history(site).last()?.site.as_ref()
     }

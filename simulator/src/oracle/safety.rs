@@ -4,7 +4,7 @@ use super::{
     handlers::Handlers,
     ledger::{Actor, Ledger, Made, Sender, SiteState, is_marked_retained, is_release, made_for},
     verdict::{Excuse, Rule, Violation},
-    wants::{keeper_of, wanted_by},
+    wants::{is_password, keeper_of, wanted_by},
 };
 use crate::{
     server::{Commit, Kind, Object, Request},
@@ -127,7 +127,11 @@ fn check_change(
     let is_newly_marked = before.annotation(MARKER).is_some() && after.is_some_and(is_marked_retained);
     let begins_retention = !is_marked_retained(before) && (is_release(request) || is_newly_marked);
     let ends_retention = after.is_some_and(|after| after.annotation(MARKER).is_some() && !is_marked_retained(after));
+    // The spec has ended the password's retention, and only an orphaning delete, which may go unseen, would keep it.
+    let is_up_to_orphaning = is_password(&before.address)
+        && ledger.last_state_of_owner(made).is_some_and(|last| last.orphans && !last.retains(&before.address));
     match () {
+        () if ends_retention && is_up_to_orphaning => excused(Excuse::RetentionUnseen, before),
         () if ends_retention && ledger.is_retained_for_good(made, &before.address) => {
             let why = format!("\"{request}\" undoes the retention that {} asks for", made.owner);
             Rule::RetainedStays.broken(Some(&made.owner), why)
@@ -165,16 +169,14 @@ fn check_collection(ledger: &Ledger, object: &Object) -> Verdict {
         let why = format!("the garbage collector deletes {}, which is retained", object.address);
         return Rule::RetainedStays.broken(Some(&made.owner), why);
     }
-    let is_owner = |state: &&SiteState| state.site.as_ref().is_some_and(|site| site.uid() == made.owner_uid);
-    let last = ledger.history(&made.owner).iter().rfind(is_owner);
+    let last = ledger.last_state_of_owner(made);
     if last.is_some_and(|last| last.retains(&object.address)) { excused(Excuse::RetentionUnseen, object) } else { FINE }
 }
 
 /// To retain what nobody has asked for is to leave an orphan.
 fn check_retention(ledger: &Ledger, window: &[SiteState], made: &Made, object: &Object) -> Verdict {
-    if keeper_of(&object.address).is_some()
-        || window.iter().any(|state| state.retains(&object.address) || state.orphans)
-    {
+    let mut states = window.iter().chain(ledger.last_state_of_owner(made));
+    if keeper_of(&object.address).is_some() || states.any(|state| state.retains(&object.address) || state.orphans) {
         return FINE;
     }
     if ledger.has_lost_a_reference(&made.owner) {

@@ -44,11 +44,13 @@ impl<'a, T: Record> Recorded<'a, T> {
         self.write_if(new, |now| now.generation == at_start.generation && !now.deleting).await
     }
 
-    pub async fn remove(self) -> anyhow::Result<()> {
+    pub async fn remove(&mut self) -> anyhow::Result<()> {
         let patch = |_: &Object, meta: &Meta| {
             T::LEDGER.patch(&self.pass.owned().identity, meta, |all| _ = all.remove(self.name))
         };
-        self.pass.primary.edit(patch).await.map(drop)
+        self.pass.primary.edit(|object, meta| patch(object, meta).filter(|_| self.is_in(meta))).await?;
+        self.value = None;
+        Ok(())
     }
 
     async fn write_if(&mut self, new: T, allows: impl Fn(&Object) -> bool + Sync) -> anyhow::Result<()> {

@@ -4,12 +4,7 @@
 
 use serde_json::json;
 
-use super::{
-    admission,
-    pass::Pass,
-    removal::{delete_options, removable},
-    things::retain_things,
-};
+use super::{admission, pass::Pass, removal::removable, things::retain_things};
 use crate::{
     cluster::Answer,
     failure::Retry,
@@ -23,15 +18,13 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
     if !retains_all && !has_retainable && !declared.nodes.iter().any(|node| node.retain) {
         return Ok(());
     }
-    // The evidence of `--cascade=orphan` is about to go, and external things need it after a restart too.
-    if retains_all && pass.inbox().latest().deleting && declared.externals().next().is_some() {
+    // The evidence of `--cascade=orphan` is about to go, and where the marker does not decide, a restart needs it too.
+    if retains_all && pass.inbox().latest().deleting && (has_retainable || declared.externals().next().is_some()) {
         let note = json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
         pass.primary.edit(|_, meta| (!asks_to_retain(meta)).then(|| note.clone())).await?;
     }
-    let is_to_retain = |owned: &Owned| {
-        !owned.marker.retain
-            && (retains_all || pass.retains_object(owned).is_ok() && delete_options(pass, owned).retain)
-    };
+    let is_to_retain =
+        |owned: &Owned| !owned.marker.retain && (retains_all || matches!(pass.retains_object(owned), Ok(true)));
     let mut unmarked = removable(pass, is_to_retain).await?;
     // A lost reference is the evidence of `--cascade=orphan`. It goes last, so that it outlasts a crash.
     unmarked.sort_by_cached_key(Owned::shows_orphaning);
@@ -39,7 +32,7 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
         mark(pass, owned, true).await?;
     }
     // The last state of a primary that is gone may not be its final one, so that never ends retention.
-    if has_retainable && !pass.inbox().is_gone() {
+    if has_retainable && !pass.inbox().is_gone() && !may_be_orphaning(pass) {
         let mut ended = pass.own();
         let has_ended = |owned: &Owned| {
             declared.node(&owned.marker.node).is_some() && matches!(pass.retains_object(owned), Ok(false))
@@ -56,6 +49,15 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
         retain_things(pass, node, external).await?;
     }
     Ok(())
+}
+
+/// Whether teardown may yet find that the primary was deleted with `--cascade=orphan`.
+fn may_be_orphaning(pass: &Pass) -> bool {
+    let inbox = pass.inbox();
+    inbox.is_ending()
+        && !inbox.was_deleted_plainly()
+        && (pass.applier.check_evidence_is_visible(&inbox.key).is_err()
+            || pass.own().iter().any(Owned::shows_orphaning))
 }
 
 /// The same for the things that the spec retains, where their node has not had its turn.

@@ -54,11 +54,8 @@ impl<'a> Runner<'a> {
     async fn meet(&mut self, demand: &Demand) -> anyhow::Result<(Option<Run>, Option<Progress>)> {
         if let Some(run) = self.record.value.clone() {
             let is_wanted = demand.is_met_by(&run.key, &run.request);
-            // The cache may not show yet that its gate has been opened.
-            if !is_wanted && run.state == RunState::Running && run.uid.is_some() {
-                self.pass.owned().refresh(&self.address(&run)).await?;
-            }
-            let live = self.follow(run.clone(), is_wanted).await?;
+            let live =
+                if is_wanted { self.follow(run.clone(), true).await? } else { self.wind_up(run.clone()).await? };
             let is_at_work = live.is_some_and(|live| !keyed_run::is_gated(&live.meta()));
             if is_wanted {
                 return Ok((self.record.value.clone(), None));
@@ -95,6 +92,25 @@ impl<'a> Runner<'a> {
             self.settle(run, live, true).await?;
         }
         Ok((self.record.value.clone(), None))
+    }
+
+    /// Follows a run that is no longer wanted. One that is gone with no result, and that might have run again, is forgotten.
+    async fn wind_up(&mut self, run: Run) -> anyhow::Result<Option<Arc<Object>>> {
+        let (owned, address) = (self.pass.owned(), self.address(&run));
+        if run.state != RunState::Running {
+            return Ok(None);
+        }
+        self.pass.check_address(self.managed, &address)?;
+        // The cache may not show yet that its gate has been opened, and does not show one that has been released.
+        let is_released = owned.refresh(&address).await?.is_some_and(|live| owned.owned(address, live).is_none());
+        let live = if is_released { None } else { self.follow(run.clone(), false).await? };
+        if live.is_none() && self.record.value.as_ref() == Some(&run) {
+            match run.uid {
+                Some(_) => self.record.write(Run { state: RunState::Unknown, ..run }).await?,
+                None => self.record.remove().await?,
+            }
+        }
+        Ok(live)
     }
 
     /// Brings the record up to the run's object, and returns that if it exists. It is made only if it `may_start`.

@@ -60,7 +60,9 @@ impl Period {
         let (own_zone, rest) = cron::split_zone(schedule);
         let parsed = cron::parse(rest).with_context(|| format!("{schedule:?} is not a cron schedule"))?;
         let zone = own_zone.unwrap_or(time_zone);
-        let zone = TimeZone::get(zone).with_context(|| format!("{zone:?} is not a known time zone"))?;
+        // An operator's image may have no database of time zones.
+        let found = if matches!(zone, "UTC" | "Etc/UTC") { Ok(TimeZone::UTC) } else { TimeZone::get(zone) };
+        let zone = found.with_context(|| format!("{zone:?} is not a known time zone"))?;
         Ok(Self(match parsed {
             Schedule::Calendar(cron) => Rhythm::Cron(Arc::new((*cron, zone))),
             Schedule::Every(interval) => Rhythm::AfterEach(interval),
