@@ -1,7 +1,10 @@
 //! The Valkey kind, and the names of the nodes that handlers read.
 
 use k8s_openapi::{
-    api::{apps::v1::StatefulSet, core::v1::Secret},
+    api::{
+        apps::v1::StatefulSet,
+        core::v1::{PersistentVolumeClaim, Secret},
+    },
     apimachinery::pkg::api::resource::Quantity,
 };
 use reconcilia::{Run, prelude::*};
@@ -45,6 +48,7 @@ pub type Cx = Context<Valkey>;
 /// the clients' password is rotated.
 pub const ADMIN: NodeName<Secret> = NodeName::new("admin");
 pub const MEMBERS: NodeName<StatefulSet> = NodeName::new("members");
+pub const BACKUPS: NodeName<PersistentVolumeClaim> = NodeName::new("backups");
 pub const BACKUP: NodeName<Run> = NodeName::new("backup");
 
 pub const PORT: u16 = 6379;

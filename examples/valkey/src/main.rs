@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{Pod, Secret};
 use reconcilia::{RunState, prelude::*, prometheus_client::metrics::counter::Counter};
 
 use crate::{
-    api::{ADMIN, BACKUP, Cx, MEMBERS, Valkey},
+    api::{ADMIN, BACKUP, BACKUPS, Cx, MEMBERS, Valkey},
     members::Members,
 };
 
@@ -45,7 +45,7 @@ impl Reconciler for Valkeys {
 
         // Neither a backup under way nor a failed one makes the database unready. The condition `BackedUp` shows them.
         let backups = flow
-            .one_with("backups", async |_, valkey, _| objects::backups(valkey))
+            .one_with(BACKUPS, async |_, valkey, _| objects::backups(valkey))
             .when_with(Self::has_backups)
             .ignore("/spec/resources")
             .retain_when(retain)
@@ -93,10 +93,10 @@ impl Reconciler for Valkeys {
 }
 
 impl Valkeys {
-    /// Backups outlast their schedule.
+    /// Their claim is made for the first backup that can be taken, and outlasts the schedule and a restore.
     async fn has_backups(&self, valkey: &Valkey, cx: &Cx) -> anyhow::Result<bool> {
-        let has_run = self.backup_key(valkey, cx).await?.is_some() || !cx.live_all(BACKUP)?.is_empty();
-        Ok(valkey.spec.backup_schedule.is_some() || has_run)
+        let is_due = self.backup_key(valkey, cx).await?.is_some() && objects::leader_address(cx)?.is_some();
+        Ok(is_due || !cx.live_all(BACKUP)?.is_empty() || !cx.live_all(BACKUPS)?.is_empty())
     }
 
     /// One backup for each tick. The annotation asks for one more, also before the first tick.

@@ -69,10 +69,14 @@ pub fn backups(valkey: &Valkey) -> anyhow::Result<PersistentVolumeClaim> {
     Ok(from_value(claim(&format!("{}-backups", valkey.name_any()), size))?)
 }
 
-pub fn backup(valkey: &Valkey, cx: &Cx) -> anyhow::Result<Job> {
-    let no_leader = || Retry::after(Duration::from_secs(1), anyhow!("there is no leader to back up yet"));
+pub fn leader_address(cx: &Cx) -> anyhow::Result<Option<String>> {
     let leader = cx.pods(MEMBERS)?.into_iter().find(|pod| pod.labels().get(ROLE).is_some_and(|role| role == "leader"));
-    let leader = leader.and_then(|pod| pod.status?.pod_ip).ok_or_else(no_leader)?;
+    Ok(leader.and_then(|pod| pod.status?.pod_ip))
+}
+
+pub fn backup(valkey: &Valkey, cx: &Cx) -> anyhow::Result<Job> {
+    let no_leader = || Retry::after(Duration::from_secs(1), anyhow!("there is no leader to back up"));
+    let leader = leader_address(cx)?.ok_or_else(no_leader)?;
     let mut pod = pod(valkey, BACK_UP, json!({"name": "LEADER", "value": leader}), "backups");
     let claim = json!({"claimName": format!("{}-backups", valkey.name_any())});
     (pod["volumes"], pod["restartPolicy"]) =

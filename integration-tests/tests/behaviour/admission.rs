@@ -154,3 +154,20 @@ async fn a_label_that_admission_strips_from_the_primary_is_named() {
     let status = widget.unready("did not keep our label holder.reconcilia.dev/widgets;").await["status"].to_string();
     assert!(!status.contains("finalizer") && !t.copy("w").exists().await, "{status}");
 }
+
+#[tokio::test]
+async fn taking_back_outlasts_a_controllers_write_and_spares_what_another_process_has_taken_in() {
+    for (label, stays) in [("example.com/seen", false), ("reconcilia.dev/owner-uid", true)] {
+        let t = World::new().await;
+        let [.., (strip, key)] = strippers();
+        let _webhook = Webhook::start(&t, &["CREATE"], "services", Some(strip)).await;
+        let _operator = t.keeping(services).await;
+        let delete = t.proxy.inject_times(1, Fault::Hold, |request| request.is("delete", "services"));
+        let (widget, live) = (t.want(&[service(json!({}))]).await, t.here(SERVICE, "it"));
+        delete.hit().await.unwrap();
+        live.label(label, uid(&widget.get().await)).await;
+        drop(delete);
+        _ = if stays { widget.ready().await } else { widget.unready(key).await };
+        assert_eq!(live.exists().await, stays);
+    }
+}

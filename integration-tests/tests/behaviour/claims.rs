@@ -249,3 +249,35 @@ async fn a_release_that_no_longer_declares_the_claims_leaves_them_to_their_set()
     let released = t.here(CLAIM, "data-w-0").lacks("/metadata/labels/reconcilia.dev~1managed-by").await;
     assert!(released["metadata"]["deletionTimestamp"].is_null());
 }
+
+#[tokio::test]
+async fn a_namesake_takes_the_retained_claims_over_even_while_its_set_is_held_back() {
+    let t = World::new().await;
+    let flow = |flow: &Workflow<Script>| {
+        let data = flow.claims(DATA).retain_when(|widget| widget.spec.flag);
+        let gate = flow.observe::<ConfigMap, _>("gate", |widget| (!widget.spec.flag).then(|| Key::named("absent")));
+        flow.one("members", set).claims(data).after(gate);
+    };
+    let (_operator, _kubelet) = (t.keeping(flow).await, t.kubelet());
+    let widget = t.widget("w", json!({"count": 1, "flag": true})).await;
+    widget.ready().await;
+    widget.delete().await;
+    widget.gone().await;
+    let namesake = t.widget("w", json!({"count": 1})).await.unready("absent").await;
+    let claim = t.here(CLAIM, "data-w-0").get().await;
+    assert!(
+        marker(&claim)["owner"]["uid"] == uid(&namesake) && !claim["metadata"]["labels"].to_string().contains("former")
+    );
+}
+
+#[test]
+fn a_declaration_that_would_silently_do_nothing_is_refused_by_its_line() {
+    let script = Script::new(&Journal::default()).flow(|flow| {
+        flow.claims(DATA);
+        flow.hold("image", |_: &Widget| 1);
+        flow.operation("not_a_label", async |_: &Script, _: &Widget, _: &Cx| Ok(None));
+    });
+    let error = operator(script).manifests("image", "namespace", &Options::default()).unwrap_err().to_string();
+    assert_has(&error, &["no StatefulSet has these claims", "add `until`", "has no `step`", "not_a_label"]);
+    assert_eq!(error.matches(file!()).count(), 4, "{error}");
+}

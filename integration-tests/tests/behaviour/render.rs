@@ -61,6 +61,7 @@ async fn fixtures_stand_for_what_nodes_read_and_a_request_fails() {
         Script::new(&Journal::default()).flow(|flow| {
             let (source, name) =
                 (flow.observe(SOURCE, |_| Key::named("source")), flow.hold(NAME, |_| "new".to_owned()));
+            name.until(source);
             let copy = async |_: &Script, widget: &Widget, cx: &Cx| {
                 if widget.spec.flag {
                     cx.client().apiserver_version().await?;

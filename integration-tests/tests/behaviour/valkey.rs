@@ -47,7 +47,8 @@ async fn without_any_controller_a_valkey_is_made_grown_retained_taken_over_and_t
     valkey.gone().await;
     assert!(!set.exists().await && !t.here(SECRET, "db.admin").exists().await);
 
-    let namesake = t.here(VALKEY, "db").create(json!({"spec": {"image": "a"}})).await;
+    let namesake = t.here(VALKEY, "db").create(json!({"spec": {"image": "a", "backupSchedule": "@every 1s"}})).await;
+    namesake.until("past a tick", |it| it["metadata"]["annotations"].to_string().contains("due")).await;
     set.present().await;
     assert_eq!(secret.get().await["data"], data);
     namesake.delete().await;

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     server::{Address, Kind, Object},
-    workload::{GENERATED, HOLDER, Installation, RERUN, ROTATE, TEAM},
+    workload::{GENERATED, HOLDER, Installation, RERUN, ROTATE, RUNS, TEAM},
 };
 
 type Objects<'a> = BTreeMap<&'a Address, &'a Object>;
@@ -81,7 +81,11 @@ pub fn awaited_request<'a>(
     let is_lost =
         site.annotation(GENERATED).is_some() && find(&password).is_none_or(|it| it.value["data"]["password"].is_null());
     let has_vanished = backup_of(site).is_some_and(|job| ledger.may_have_lost(&job));
-    let awaited = [(ROTATE, is_lost), (RERUN, has_vanished)].into_iter();
+    let is_met = |request: &str, record: &str| {
+        site.annotation(request).is_none_or(|request| site.annotation(record).is_some_and(|it| it.contains(request)))
+    };
+    let awaited =
+        [(ROTATE, is_lost && is_met(ROTATE, GENERATED)), (RERUN, has_vanished && is_met(RERUN, RUNS))].into_iter();
     awaited.filter(|(annotation, is_due)| *is_due && says(annotation)).map(|(annotation, _)| annotation).next()
 }
 

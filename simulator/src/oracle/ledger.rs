@@ -15,7 +15,7 @@ use crate::{
     link::Note,
     server::{Address, Commit, Kind, Object, Request},
     time::{Millis, SECOND},
-    workload::{FINALIZER, FORMER_OWNER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE},
+    workload::{FINALIZER, FORMER_OWNER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE, TEAM},
 };
 
 /// How long a claim on the Lease allows writes: two thirds of its default duration.
@@ -298,7 +298,11 @@ impl Ledger {
             site.as_ref().map_or(last.is_some_and(|last| last.keeps), |site| site.value["spec"]["keep"] == true);
         let holder = |site: Option<&Rc<Object>>| Some(site?.label(HOLDER)?.to_owned());
         let holders = (history.iter().rev().find_map(|it| holder(it.site.as_ref())), holder(site.as_ref()));
-        if matches!(holders, (Some(old), Some(new)) if old != new) {
+        let last = history.last().and_then(|last| last.site.as_ref());
+        let returns_unheld = last
+            .zip(site.as_ref())
+            .is_some_and(|(old, new)| !old.has_finalizer(FINALIZER) && old.label(TEAM) != new.label(TEAM));
+        if returns_unheld || matches!(holders, (Some(old), Some(new)) if old != new) {
             self.forgetting.insert(Some(address.clone()), now);
         }
         if let Some(site) = site.as_ref().filter(|site| site.has_finalizer(FINALIZER)) {

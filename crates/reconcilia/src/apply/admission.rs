@@ -5,15 +5,13 @@
 
 use std::sync::Arc;
 
-use super::{history::Stray, pass::Pass, trouble::Trouble};
+use super::{applier::CONFLICT_TRIES, history::Stray, pass::Pass, trouble::Trouble};
 use crate::{
     cluster::{Answer, ApiError, Cause, Write},
     object::{Address, Object},
-    ownership::Marker,
+    ownership::{MANAGED_BY, MARKER, Marker, OWNER_UID},
     plan::{Action, Operation, Propagation},
 };
-
-const TAKE_BACK_TRIES: usize = 3;
 
 /// Carries out an action that is to leave `marker` on its object, and returns the object unless it is gone.
 pub(super) async fn carry_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<Option<Arc<Object>>, ApiError> {
@@ -73,17 +71,33 @@ async fn try_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<(), Ap
     }
 }
 
-/// Deletes by uid alone, since whatever has happened to it in this moment, it is the object that we made.
-async fn take_back(pass: &Pass, address: &Address, created: &Object) -> Result<(), ApiError> {
-    let (inbox, manager) = (pass.inbox(), pass.owned().identity.manager());
-    let delete = Write::Delete { uid: &created.uid, version: None, propagation: Propagation::Background };
+/// A controller may write to it at once, so a conflict is tried again. The delete still depends on a version, since it
+/// could land when another process has taken the object in.
+async fn take_back(pass: &Pass, address: &Address, created: &Arc<Object>) -> Result<(), ApiError> {
+    let (inbox, mut live) = (pass.inbox(), created.clone());
     let (ticket, mut tries) = (inbox.post_unconfirmed(address), 1);
+    let claim = |object: &Object| {
+        let mut meta = object.meta();
+        (
+            object.uid.clone(),
+            meta.annotations.remove(MARKER),
+            meta.labels.remove(MANAGED_BY),
+            meta.labels.remove(OWNER_UID),
+        )
+    };
     loop {
-        match pass.applier.executor.write(&inbox.key, address, &manager, delete).await {
-            Err(error) if error.may_have_happened() && tries < TAKE_BACK_TRIES => tries += 1,
-            Err(error) => return Err(error),
+        let operation = Operation::Delete { live: live.clone(), propagation: Propagation::Background };
+        match pass.applier.executor.carry_out(&inbox.key, &Action { address: address.clone(), operation }).await {
             Ok(Answer::Stored(_)) => return Ok(()),
             Ok(Answer::Removed(_)) => break,
+            Err(error) if tries == CONFLICT_TRIES || !error.is_outdated() && !error.may_have_happened() => {
+                return Err(error);
+            }
+            Err(error) => match pass.owned().refresh(address).await? {
+                Some(now) if claim(&now) == claim(created) => (live, tries) = (now, tries + 1),
+                Some(_) => return Err(error),
+                None => break,
+            },
         }
     }
     tracing::info!("took back {address}");

@@ -1,6 +1,6 @@
 //! Makes the claims of a StatefulSet dependents of its primary, and keeps the set from mounting a stranger's.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, anyhow};
 use serde_json::Value;
@@ -10,8 +10,10 @@ use super::{
     pass::Pass,
 };
 use crate::{
+    cluster::Query,
     failure::Retry,
-    object::{Key, Object},
+    object::{Key, Kind, Object, Selector},
+    ownership::{FORMER_OWNER, ObjectId, Owned},
     plan::{Desired, Set, Target},
 };
 
@@ -42,9 +44,7 @@ impl<'a> Claims<'a> {
     where
         'a: 'b,
     {
-        let managed = self.pass.nodes()[self.node].managed().context("the node has no claims")?;
-        let target = self.pass.target(self.node, managed, nothing)?;
-        Ok(Target { marker: target.marker.of_set(self.set.address.key.name()), may_create: false, ..target })
+        target(self.pass, self.node, self.set.address.key.name(), nothing)
     }
 
     /// Fails if a claim that the desired set would begin to use is not ours to take.
@@ -74,59 +74,78 @@ impl<'a> Claims<'a> {
         Ok(())
     }
 
-    /// Marks each claim of the live set, and takes over those that a namesake has left.
+    /// Marks each claim of the live set.
     pub async fn take_all(self, live: &Value) -> anyhow::Result<Vec<Claim>> {
         let (ordinals, mut claims) = (Set(live).ordinals(), Vec::new());
         let with_pods = ordinals.start.saturating_add(live["status"]["replicas"].as_u64().unwrap_or(0));
         for (template, _) in Set(live).templates() {
-            let mut unvisited = self.cached(template);
-            let mut was_unwatched = false;
-            for ordinal in ordinals.start.. {
-                // What a namesake has left may go on beyond our replicas.
+            let (mut unvisited, mut found) = (self.cached(template), Vec::new());
+            // A claim from a template without our marker is in no cache.
+            for ordinal in ordinals.clone() {
                 let key = self.key(template, ordinal);
-                if ordinal >= ordinals.end && !was_unwatched {
-                    break;
-                }
-                was_unwatched = !unvisited.contains(&key);
-                unvisited.retain(|other| *other != key);
-                let object = match self.take(key).await {
-                    Err(_) if ordinal >= ordinals.end => break,
-                    taken => taken?,
-                };
-                match object {
-                    Some(object) => {
-                        claims.push(Claim { object, template: template.into(), is_in_use: ordinal < ordinals.end });
-                    }
+                unvisited.remove(&key);
+                match self.take(key).await? {
                     None if ordinal >= with_pods => break,
-                    None => {}
+                    claim => found.extend(claim),
                 }
             }
             for key in unvisited {
-                let is_in_use = ordinal_of(&key).is_some_and(|ordinal| ordinals.contains(&ordinal));
-                claims.extend(self.take(key).await?.map(|object| Claim {
-                    object,
-                    template: template.into(),
-                    is_in_use,
-                }));
+                found.extend(self.take(key).await?);
             }
+            claims.extend(found.into_iter().map(|object| {
+                let is_in_use = ordinal_of(&object.key).is_some_and(|ordinal| ordinals.contains(&ordinal));
+                Claim { object, template: template.into(), is_in_use }
+            }));
         }
         Ok(claims)
     }
 
-    fn cached(self, template: &str) -> Vec<Key> {
+    fn cached(self, template: &str) -> BTreeSet<Key> {
         let owned = self.pass.owned().owned_by(&self.pass.inbox().key).into_iter();
         let keys = owned.filter(|owned| owned.marker.stateful_set.is_some()).map(|owned| owned.address.key);
         keys.filter(|key| ordinal_of(key).is_some_and(|ordinal| *key == self.key(template, ordinal))).collect()
     }
 
     async fn take(self, key: Key) -> anyhow::Result<Option<Arc<Object>>> {
-        match apply_object(self.pass, self.node, &self.target(&Desired::nothing(key))?).await? {
-            Applied::Live(claim) => return Ok(Some(claim)),
-            Applied::Terminating(why) | Applied::Braked(why) => self.pass.wait_aside(self.node, why),
-            Applied::Absent(_) | Applied::Finished(_) => {}
-        }
-        Ok(None)
+        take(self.pass, self.node, &self.target(&Desired::nothing(key))?).await
     }
+}
+
+fn target<'a>(pass: &'a Pass, node: usize, set: &str, nothing: &'a Desired) -> anyhow::Result<Target<'a>> {
+    let target = pass.target(node, pass.nodes()[node].managed().context("the node has no claims")?, nothing)?;
+    Ok(Target { marker: target.marker.of_set(set), may_create: false, ..target })
+}
+
+async fn take(pass: &Pass, node: usize, claim: &Target<'_>) -> anyhow::Result<Option<Arc<Object>>> {
+    match apply_object(pass, node, claim).await? {
+        Applied::Live(claim) => return Ok(Some(claim)),
+        Applied::Terminating(why) | Applied::Braked(why) => pass.wait_aside(node, why),
+        Applied::Absent(_) | Applied::Finished(_) => {}
+    }
+    Ok(None)
+}
+
+/// Takes over the claims that a namesake has retained beside the primary, until there is a set.
+///
+/// That cannot wait for the set's turn. A primary that is deleted before it would take the retained password along, and
+/// leave the data.
+pub(super) async fn take_retained(pass: &Pass, node: usize) -> anyhow::Result<()> {
+    let (owned, declared, home) = (pass.owned(), &pass.dependents().declared, pass.inbox().key.namespace());
+    let is_its_set = |set: &Owned| declared.node(&set.marker.node).and_then(|it| it.managed()?.claims) == Some(node);
+    if home.is_none() || pass.own().iter().any(is_its_set) {
+        return Ok(());
+    }
+    let label = pass.marker(node, ObjectId::default(), false).former_owner_label();
+    let query =
+        Query { labels: Selector::equal(FORMER_OWNER, &label).to_string(), ..Query::new(&Kind::claims(), home) };
+    for claim in owned.clusters.home().list(&query).await? {
+        let former = pass.marker(node, ObjectId::new(&Kind::claims(), &claim.key), false).former(&claim.meta());
+        let former = former.filter(|former| declared.position(&former.node).is_none_or(|other| other == node));
+        if let Some(set) = former.and_then(|former| former.stateful_set) {
+            take(pass, node, &target(pass, node, &set, &Desired::nothing(claim.key.clone()))?).await?;
+        }
+    }
+    Ok(())
 }
 
 fn ordinal_of(claim: &Key) -> Option<u64> {

@@ -33,10 +33,20 @@ pub(crate) struct Declaration {
 impl Declaration {
     /// Adds the mistakes that lie in how options are combined.
     pub fn checked(mut self) -> Self {
-        for node in &self.nodes {
-            let Some(Managed { generators, rules, claims, .. }) = node.managed() else { continue };
+        for (number, node) in self.nodes.iter().enumerate() {
             let mut refuse =
                 |is_wrong: bool, why: &str| self.mistakes.extend(is_wrong.then(|| format!("{}: {why}", node.line)));
+            let has_set = self.nodes.iter().any(|set| set.managed().is_some_and(|set| set.claims == Some(number)));
+            refuse(
+                node.keeps_claims() && !has_set,
+                "no StatefulSet has these claims; hand them to its node's `claims`",
+            );
+            refuse(
+                matches!(&node.sort, Sort::Held(it) if it.until.is_empty()),
+                "the value waits for nothing; add `until`",
+            );
+            refuse(matches!(&node.sort, Sort::Operation(it) if it.steps.is_empty()), "the operation has no `step`");
+            let Some(Managed { generators, rules, claims, .. }) = node.managed() else { continue };
             refuse(
                 rules.create_only && (!generators.is_empty() || claims.is_some()),
                 "a node with generated values or claims has to update its objects, so it cannot be `create_only`",

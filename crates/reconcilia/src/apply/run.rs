@@ -205,7 +205,10 @@ impl<'a> Runner<'a> {
             RunState::Failed => &run.failure,
             RunState::Unknown => "it vanished, and its outcome is unknown",
         };
-        Err(Retry::never(anyhow!("{address}: {cause}; to run it again, give the annotation {request} a new value")))
+        // It may quote a Secret that we do not know of.
+        let output = if run.output.is_empty() { "" } else { "; the command `tree` shows its output" };
+        let way_out = format!("to run it again, give the annotation {request} a new value");
+        Err(Retry::never(anyhow!("{address}: {cause}{output}; {way_out}")))
     }
 
     async fn desired(&self) -> anyhow::Result<Desired> {

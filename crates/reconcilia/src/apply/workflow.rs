@@ -5,6 +5,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 
 use super::{
+    claims::take_retained,
     declaration::{Desires, Sort, UNDECODABLE},
     dependents::CONCURRENCY,
     finished_jobs, generated,
@@ -172,9 +173,10 @@ impl Nodes<'_> {
         let progress = match &spec.sort {
             Sort::Managed(managed) => match &managed.desires {
                 Desires::Run(run) => Box::pin(apply_run(pass, node, managed, run, env)).await?,
-                // Its set's node deals with them.
+                // The node of their set does the rest.
                 Desires::Claims => {
                     pass.update_plan(|plan| plan.claim::<Desired>(node, managed.cluster, &managed.kind, &[]));
+                    Box::pin(take_retained(pass, node)).await?;
                     Progress::Done
                 }
                 Desires::Whole(_) | Desires::ByKey { .. } => apply_objects(pass, node, managed, env).await?,

@@ -10,7 +10,7 @@ pub(crate) const OWNER_UID: &str = "reconcilia.dev/owner-uid";
 pub(crate) const MARKER: &str = "reconcilia.dev/marker";
 /// On the claim template of a StatefulSet, and so on each claim that is made from it: the marker that the claim starts with.
 pub(crate) const CLAIM_TEMPLATE: &str = "reconcilia.dev/claim-template";
-/// On an object that the spec chose to retain: the marker that it last had.
+/// On an object that the spec chose to retain: the marker that it last had. A claim has a label of this name too.
 pub(crate) const FORMER_OWNER: &str = "reconcilia.dev/former-owner";
 pub(crate) const ON_DELETE: &str = "reconcilia.dev/on-delete";
 

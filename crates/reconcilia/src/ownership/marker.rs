@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::identity::{CLAIM_TEMPLATE, FORMER_OWNER, Identity, MANAGED_BY, MARKER, OWNER_UID};
 use crate::{
-    json::map_at,
+    json::{digest_of, map_at},
     object::{Key, Kind, Meta, group_of},
 };
 
@@ -122,10 +122,16 @@ impl Marker {
         (marker.object == ObjectId::new(kind, key) && marker.stateful_set.is_some()).then_some(marker)
     }
 
-    /// Whether an object was retained by this marker's owner, or by a namesake.
-    pub fn is_former_owner_of(&self, meta: &Meta) -> bool {
-        matches!(meta.annotation(FORMER_OWNER).map(Self::parse), Some(Reading::Marked(former))
-            if former.operator == self.operator && former.owner.id == self.owner.id && former.object == self.object)
+    /// The last marker of an object that this marker's owner, or a namesake, has retained.
+    pub fn former(&self, meta: &Meta) -> Option<Box<Self>> {
+        let Reading::Marked(former) = Self::parse(meta.annotation(FORMER_OWNER)?) else { return None };
+        (former.operator == self.operator && former.owner.id == self.owner.id && former.object == self.object)
+            .then_some(former)
+    }
+
+    /// The value of the label by which a namesake finds the retained claims, whose names it cannot know.
+    pub fn former_owner_label(&self) -> String {
+        digest_of(json!([self.operator, self.owner.id]))
     }
 
     pub fn parse(text: &str) -> Reading {
@@ -211,15 +217,16 @@ impl Marker {
     /// The merge patch that takes this marker off. It leaves no trace, unless the spec has chosen retention.
     pub fn eraser(&self, meta: &Meta) -> Value {
         let others: Vec<_> = meta.owner_references.iter().filter(|reference| !self.is_owner(reference)).collect();
-        let mut annotations = json!({MARKER: null});
+        let (mut labels, mut annotations) = (json!({MANAGED_BY: null, OWNER_UID: null}), json!({MARKER: null}));
         if self.retainable && self.retain {
             annotations[FORMER_OWNER] = json!(self.text());
+            self.stateful_set.iter().for_each(|_| labels[FORMER_OWNER] = json!(self.former_owner_label()));
         }
         if meta.annotation(CLAIM_TEMPLATE).is_some() {
             annotations[CLAIM_TEMPLATE] = Value::Null;
         }
         json!({"metadata": {
-            "labels": {MANAGED_BY: null, OWNER_UID: null},
+            "labels": labels,
             "annotations": annotations,
             "ownerReferences": (!others.is_empty()).then_some(others),
         }})

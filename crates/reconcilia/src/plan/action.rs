@@ -72,6 +72,7 @@ impl Action {
         marker.stamp(identity, &mut patch);
         if meta.annotation(FORMER_OWNER).is_some() {
             patch["metadata"]["annotations"][FORMER_OWNER] = Value::Null;
+            patch["metadata"]["labels"][FORMER_OWNER] = Value::Null;
         }
         Some(Self { address: address.clone(), operation: Operation::Mark { live: object.clone(), patch } })
     }

@@ -141,7 +141,10 @@ impl Target<'_> {
     /// `was_ours` says that this process has seen that very uid with our marker, which did not ask for retention.
     pub fn ownership(&self, live: &Meta, was_ours: bool) -> anyhow::Result<Ownership> {
         let (address, us) = (&self.address, &self.marker);
-        let way_out = "delete it or choose another name";
+        let way_out = match us.stateful_set {
+            Some(_) => "it may hold data, so choose another name, or have the operator `adopt` it",
+            None => "delete it or choose another name",
+        };
         match Marker::read(&address.kind, &address.key, live) {
             Reading::Marked(theirs) if theirs.operator != us.operator || theirs.owner.id != us.owner.id => {
                 let (owner, operator) = (&theirs.owner.id, &theirs.operator);
@@ -157,7 +160,7 @@ impl Target<'_> {
                 match others.find(|other| other.controller == Some(true) || !is_desired(&other.uid)) {
                     Some(other) => bail!("{address} exists and is owned by {} {}; {way_out}", other.kind, other.name),
                     None if was_ours && !us.retain && live.annotation(MARKER).is_none() => Ok(Ownership::Replaced),
-                    None if self.rules.adopt || us.is_former_owner_of(live) => Ok(Ownership::ToAdopt),
+                    None if self.rules.adopt || us.former(live).is_some() => Ok(Ownership::ToAdopt),
                     None => bail!("{address} exists and is not owned by this {}; {way_out}", us.owner.id.kind),
                 }
             }

@@ -70,7 +70,9 @@ impl<P: KubeObject> Context<P> {
     ///
     /// A node can rely on its parents' being current. Outside a pass, this is what the caches show.
     pub fn live<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<T> {
-        self.live_all(node)?.into_iter().next().with_context(|| format!("node {node:?} has no live object"))
+        self.live_all(node)?.into_iter().next().with_context(|| {
+            format!("node {node:?} has no live object; a node can rely only on those that it comes `after`")
+        })
     }
 
     /// All of a node's live objects. One that could not be updated is there as it is.

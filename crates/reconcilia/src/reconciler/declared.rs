@@ -76,7 +76,10 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
     #[track_caller]
     pub(super) fn takes_requests(self) -> Self {
         let name = self.declaration.borrow().nodes[self.node].name.clone();
-        check_dns_label("node name", &name).map_or_else(|why| self.mistake(&why), |()| self)
+        match check_dns_label("node name", &name) {
+            Ok(()) => self,
+            Err(why) => self.mistake(&why),
+        }
     }
 
     #[track_caller]

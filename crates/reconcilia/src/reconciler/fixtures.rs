@@ -86,6 +86,10 @@ impl Fixtures {
         if let Some(mistake) = blueprint.mistakes().next() {
             bail!("{mistake}");
         }
+        self.given.last_due.keys().try_for_each(|timer| blueprint.settings.check_catches_up(timer))?;
+        if let Some(node) = self.given.states.keys().find(|node| blueprint.declared.position(node).is_none()) {
+            bail!("no node is named {node:?}");
+        }
         let namespace = &mut map_at(&mut primary, "metadata")["namespace"];
         if namespace.is_null() && blueprint.kind.is_namespaced() {
             *namespace = json!("default");
@@ -102,10 +106,11 @@ pub struct Rendered(Rendering);
 impl Rendered {
     /// The first object of this kind and name.
     pub fn get<K: KubeObject>(&self, name: &str) -> anyhow::Result<K> {
-        let found = self.all::<K>()?.into_iter().find(|object| object.meta().name.as_deref() == Some(name));
-        found.with_context(|| {
-            format!("no {} is named {name}: {:?}", Kind::of::<K>(), Vec::from_iter(self.report().nodes()))
-        })
+        let mut all = self.all::<K>()?;
+        let names = Vec::from_iter(all.iter().map(|object| object.meta().name.clone().unwrap_or_default()));
+        let position = names.iter().position(|other| other == name);
+        Ok(all
+            .swap_remove(position.with_context(|| format!("no {} is named {name}, only {names:?}", Kind::of::<K>()))?))
     }
 
     /// All objects of this kind, in the order of their nodes.

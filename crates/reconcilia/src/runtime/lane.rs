@@ -198,7 +198,10 @@ impl Lane {
     /// Whether the primary of this uid is known to have been deleted.
     pub fn has_lost(&mut self, uid: &str) -> bool {
         let is_lost = |resident: &Resident| *resident.inbox.uid == *uid && resident.inbox.is_gone();
-        self.remembered.iter().any(|it| is_lost(&it.resident)) || self.residents().any(|resident| is_lost(resident))
+        let awaits_its_end = |it: &Departed| *it.resident.inbox.uid == *uid && it.departure == Departure::Deleted;
+        self.departed.iter().any(awaits_its_end)
+            || self.remembered.iter().any(|it| is_lost(&it.resident))
+            || self.residents().any(|resident| is_lost(resident))
     }
 
     /// Makes every job due that is waiting out its backoff.
@@ -385,6 +388,24 @@ impl Current {
             Timers::Unchanged => {}
             Timers::Halt => self.clocks.clear(),
             Timers::Run(periods) => wind(&mut self.clocks, ticked, periods, rules, now),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{object::Key, runtime::state::Phase};
+
+    /// Only so does a restore that brings it back keep that end from tearing it down.
+    #[test]
+    fn a_deleted_primary_is_known_to_be_lost_before_its_end_has_run() {
+        for (departure, is_lost) in [(Departure::Deleted, true), (Departure::Left, false), (Departure::Unclear, false)]
+        {
+            let (mut lane, now) = (Lane::default(), Instant::now());
+            lane.arrive(PrimaryState::new(Inbox::for_test(&Key::named("a"), "uid"), Phase::Active), true, now);
+            lane.depart(departure, now);
+            assert_eq!((lane.has_lost("uid"), lane.has_lost("other")), (is_lost, false));
         }
     }
 }
