@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use reconcilia::prelude::*;
-use redis::InfoDict;
+use redis::{AsyncConnectionConfig, InfoDict};
 use serde_json::json;
 
 use crate::api::{ADMIN, Cx, MEMBERS, PORT, ROLE};
@@ -69,12 +69,12 @@ impl Members {
 
     pub async fn send(&self, address: &str, command: &[&str]) -> anyhow::Result<String> {
         let address = address.parse::<std::net::IpAddr>()?.to_string();
-        let exchange = async {
-            let mut connection = redis::Client::open((address, PORT))?.get_multiplexed_async_connection().await?;
-            redis::cmd("AUTH").arg("admin").arg(&self.password).exec_async(&mut connection).await?;
-            redis::cmd(command[0]).arg(&command[1..]).query_async(&mut connection).await
-        };
-        Ok(tokio::time::timeout(Duration::from_secs(2), exchange).await??)
+        let patience = Some(Duration::from_secs(3));
+        let config = AsyncConnectionConfig::new().set_connection_timeout(patience).set_response_timeout(patience);
+        let client = redis::Client::open((address, PORT))?;
+        let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        redis::cmd("AUTH").arg("admin").arg(&self.password).exec_async(&mut connection).await?;
+        Ok(redis::cmd(command[0]).arg(&command[1..]).query_async(&mut connection).await?)
     }
 
     pub fn leader(&self) -> Option<&Member> {

@@ -87,6 +87,8 @@ async fn an_expired_watch_leads_to_a_new_list_whichever_way_it_is_told() {
     let t = World::new().await;
     let _operator = t.run(t.copier()).await;
     t.copied(WIDGET, "first").await;
+    // A list that shows our own write before the watch has done so leads to a pass.
+    t.flush().await;
     t.proxy.expire_watches();
     until("it lists again", async || t.count("list", "widgets") == 2 && t.count("watch", "widgets") == 2).await;
     let _gone = t.proxy.inject_times(1, Fault::Refuse(410), |request| request.is("watch", "widgets"));

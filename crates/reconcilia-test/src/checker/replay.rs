@@ -55,6 +55,7 @@ pub(super) struct Replay<'a> {
     operator: Option<Instance>,
     /// The crash to come: the fault that marks its moment, and the one that keeps later writes from the server.
     crash: Option<(Crash, [Injection; 2])>,
+    faults: Vec<Injection>,
     /// What has been in any snapshot.
     seen: BTreeSet<String>,
     log: String,
@@ -93,6 +94,7 @@ impl<'a> Replay<'a> {
             judge,
             operator: None,
             crash,
+            faults: Vec::new(),
             seen: BTreeSet::new(),
             log: String::new(),
             outcome: Outcome::default(),
@@ -120,7 +122,7 @@ impl<'a> Replay<'a> {
             strangers.push((object, path));
         }
         self.start().await?;
-        let _faults = self.plan.map(|plan| plan.inject(&self.proxy, &self.stage.primaries.plural));
+        self.inject_faults();
 
         let judge = self.judge.clone();
         let last = scenario.steps.len();
@@ -131,7 +133,10 @@ impl<'a> Replay<'a> {
             let take = async {
                 self.take(step).await?;
                 if self.converge(expected, step < last).await? && step + 1 == last && self.crash.is_none() {
+                    // A correct operator reports a refusal in the status, so this restart meets none.
+                    self.faults.clear();
                     self.ensure_quiet_restart().await?;
+                    self.inject_faults();
                 }
                 anyhow::Ok(())
             };
@@ -150,6 +155,10 @@ impl<'a> Replay<'a> {
         }
         self.outcome.writes = self.proxy.writes().iter().filter(|write| write.write_number.is_some()).count();
         Ok(())
+    }
+
+    fn inject_faults(&mut self) {
+        self.faults = self.plan.map(|plan| plan.inject(&self.proxy, &self.stage.primaries.plural)).unwrap_or_default();
     }
 
     async fn start(&mut self) -> anyhow::Result<()> {
