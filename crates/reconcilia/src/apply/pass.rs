@@ -1,23 +1,24 @@
 //! What the nodes of one pass, or of one attempt at teardown, have in common.
 
-mod outputs;
-mod retention;
-
 use std::{
+    any::TypeId,
     collections::{BTreeMap, BTreeSet},
     pin::pin,
     sync::Arc,
     time::Duration,
 };
 
+use anyhow::Context;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{
     applier::Applier,
-    declaration::{Managed, NodeSpec},
+    declaration::{Managed, NodeSpec, UNDECODABLE},
     dependents::Dependents,
+    hook::Env,
     inbox::Inbox,
     owned_objects::OwnedObjects,
     primary::Primary,
@@ -25,7 +26,8 @@ use super::{
     trouble::{Trouble, Troubles},
 };
 use crate::{
-    failure::{Failure, Retry},
+    cluster::Reach,
+    failure::{Failure, Retry, guarded},
     object::{Address, Key, Kind, Object},
     ownership::{Inventory, Marker, ObjectId, Owned},
     plan::{Desired, Input, Plan, Target},
@@ -192,6 +194,40 @@ impl Pass {
         self.owned().check_current(address)
     }
 
+    /// Asks the spec which nodes it retains. `env` must hold the state that the job began with.
+    pub fn choose_retention(&self, env: &Env) {
+        for (node, spec) in self.nodes().iter().enumerate() {
+            if let Some(test) = &spec.retain_when {
+                let choice = guarded(|| test(env)).context("retain_when").map_err(Failure::from);
+                self.results.lock().retention.insert(node, choice);
+            }
+        }
+    }
+
+    /// Whether a node's objects are to outlive the primary. It fails if that is for a spec to say which has not.
+    pub(super) fn retains(&self, node: usize) -> anyhow::Result<bool> {
+        if self.inbox().retains() { Ok(true) } else { self.is_chosen(node) }
+    }
+
+    /// The same for an object. If its node has been renamed, any node that may be the same counts.
+    pub(super) fn retains_object(&self, owned: &Owned) -> anyhow::Result<bool> {
+        self.dependents().declared.nodes_of(owned).try_fold(false, |any, node| Ok(any | self.retains(node)?))
+    }
+
+    /// What is retained only because all of its primary's dependents are is handed to no namesake.
+    pub(super) fn is_retainable(&self, node: usize) -> bool {
+        self.nodes()[node].is_retainable() && (!self.inbox().retains() || self.is_chosen(node).unwrap_or(false))
+    }
+
+    fn is_chosen(&self, node: usize) -> anyhow::Result<bool> {
+        let spec = &self.nodes()[node];
+        if spec.retain || spec.retain_when.is_none() {
+            return Ok(spec.retain);
+        }
+        let choice = self.results.lock().retention.get(&node).cloned();
+        choice.context(UNDECODABLE)?.map_err(Failure::into_error)
+    }
+
     /// The objects of this primary and of its earlier namesakes, as the caches show them, and its strays.
     pub(super) fn owned_except(&self, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
         let strays = self.results.lock().strays.clone();
@@ -233,6 +269,70 @@ impl Pass {
 
     pub(super) async fn check_bears_name(&self, seen: &str) -> anyhow::Result<()> {
         if self.bears_name(&[seen]).await? { Ok(()) } else { Err(Retry::stale("the primary is gone")) }
+    }
+
+    pub(super) fn set_output(&self, node: usize, output: Output) {
+        self.results.lock().outputs.insert(node, output);
+    }
+
+    /// Takes note of the Secrets of every node, also of those that have not run yet.
+    pub(super) fn note_all_secrets(&self) {
+        for node in (0..self.nodes().len()).filter(|&node| self.nodes()[node].kind().is_some_and(Kind::is_secret)) {
+            if let Ok(Output::Objects(kind, secrets)) = self.known_output(node) {
+                secrets.iter().for_each(|secret| self.secrets.note(&kind, || secret.value()));
+            }
+        }
+    }
+
+    pub(super) fn set_states(&self, node: usize, state: &Option<impl Serialize>) {
+        self.set_output(node, Output::States(state.iter().map(|state| json!(state)).collect()));
+    }
+
+    /// What a node holds: as this pass left it, or else as the caches show it.
+    pub fn output(&self, name: &str, live_type: TypeId) -> anyhow::Result<Output> {
+        self.known_output(self.dependents().declared.typed(name, live_type)?)
+    }
+
+    /// The Pods that a node's workloads control.
+    pub fn pods(&self, name: &str, live_type: TypeId) -> anyhow::Result<Vec<Arc<Object>>> {
+        let node = self.dependents().declared.watching_pods(name, live_type)?;
+        let (Some(pods), Output::Objects(kind, workloads)) = (&self.dependents().pods, self.known_output(node)?) else {
+            return Ok(Vec::new());
+        };
+        let mut found = Vec::new();
+        for workload in workloads {
+            self.applier.premise.check_read(&pods.cache, Reach::Namespace(workload.key.namespace()))?;
+            found.extend(pods.of(&self.inbox().key, &kind, &workload));
+        }
+        Ok(found)
+    }
+
+    pub(super) fn known_output(&self, node: usize) -> anyhow::Result<Output> {
+        if let Some(output) = self.results.lock().outputs.get(&node) {
+            return Ok(output.clone());
+        }
+        let name = &*self.nodes()[node].name;
+        if let Some(ledger) = self.nodes()[node].ledger() {
+            let mut records = ledger.entries(&self.owned().identity, &self.inbox().latest().meta())?;
+            return Ok(Output::States(Vec::from_iter(records.remove(name))));
+        }
+        let (Some(cache), primary) = (self.dependents().cache_of(node), &self.inbox().key) else {
+            return Ok(Output::States(Vec::new()));
+        };
+        let kind = &cache.spec.kind;
+        let check = |reach: Reach| self.applier.premise.check_read(&cache, reach);
+        if let Some(observer) = &self.dependents().observers[node] {
+            observer.last_named(primary).iter().try_for_each(|key| check(Reach::Namespace(key.namespace())))?;
+            return Ok(Output::Objects(kind.clone(), observer.last_read(primary)));
+        }
+        let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind == *kind;
+        let objects: Vec<_> = self.own().into_iter().filter(is_its).map(|it| it.object).collect();
+        // A pass has shown where its objects are. Only without one could they be in any namespace.
+        if objects.is_empty() || self.inbox().is_ending() {
+            check(Reach::PrimaryIn(primary.namespace()))?;
+        }
+        objects.iter().try_for_each(|object| check(Reach::Namespace(object.key.namespace())))?;
+        Ok(Output::Objects(kind.clone(), objects))
     }
 
     pub(super) fn wait_aside(&self, node: usize, why: String) {

@@ -2,18 +2,27 @@
 
 use std::{cell::RefCell, marker::PhantomData, panic::Location, time::Duration};
 
+use anyhow::anyhow;
+use k8s_openapi::api::{
+    apps::v1::StatefulSet,
+    core::v1::{PersistentVolumeClaim, Secret},
+};
+use ring::rand::{SystemRandom, generate};
 use serde::de::DeserializeOwned;
 
 use super::{
     handler::{Handler, hook, test},
     reconciler::Reconciler,
+    step::Step,
 };
 use crate::{
     apply::{
-        Check, Declaration, External, ExternalNode, Gate, ListExternal, Lister, Managed, NodeSpec, Observed, Sort,
+        Check, Declaration, Desires, External, ExternalNode, Gate, Generator, ListExternal, Lister, Managed, NodeSpec,
+        Observed, Sort, StepSpec, Steps,
     },
     cluster::Watch,
     object::check_dns_label,
+    ownership::{Operation, Run},
     plan::Recreate,
 };
 
@@ -38,7 +47,7 @@ pub mod sort {
 /// A node that has just been declared. Its methods set its options, and later nodes can come after it.
 pub struct Declared<'a, R, T, S = sort::Managed> {
     declaration: &'a RefCell<Declaration>,
-    pub(super) node: usize,
+    node: usize,
     types: PhantomData<fn(R, T, S)>,
 }
 
@@ -55,12 +64,12 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         Self { declaration, node, types: PhantomData }
     }
 
-    pub(super) fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
+    fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
         change(&mut self.declaration.borrow_mut().nodes[self.node]);
         self
     }
 
-    pub(super) fn managed(self, change: impl FnOnce(&mut Managed)) -> Self {
+    fn managed(self, change: impl FnOnce(&mut Managed)) -> Self {
         self.set(|node| {
             if let Sort::Managed(managed) = &mut node.sort {
                 change(managed);
@@ -68,7 +77,7 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         })
     }
 
-    pub(super) fn retained_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+    fn retained_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
         self.set(|node| node.retain_when = Some(test::<R, _>(move |_, primary| Ok(condition(primary)))))
     }
 
@@ -263,5 +272,127 @@ impl<R: Reconciler, T, E: External> Declared<'_, R, T, sort::External<E>> {
         E: ListExternal,
     {
         self.external(|node| node.lister = node.external::<E>().map(|external| Lister::new(external, period)))
+    }
+}
+
+impl<R: Reconciler> Declared<'_, R, Run, sort::Run> {
+    /// Never starts a second object for a run. If the first vanishes before its result is recorded, the outcome is
+    /// unknown, and the node fails. A Job's `backoffLimit` defaults to 0.
+    pub fn at_most_once(self) -> Self {
+        self.managed(|node| {
+            if let Desires::Run(run) = &mut node.desires {
+                run.at_most_once = true;
+            }
+        })
+    }
+}
+
+impl<'a, R: Reconciler, T> Declared<'a, R, T, sort::Held> {
+    /// Lets a change through only while `other`, which was declared earlier, is ready or is skipped.
+    #[track_caller]
+    pub fn until<U, Q>(self, other: Declared<'a, R, U, Q>) -> Self {
+        if other.node >= self.node {
+            return self.mistake("a value can wait only for a node that is declared before it");
+        }
+        self.set(|node| {
+            if let Sort::Held(held) = &mut node.sort {
+                held.until.push(other.node);
+            }
+        })
+    }
+}
+
+impl<R: Reconciler> Declared<'_, R, Operation, sort::Operation> {
+    fn steps(self, change: impl FnOnce(&mut Steps)) -> Self {
+        self.set(|node| {
+            if let Sort::Operation(steps) = &mut node.sort {
+                change(steps);
+            }
+        })
+    }
+
+    /// Adds a step. It is called until it is done, and after a crash it may be called once more, so make it idempotent.
+    ///
+    /// The name is stored. An operation that is under way goes on with the first step that it has not done.
+    #[track_caller]
+    pub fn step(self, name: &str, step: impl Handler<R, Step>) -> Self {
+        let mut is_taken = false;
+        self.steps(|steps| {
+            is_taken = steps.steps.iter().any(|step| step.name == name);
+            steps.steps.push(StepSpec { name: name.into(), run: hook(step, |step| Ok(step.0)) });
+        });
+        if is_taken { self.mistake(&format!("the step {name:?} is already declared")) } else { self }
+    }
+
+    /// Starts over from the first step when the key changes midway, in place of finishing first.
+    pub fn restart_on_change(self) -> Self {
+        self.steps(|steps| steps.restarts = true)
+    }
+}
+
+impl<R: Reconciler> Declared<'_, R, PersistentVolumeClaim, sort::Claims> {
+    /// Never deletes the claims. A namesake of the primary takes them over.
+    pub fn retain(self) -> Self {
+        self.set(|node| node.retain = true)
+    }
+
+    /// The same while `condition` holds.
+    pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+        self.retained_when(condition)
+    }
+
+    /// Takes over a claim that the set would use, unless it has another owner: one that was made by hand, or by a set
+    /// that is older than this node.
+    pub fn adopt(self) -> Self {
+        self.managed(|node| node.rules.adopt = true)
+    }
+}
+
+impl<'a, R: Reconciler> Declared<'a, R, StatefulSet> {
+    /// Makes the claims of this set the objects of `claims`, and this node its child.
+    ///
+    /// A larger claim template then grows the claims, and the set is made again around its Pods. A smaller one is refused.
+    #[track_caller]
+    pub fn claims(self, claims: Declared<'a, R, PersistentVolumeClaim, sort::Claims>) -> Self {
+        self.after(claims).managed(|node| node.claims = Some(claims.node))
+    }
+}
+
+impl<R: Reconciler> Declared<'_, R, Secret> {
+    /// Gives the Secret this key, with 32 random hexadecimal digits that are generated once.
+    ///
+    /// It gets a new value only when the primary's annotation `rotate.reconcilia.dev/NODE` does.
+    #[track_caller]
+    pub fn generate(self, key: &str) -> Self {
+        self.generate_with([key], |_| {
+            let random = generate(&SystemRandom::new()).map_err(|_| anyhow!("the system gives no random bytes"))?;
+            Ok([format!("{:032x}", u128::from_be_bytes(random.expose()))])
+        })
+    }
+
+    /// The same for values of your own that belong together, such as a certificate and its key.
+    #[track_caller]
+    pub fn generate_with<const N: usize, V: Into<Vec<u8>>>(
+        self,
+        keys: [&str; N],
+        values: impl Fn(&R::Primary) -> anyhow::Result<[V; N]> + Send + Sync + 'static,
+    ) -> Self {
+        let generate = test::<R, _>(move |_, primary| Ok(values(primary)?.map(Into::into).into()));
+        let generator = Generator { keys: keys.map(Into::into).into(), generate };
+        self.managed(|node| node.generators.push(generator)).takes_requests()
+    }
+}
+
+impl<R: Reconciler, T> Declared<'_, R, T> {
+    /// Changes the Pod template whenever the content of a ConfigMap or a Secret changes that the Pods name in a volume or
+    /// in their environment, and that a node keeps or observes.
+    pub fn roll_on_change(self) -> Self {
+        self.managed(|node| node.rolls = true)
+    }
+
+    /// Lets handlers read the workload's Pods with [`Context::pods`](crate::Context::pods), and starts a pass when one
+    /// changes. It adds a label and an annotation to the Pod template.
+    pub fn watch_pods(self) -> Self {
+        self.managed(|node| node.watches_pods = true)
     }
 }

@@ -31,7 +31,8 @@ const LAYERS: &[&str] = &[
 ];
 
 /// The types that may have inherent `impl` blocks outside the file that defines them.
-const SPREAD_TYPES: &[&str] = &["Workflow", "Setup"];
+/// `Cleanup::with_status` takes an `Outcome`, which lies a layer above.
+const SPREAD_TYPES: &[&str] = &["Workflow", "Setup", "Cleanup"];
 
 static SOURCE: LazyLock<Crate> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
