@@ -52,6 +52,7 @@ impl Scenario {
             Self { program: "postgres-schema", play: |stage| programs::postgres_schema(stage).boxed_local() },
             Self { program: "reaper", play: |stage| programs::reaper(stage).boxed_local() },
             Self { program: "sidecar", play: |stage| programs::sidecar(stage).boxed_local() },
+            Self { program: "valkey", play: |stage| programs::valkey(stage).boxed_local() },
             Self { program: "webpage", play: |stage| programs::webpage(stage).boxed_local() },
         ];
         let found = all.into_iter().find(|scenario| scenario.program == program);

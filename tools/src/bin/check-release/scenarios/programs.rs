@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use reconcilia_test::eventually;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Stage;
 use crate::{
@@ -22,6 +22,8 @@ const POD: Kind = Kind { api_version: "v1", name: "Pod" };
 const SCHEMA: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "Schema" };
 const SECRET: Kind = Kind { api_version: "v1", name: "Secret" };
 const SERVICE: Kind = Kind { api_version: "v1", name: "Service" };
+const STATEFUL_SET: Kind = Kind { api_version: "apps/v1", name: "StatefulSet" };
+const VALKEY: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "Valkey" };
 const WEB_PAGE: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "WebPage" };
 
 /// Deletes a primary, whose dependents must be gone by the time that it is.
@@ -158,6 +160,30 @@ pub async fn sidecar(stage: &Stage<'_>) -> anyhow::Result<()> {
         operator.check_no_writes()
     };
     stage.play(&["--selector=files", &format!("--folder={}", folder.path().display())], 2, set_up, carry_on).await
+}
+
+pub async fn valkey(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let [secret, service, members] = [SECRET, SERVICE, STATEFUL_SET].map(|kind| stage.at_home(kind, "v"));
+    let admin = stage.at_home(SECRET, "v.admin");
+    // No Pod runs here, so only a Valkey with no members comes to rest.
+    let set_up = async || {
+        let spec = json!({"image": "localhost/none", "replicas": 0, "storage": "1Gi"});
+        let valkey = stage.at_home(VALKEY, "v").create(json!({"spec": spec})).await?;
+        members.has("/spec/replicas", json!(0)).await?;
+        // This stands in for the StatefulSet controller.
+        members.set_status(json!({"observedGeneration": 1, "replicas": 0})).await?;
+        valkey.ready().await?;
+        let password = secret.get().await?["data"]["password"].clone();
+        ensure!(password.is_string(), "{secret} has no password");
+        Ok((valkey, password))
+    };
+    let carry_on = async |(valkey, password): (Object, Value), _: &Operator| {
+        valkey.patch(json!({"spec": {"replicas": 2}})).await?;
+        members.has("/spec/replicas", json!(2)).await?;
+        ensure!(secret.get().await?["data"]["password"] == password, "the password has changed");
+        delete(&valkey, &[&secret, &admin, &service, &members]).await
+    };
+    stage.play(&[], 1, set_up, carry_on).await
 }
 
 pub async fn webpage(stage: &Stage<'_>) -> anyhow::Result<()> {
