@@ -171,7 +171,9 @@ pub async fn valkey(stage: &Stage<'_>) -> anyhow::Result<()> {
         let valkey = stage.at_home(VALKEY, "v").create(json!({"spec": spec})).await?;
         members.has("/spec/replicas", json!(0)).await?;
         // This stands in for the StatefulSet controller.
-        members.set_status(json!({"observedGeneration": 1, "replicas": 0})).await?;
+        members
+            .set_status(json!({"observedGeneration": 1, "replicas": 0, "currentRevision": "r", "updateRevision": "r"}))
+            .await?;
         valkey.ready().await?;
         let password = secret.get().await?["data"]["password"].clone();
         ensure!(password.is_string(), "{secret} has no password");
