@@ -4,9 +4,13 @@ use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    oracle::{Actor, Violation},
+    oracle::{Actor, Violation, is_backup},
     server::{Chore, Kind, Object, Request, Verb},
+    time::{Millis, SECOND, date},
 };
+
+/// How long after its creation a backup ends at the earliest. Users get the chance to delete one that is under way.
+pub const BACKUP_TIME: Millis = 15 * SECOND;
 
 /// Lets each controller take one step for each object. A step's commit calls for the next round.
 pub fn run_once(cluster: &mut Cluster) -> Result<(), Violation> {
@@ -17,8 +21,14 @@ pub fn run_once(cluster: &mut Cluster) -> Result<(), Violation> {
             Chore::EndNamespace(namespace) => cluster.finish_delete(&namespace),
         }
     }
-    let steps: Vec<_> = cluster.objects().filter(|object| !object.is_terminating()).filter_map(next_step).collect();
+    let is_due = |object: &&Object| !object.is_terminating() && !is_backup_under_way(object, cluster.now);
+    let steps: Vec<_> = cluster.objects().filter(is_due).filter_map(next_step).collect();
     steps.iter().try_for_each(|step| cluster.serve(Actor::Controller, step).map(drop))
+}
+
+fn is_backup_under_way(object: &Object, now: Millis) -> bool {
+    let created = || object.meta()["creationTimestamp"].as_str()?.parse().ok();
+    is_backup(&object.address) && created() > now.checked_sub(BACKUP_TIME).map(date)
 }
 
 fn next_step(object: &Object) -> Option<Request> {

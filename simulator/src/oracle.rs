@@ -15,4 +15,5 @@ pub use self::{
     safety::{check_commit, check_sending},
     state::State,
     verdict::{Excuse, Rule, Violation},
+    wants::is_backup,
 };

@@ -24,7 +24,7 @@ use crate::{
     controllers,
     faults::Traps,
     link::{Answer, Message},
-    oracle::{Excuse, Rule, Violation, check_sending},
+    oracle::{Excuse, Rule, Violation, check_sending, is_backup},
     scenario::{Scenario, Step},
     server::{Address, Kind, Object, Request, Unmodelled},
     time::{Millis, seconds},
@@ -65,6 +65,7 @@ enum Event {
     Deliver(Delivery),
     TimeOutWatch(u64),
     FinishDelete(Rc<Object>),
+    WakeControllers,
     RunControllers,
     EndPolicy,
     Start { replica: usize },
@@ -157,6 +158,9 @@ impl World {
             if commit.address.kind != Kind::Lease {
                 self.wake_controllers();
             }
+            if commit.before.is_none() && is_backup(&commit.address) {
+                self.after(controllers::BACKUP_TIME, Event::WakeControllers);
+            }
         }
         self.watches.sent.drain(..).for_each(|(at, delivery)| self.agenda.add(at, Event::Deliver(delivery)));
     }
@@ -175,6 +179,7 @@ impl World {
             Event::Deliver(delivery) => delivery.arrive(),
             Event::TimeOutWatch(number) => self.watches.time_out(&self.cluster, number),
             Event::FinishDelete(read) => self.finish_delete(&read),
+            Event::WakeControllers => self.wake_controllers(),
             Event::RunControllers => {
                 self.are_controllers_due = false;
                 controllers::run_once(&mut self.cluster)?;

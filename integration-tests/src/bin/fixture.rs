@@ -5,8 +5,11 @@
 
 use std::{collections::BTreeSet, path::Path, process::ExitCode, time::Duration};
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::client::Body;
 use reconcilia::prelude::*;
+use tokio::io::AsyncReadExt;
 
 /// The fields of the tests' Widget that this operator reads.
 #[derive(CustomResource, Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -29,8 +32,13 @@ impl Reconciler for Widgets {
         });
     }
 
-    /// Blocks its thread for as long as the file exists that the annotation `block-while` names.
-    async fn reconcile(&self, widget: &Widget, _: &Context<Widget>) -> anyhow::Result<Outcome<Widget>> {
+    /// Blocks its thread for as long as the file exists that the annotation `block-while` names, and runs a command in
+    /// the Pod that `exec-in` names.
+    async fn reconcile(&self, widget: &Widget, cx: &Context<Widget>) -> anyhow::Result<Outcome<Widget>> {
+        if let Some(pod) = widget.annotations().get("exec-in") {
+            let said = echo_in(cx.client(), &widget.namespace().unwrap_or_default(), pod).await?;
+            return Ok(Outcome::done().condition("Executed", true, "Echo", &said));
+        }
         if let Some(file) = widget.annotations().get("block-while") {
             tracing::info!("the handler blocks");
             while Path::new(file).exists() {
@@ -41,9 +49,28 @@ impl Reconciler for Widgets {
     }
 }
 
+/// Opens the WebSocket as kube's feature `ws` does, which would add to every build of the workspace.
+async fn echo_in(client: &kube::Client, namespace: &str, pod: &str) -> anyhow::Result<String> {
+    let query = "stdout=true&command=/bin/busybox&command=echo&command=hello";
+    let request = http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{pod}/exec?{query}"))
+        .header("connection", "Upgrade")
+        .header("upgrade", "websocket")
+        .header("sec-websocket-version", "13")
+        .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==")
+        .header("sec-websocket-protocol", "v4.channel.k8s.io");
+    let response = client.send(request.body(Body::empty())?).await?;
+    anyhow::ensure!(response.status() == 101, "the server answered {}", response.status());
+    let (mut socket, mut frames) = (TokioIo::new(hyper::upgrade::on(response).await?), Vec::new());
+    while !frames.escape_ascii().to_string().contains("status") && socket.read_buf(&mut frames).await? > 0 {}
+    Ok(frames.escape_ascii().to_string())
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<ExitCode> {
-    let mut operator = Operator::new("fixture").crd::<Widget>().reconcile(Widgets);
+    let mut operator = Operator::new("fixture")
+        .crd::<Widget>()
+        .permit_subresource::<Pod>("exec", &["get", "create"])
+        .reconcile(Widgets);
     if let Ok(sets) = std::env::var("FIXTURE_NAMESPACES") {
         let sets: Vec<BTreeSet<String>> = serde_json::from_str(&sets)?;
         operator = operator.follow_namespaces(futures::stream::iter(sets));

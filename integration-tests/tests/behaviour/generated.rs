@@ -25,6 +25,8 @@ async fn a_password_outlasts_updates_and_restarts_and_is_rotated_once_for_each_r
     let (widget, secret, first) = with_password(&t, json!({})).await;
     widget.set_spec(json!({"data": {"user": "a"}})).await;
     assert_eq!(secret.has("/data/user", json!("YQ==")).await["data"]["password"], first);
+    widget.annotate("rotate.reconcilia.dev/pasword", "1").await;
+    t.warned("w", &format!("no node heeds the annotation rotate.reconcilia.dev/pasword; use {ROTATE}")).await;
     widget.annotate(ROTATE, "1").await;
     let second = secret.until("rotated", |it| it["data"]["password"] != first).await["data"]["password"].take();
     operator.kill().await;

@@ -13,7 +13,7 @@ use crate::{
     cluster::Watch,
     failure::guarded,
     object::{ClusterId, Key, Kind, Object},
-    ownership::{Ledger, Owned},
+    ownership::{Ledger, Owned, Request},
     plan::{ObjectRules, PlannedNode, Progress, Recreate, readiness},
 };
 
@@ -204,6 +204,16 @@ impl NodeSpec {
             Sort::Held(_) => Some(Ledger::Held),
             Sort::Operation(_) => Some(Ledger::Operations),
             Sort::Managed(_) | Sort::Observed(_) | Sort::External(_) => None,
+        }
+    }
+
+    /// What a user can ask of it by an annotation.
+    pub fn request(&self) -> Option<Request> {
+        match &self.sort {
+            Sort::Managed(managed) if !managed.generators.is_empty() => Some(Request::Rotate),
+            Sort::Managed(managed) if managed.is_run() => Some(Request::Rerun),
+            Sort::Operation(_) => Some(Request::Rerun),
+            Sort::Managed(_) | Sort::Observed(_) | Sort::External(_) | Sort::Held(_) => None,
         }
     }
 

@@ -76,6 +76,19 @@ impl<'a, T: Record> Recorded<'a, T> {
     }
 }
 
+/// Tells of each request that no node takes, since whoever has misspelt one would wait for it in vain.
+pub(super) fn report_unknown_requests(pass: &Pass) {
+    let known = Vec::from_iter(pass.nodes().iter().filter_map(|node| Some(node.request()?.annotation(&node.name))));
+    if known.is_empty() {
+        return;
+    }
+    for name in pass.primary.at_start.meta().annotations.keys() {
+        if Request::is_named(name) && !known.contains(name) {
+            pass.notify("UnknownRequest", &format!("no node heeds the annotation {name}; use {}", known.join(" or ")));
+        }
+    }
+}
+
 /// What a run or an operation is wanted for.
 pub(super) struct Demand {
     pub key: Option<String>,

@@ -18,6 +18,7 @@ use super::{
     pass::{POLL, Pass},
     prepare::prepare,
     prune::{prune, remove_node},
+    records::report_unknown_requests,
     report::{NodeState, Report},
     retention::retain_held_back_things,
     run::apply_run,
@@ -43,6 +44,7 @@ pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     record(pass, states, &mut report);
     await_own_crds(pass, &mut report);
     inputs::check_none_changed(pass);
+    report_unknown_requests(pass);
     if let Err(error) = Box::pin(retain_held_back_things(pass)).await {
         report.fail("markers", pass.failure(&error));
     }

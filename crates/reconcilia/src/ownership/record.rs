@@ -99,7 +99,7 @@ impl Request {
         }
     }
 
-    fn is_named(annotation: &str) -> bool {
+    pub fn is_named(annotation: &str) -> bool {
         [Self::Rerun, Self::Rotate].iter().any(|request| annotation.starts_with(request.prefix()))
     }
 

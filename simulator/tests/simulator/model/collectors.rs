@@ -28,9 +28,14 @@ pub async fn compare_collectors(mut twins: Twins, seed: u64) {
     let (rng, namespace) = (&mut Rng::with_seed(seed), format!("owners-{seed}"));
     twins.make_namespace(&namespace).await;
     let mut graph = Graph { twins: Mutex::new(twins), namespace, story: format!("seed {seed}\n") };
+    let mut held = BTreeSet::new();
     for (position, name) in NAMES.into_iter().enumerate() {
         let owners = BTreeSet::from_iter((0..rng.usize(..3).min(position)).map(|_| NAMES[rng.usize(..position)]));
-        graph.make(name, &owners, rng.bool(), rng.u8(..4) == 0).await;
+        // The real collector may end a deletion in the foreground before it has come to a dependent that does not block
+        // it. If another finalizer keeps the owner, that dependent then stays by chance.
+        let (blocks, is_held) = (rng.bool() || !owners.is_disjoint(&held), rng.u8(..4) == 0);
+        held.extend(is_held.then_some(name));
+        graph.make(name, &owners, blocks, is_held).await;
     }
     for _ in 0..4 {
         // Once the real collector has removed this, it has seen all that came before.
