@@ -1,35 +1,42 @@
-//! Gives an operator under test the permissions of its manifests.
+//! Gives an operator under test the permissions and the webhooks of its manifests.
 
 use anyhow::Context;
 use k8s_openapi::api::{authorization::v1::SubjectAccessReview, core::v1::Namespace};
 use kube::{
     Api, Client, Resource,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, TypeMeta},
 };
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::eventually;
+use crate::{eventually, webhooks::is_configuration};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
-/// Applies the roles and bindings among `manifests`, and returns the user that they are for once they are in force.
+/// The API for an object's kind and namespace.
+pub(crate) fn api_for(client: &Client, object: &Value) -> anyhow::Result<Api<DynamicObject>> {
+    let kind = ApiResource::from_gvk(&GroupVersionKind::try_from(TypeMeta::deserialize(object)?)?);
+    Ok(match object["metadata"]["namespace"].as_str() {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &kind),
+        None => Api::all_with(client.clone(), &kind),
+    })
+}
+
+/// Applies the roles, the bindings and the webhook configurations among `manifests`. It returns the user that the roles are
+/// for, once they are in force.
 pub(crate) async fn install(client: &Client, namespace: &str, mut manifests: Vec<Value>) -> anyhow::Result<String> {
     let account = manifests.iter().find(|object| object["kind"] == "ServiceAccount");
     let name = account.and_then(|account| account["metadata"]["name"].as_str()).context("there is no account")?;
     let user = format!("system:serviceaccount:{namespace}:{name}");
     // On a cluster that outlives the test, they go with its namespace.
     let owner = Api::<Namespace>::all(client.clone()).get(namespace).await?.owner_ref(&());
-    manifests.retain(|object| object["apiVersion"] == format!("{RBAC}/v1"));
+    manifests.retain(|object| object["apiVersion"] == format!("{RBAC}/v1") || is_configuration(object));
     for object in &mut manifests {
         object["metadata"]["ownerReferences"] = json!([owner]);
-        let kind = object["kind"].as_str().context("a manifest has no kind")?;
-        let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(RBAC, "v1", kind));
-        let api = match object["metadata"]["namespace"].as_str() {
-            Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &kind),
-            None => Api::all_with(client.clone(), &kind),
-        };
         let name = object["metadata"]["name"].as_str().context("a manifest has no name")?;
-        api.patch(name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(&object)).await?;
+        api_for(client, object)?
+            .patch(name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(&object))
+            .await?;
     }
     for role in manifests.iter().filter(|object| object["rules"][0]["resources"].is_array()) {
         let rule = &role["rules"][0];

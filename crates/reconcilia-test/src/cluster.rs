@@ -11,8 +11,8 @@ use k8s_openapi::{
     api::core::v1::Namespace, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{
-    Api, Client, Config, ResourceExt,
-    api::{ObjectMeta, Patch, PatchParams, PostParams},
+    Api, Client, Config,
+    api::{ObjectMeta, PostParams},
     config::Kubeconfig,
 };
 use reconcilia::{Key, KubeObject, Operator, Options};
@@ -21,8 +21,9 @@ use serde_json::Value;
 use crate::{
     Running, account,
     control_plane::{Backup, ControlPlane},
-    eventually, is_ready,
+    crds, eventually, is_ready,
     programs::find,
+    webhooks::{self, Converter},
 };
 
 const EXISTING: &str = "RECONCILIA_TEST_KUBECONFIG";
@@ -33,6 +34,7 @@ const EXISTING: &str = "RECONCILIA_TEST_KUBECONFIG";
 /// `RECONCILIA_TEST_KUBERNETES` picks a version from there.
 pub struct Cluster {
     kubeconfig: PathBuf,
+    converters: tokio::sync::Mutex<Vec<Converter>>,
     plane: Option<ControlPlane>,
 }
 
@@ -54,7 +56,9 @@ impl Cluster {
     pub fn shared() -> anyhow::Result<&'static Self> {
         static SHARED: OnceLock<Result<Cluster, String>> = OnceLock::new();
         let start = || match std::env::var_os(EXISTING).filter(|path| !path.is_empty()) {
-            Some(path) => Ok(Self { kubeconfig: std::path::absolute(path)?, plane: None }),
+            Some(path) => {
+                Ok(Self { kubeconfig: std::path::absolute(path)?, converters: Default::default(), plane: None })
+            }
             None => tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(Self::start(&[])),
         };
         // The caller may be inside a runtime, which cannot block on another.
@@ -68,7 +72,7 @@ impl Cluster {
     /// A control plane of the caller's own, with further flags for kube-apiserver.
     pub async fn start(api_server_flags: &[String]) -> anyhow::Result<Self> {
         let plane = ControlPlane::start(api_server_flags).await?;
-        Ok(Self { kubeconfig: plane.kubeconfig(), plane: Some(plane) })
+        Ok(Self { kubeconfig: plane.kubeconfig(), converters: Default::default(), plane: Some(plane) })
     }
 
     /// Starts kube-controller-manager, once: garbage collection, namespace deletion, Deployments and so on.
@@ -121,29 +125,16 @@ impl Cluster {
     /// Installs or updates CRDs, and waits until they are served.
     pub async fn install(&self, crds: &[CustomResourceDefinition]) -> anyhow::Result<()> {
         let client = self.client().await?;
-        let api = Api::<CustomResourceDefinition>::all(client.clone());
         for crd in crds {
-            let (name, spec) = (crd.name_any(), &crd.spec);
-            let apply =
-                async || api.patch(&name, &PatchParams::apply("reconcilia-test").force(), &Patch::Apply(crd)).await;
-            // Of tests that create it at the same moment, all but one are refused.
-            if apply().await.is_err() {
-                apply().await?;
-            }
-            for version in spec.versions.iter().filter(|version| version.served) {
-                let path = format!("/apis/{}/{}/{}?limit=1", spec.group, version.name, spec.names.plural);
-                let is_served = async || {
-                    Ok(client.request_text(http::Request::get(&path).body(Vec::new())?).await.map(|_| true)?)
-                };
-                eventually(&format!("{name} is served"), is_served).await?;
-            }
+            crds::install(&client, crd).await?;
         }
         Ok(())
     }
 
     /// Installs an operator's CRDs, and runs it on the primaries in `namespace`.
     ///
-    /// It has only the permissions that `manifests` gives it, so one that it fails to declare fails the test.
+    /// It has only the permissions that `manifests` gives it, so one that it fails to declare fails the test. Its
+    /// webhooks are in force when this returns: admission for this namespace alone, and conversion from then on.
     pub async fn run(&self, operator: Operator, namespace: &str) -> anyhow::Result<Running> {
         if let Some(kind) = operator.primaries().find(|kind| !kind.is_namespaced()) {
             bail!("{kind} is cluster-scoped, so a namespace cannot keep this test apart; use `run_labelled`");
@@ -162,17 +153,46 @@ impl Cluster {
 
     async fn run_installed(
         &self,
-        operator: Operator,
+        mut operator: Operator,
         namespace: &str,
         mut options: Options,
     ) -> anyhow::Result<Running> {
         options.instance = namespace.into();
-        self.install(&operator.crds()).await?;
-        let manifests = operator.manifests("none", namespace, &options)?;
-        let account = account::install(&self.client().await?, namespace, manifests).await?;
+        let (client, mut manifests) = (self.client().await?, operator.manifests("none", namespace, &options)?);
+        self.install_with_conversion(&mut operator).await?;
+        let mut configurations = Vec::new();
+        for configuration in manifests.iter_mut().filter(|object| webhooks::is_configuration(object)) {
+            webhooks::confine(configuration, namespace, &options);
+            configurations.push(configuration.clone());
+        }
         let mut config = config_from(&self.kubeconfig).await?;
-        config.auth_info.impersonate = Some(account);
-        Ok(Running::start(operator, config.try_into()?, options))
+        config.auth_info.impersonate = Some(account::install(&client, namespace, manifests).await?);
+        if !configurations.is_empty() {
+            config.default_namespace = namespace.into();
+            webhooks::on_loopback(&mut options);
+        }
+        let running = Running::start(operator, config.try_into()?, options);
+        for configuration in &configurations {
+            webhooks::wait_until_in_force(&client, configuration, namespace).await?;
+        }
+        Ok(running)
+    }
+
+    /// An operator whose CRDs differ from those of an earlier one takes their conversion over.
+    async fn install_with_conversion(&self, operator: &mut Operator) -> anyhow::Result<()> {
+        let crds = operator.crds();
+        let Some(converting) = operator.__take_conversion() else { return self.install(&crds).await };
+        let mut converters = self.converters.lock().await;
+        self.install(&crds).await?;
+        let mut converted = crds.iter().filter(|crd| crds::has_webhook(crd));
+        if !converted.all(|crd| converters.iter().any(|converter| converter.crds.contains(crd))) {
+            converters
+                .retain(|it| it.crds.iter().all(|old| crds.iter().all(|new| new.metadata.name != old.metadata.name)));
+            let mut config = config_from(&self.kubeconfig).await?;
+            config.default_namespace = self.namespace().await?;
+            converters.push(Converter::start(converting, config, &self.client().await?).await?);
+        }
+        Ok(())
     }
 
     /// Waits until `object` is `Ready` for its current generation, and returns it. A failure shows its status.

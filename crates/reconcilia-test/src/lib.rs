@@ -5,6 +5,7 @@
 //! - [`Kubelet`] stands in for the nodes: Pods become ready, Jobs end and claims bind, as a test says.
 //! - [`Proxy`] stands between the two, records requests and injects faults.
 //! - [`Checker`] replays a [`Scenario`] with a crash at every write, and with lagging and broken watches.
+//! - [`check_round_trips`] tries an operator's conversions on random objects.
 //!
 //! ```no_run
 //! # use k8s_openapi::api::core::v1::ConfigMap;
@@ -24,12 +25,15 @@ mod account;
 mod checker;
 mod cluster;
 mod control_plane;
+mod crds;
 mod kubelet;
 mod process;
 mod programs;
 mod proxy;
+mod round_trips;
 mod running;
 mod wait;
+mod webhooks;
 
 pub use self::{
     checker::{Change, Checker, History, Scenario, Stage, Subject, Summary},
@@ -39,6 +43,7 @@ pub use self::{
     process::Process,
     programs::{install, install_kubernetes},
     proxy::{Fault, Injection, Proxy, Request},
+    round_trips::check_round_trips,
     running::Running,
     wait::{eventually, is_ready},
 };

@@ -39,6 +39,17 @@ pub(crate) fn merge_patch(from: &Value, to: &Value) -> Option<Value> {
     (!patch.is_empty()).then_some(Value::Object(patch))
 }
 
+/// Adds the fields of `more` to `value`, at any depth. Unlike a merge patch, it takes `null` for a value.
+#[cfg(feature = "webhooks")]
+pub(crate) fn join(value: &mut Value, more: Value) {
+    match (value, more) {
+        (Value::Object(fields), Value::Object(more)) => {
+            more.into_iter().for_each(|(name, more)| join(fields.entry(name).or_insert(Value::Null), more));
+        }
+        (value, more) => *value = more,
+    }
+}
+
 /// Drops the fields that are `null`, as the server does.
 pub(crate) fn drop_nulls(value: &mut Value) {
     match value {

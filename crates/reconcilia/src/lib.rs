@@ -40,6 +40,9 @@ mod apply;
 
 mod cluster;
 
+#[cfg(feature = "webhooks")]
+mod conversion;
+
 mod plan;
 
 mod ownership;
@@ -65,12 +68,17 @@ pub use self::{
     object::{Key, Kind, KubeObject},
     operator::{Error, Operator, Options},
     ownership::{Operation, Run, RunState},
-    plan::{from_yaml, meta},
+    plan::{from_yaml, meta, quantity_in_bytes},
     reconciler::{
         Context, Daemon, Declared, Fixtures, Handler, Keys, NodeName, Outcome, Reconciler, Rendered, Section, Setup,
         Step, Timer, Workflow, sort,
     },
     runtime::{Cleanup, Gone, Period, Trigger},
+};
+#[cfg(feature = "webhooks")]
+pub use self::{
+    conversion::Conversion,
+    operator::{Admission, Review, Verdict},
 };
 
 /// What most operators need: `use reconcilia::prelude::*`.

@@ -67,6 +67,18 @@ pub(crate) struct Metrics {
     pub slow_jobs: Gauges<1>,
     pub deferred_retries: Counter,
     pub waiting_namespaces: Gauge,
+    #[cfg(feature = "webhooks")]
+    pub webhooks: WebhookMetrics,
+}
+
+/// They show only once they have a sample.
+#[cfg(feature = "webhooks")]
+pub(crate) struct WebhookMetrics {
+    pub requests: Counters<2>,
+    pub time: Timings,
+    pub in_flight: Gauges<1>,
+    pub problems: Gauges<1>,
+    pub unmigrated: Gauges<1>,
 }
 
 impl Metrics {
@@ -116,6 +128,14 @@ impl Metrics {
             slow_jobs: add(r, Family::default(), "reconcilia_slow_jobs", "Lanes that wait for a slow request"),
             deferred_retries: add(r, Counter::default(), "reconcilia_deferred_retries", "Retries that were put off"),
             waiting_namespaces: add(r, Gauge::default(), "reconcilia_waiting_namespaces", "Namespaces in teardown"),
+            #[cfg(feature = "webhooks")]
+            webhooks: WebhookMetrics {
+                requests: add(r, Family::default(), "controller_runtime_webhook_requests", "Reviews, by their code"),
+                time: add(r, timings(), "controller_runtime_webhook_latency_seconds", "Length of a review"),
+                in_flight: add(r, Family::default(), "controller_runtime_webhook_requests_in_flight", "Open reviews"),
+                problems: add(r, Family::default(), "reconcilia_webhook_problems", "Faults of certificates and set-up"),
+                unmigrated: add(r, Family::default(), "reconcilia_unmigrated_objects", "Objects left to migrate"),
+            },
             registry,
             authors: Registry::default(),
         }

@@ -30,7 +30,8 @@ mod target;
 mod thing;
 mod update;
 
-pub use self::desired::{from_yaml, meta};
+#[cfg(feature = "webhooks")]
+pub(crate) use self::pointer::{set_at, steps};
 pub(crate) use self::{
     action::{Action, Operation, Propagation},
     claim_template::{REQUEST, Set, Size, fit_templates, growth, ignored_values, restore_ignored},
@@ -50,4 +51,8 @@ pub(crate) use self::{
     target::{ObjectRules, Ownership, Recreate, Target},
     thing::{ThingAction, thing_removal, thing_updates},
     update::Update,
+};
+pub use self::{
+    desired::{from_yaml, meta},
+    quantity::quantity_in_bytes,
 };

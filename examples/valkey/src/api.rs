@@ -29,7 +29,7 @@ pub struct ValkeySpec {
     pub backup_schedule: Option<String>,
 }
 
-fn one() -> i32 {
+pub fn one() -> i32 {
     1
 }
 

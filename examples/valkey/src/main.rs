@@ -4,11 +4,12 @@ mod api;
 mod members;
 mod objects;
 mod replacement;
+mod versions;
 
 use std::{process::ExitCode, time::Duration};
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use reconcilia::{RunState, prelude::*, prometheus_client::metrics::counter::Counter};
+use reconcilia::{Admission, RunState, prelude::*, prometheus_client::metrics::counter::Counter};
 
 use crate::{
     api::{ADMIN, BACKUP, BACKUPS, Cx, MEMBERS, Valkey},
@@ -106,17 +107,21 @@ impl Valkeys {
     }
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
+fn operator() -> Operator {
     let valkeys = Valkeys::default();
     Operator::new("valkey")
         .crd::<Valkey>()
+        .conversion(versions::conversion())
+        .admission(Admission::validate(versions::validate).ignore_metadata())
         .local_dependents()
         .permit::<Pod>(&["patch", "delete"])
         .metric("valkey_promotions", "Members that were made leader because there was none", valkeys.promotions.clone())
         .reconcile(valkeys)
-        .main()
-        .await
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    operator().main().await
 }
 
 #[cfg(test)]
@@ -126,6 +131,11 @@ mod tests {
 
     use super::*;
     use crate::api::ValkeySpec;
+
+    #[test]
+    fn conversion_loses_nothing() -> anyhow::Result<()> {
+        reconcilia_test::check_round_trips(&operator(), &[])
+    }
 
     #[tokio::test]
     async fn only_a_valkey_with_storage_has_a_claim_template() -> anyhow::Result<()> {

@@ -1,9 +1,11 @@
 //! What the tests share. Helpers panic, so that a test reads as a story.
 
 mod fixture;
+mod installed;
 mod journal;
 mod kept;
 mod objects;
+pub mod tls;
 mod webhook;
 mod widgets;
 mod world;
@@ -15,7 +17,7 @@ pub use reconcilia::{Kind, Options, prelude::*};
 pub use reconcilia_test::{Fault, Kubelet, PodFate, Process, Running};
 pub use serde_json::{Value, json};
 
-pub use self::{journal::Journal, kept::*, objects::*, webhook::Webhook, widgets::*, world::*};
+pub use self::{installed::*, journal::Journal, kept::*, objects::*, webhook::Webhook, widgets::*, world::*};
 
 pub const MS: Duration = Duration::from_millis(1);
 

@@ -82,6 +82,8 @@ pub struct Made {
     pub was_unmarked_unseen: bool,
     /// Since when its marker has said that it is retained.
     pub retained_since: Option<Millis>,
+    /// Whether the last marker that the operator has sent for it says so, even if admission has stripped that.
+    pub was_sent_retained: bool,
     /// Since when it has lacked its marker.
     pub unmarked_since: Option<Millis>,
 }
@@ -134,7 +136,11 @@ pub fn is_release(request: &Request) -> bool {
 
 /// Whether retention has been written on a dependent. The checks ask this only about what the operator has promised.
 pub fn is_marked_retained(object: &Object) -> bool {
-    object.annotation(MARKER).is_some_and(|marker| marker.contains(r#""retain":true"#))
+    object.annotation(MARKER).is_some_and(says_retain)
+}
+
+fn says_retain(marker: &str) -> bool {
+    marker.contains(r#""retain":true"#)
 }
 
 impl Ledger {
@@ -327,6 +333,8 @@ impl Ledger {
         let claimed = made_for(&request.body);
         if let Some(made) = self.made.get_mut(after.uid()) {
             made.owner_uid = claimed.map_or(made.owner_uid.clone(), |(_, uid)| uid);
+            made.was_sent_retained =
+                request.body["metadata"]["annotations"][MARKER].as_str().map_or(made.was_sent_retained, says_retain);
             return;
         }
         // An adoption begins with a patch of the marker alone.
@@ -346,6 +354,7 @@ impl Ledger {
             unlabelled_since: None,
             was_unmarked_unseen: false,
             retained_since: None,
+            was_sent_retained: false,
             unmarked_since: None,
         };
         self.made.insert(after.uid().into(), made);

@@ -179,6 +179,10 @@ fn check_retention(ledger: &Ledger, window: &[SiteState], made: &Made, object: &
     if keeper_of(&object.address).is_some() || states.any(|state| state.retains(&object.address) || state.orphans) {
         return FINE;
     }
+    // Admission has kept the operator from writing that retention is over.
+    if made.was_sent_retained && object.annotation(MARKER).is_none() {
+        return excused(Excuse::RetentionUnseen, object);
+    }
     if ledger.has_lost_a_reference(&made.owner) {
         return excused(Excuse::LooksOrphaned, object);
     }

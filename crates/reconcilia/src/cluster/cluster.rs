@@ -203,6 +203,14 @@ impl Cluster {
         }
     }
 
+    /// The same for a kind that may be too large to hold: only the keys of the objects that are `wanted`.
+    #[cfg(feature = "webhooks")]
+    pub async fn list_keys(&self, query: &Query, wanted: impl Fn(&Object) -> bool) -> Result<Vec<Key>, ApiError> {
+        let mut keys = Vec::new();
+        collection::list(&self.client, query, |object| keys.extend(wanted(&object).then_some(object.key))).await?;
+        Ok(keys)
+    }
+
     /// Reads an object from the server. The caches do not learn from it.
     pub async fn get(&self, kind: &Kind, key: &Key) -> Result<Option<Arc<Object>>, ApiError> {
         self.client.get(kind, key).await

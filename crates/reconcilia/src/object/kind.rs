@@ -87,6 +87,11 @@ impl Kind {
         group_of(&self.0.api_version)
     }
 
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn version(&self) -> &str {
+        self.api_version().rsplit('/').next().unwrap_or_default()
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.0.kind
     }

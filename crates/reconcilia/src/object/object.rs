@@ -75,7 +75,7 @@ struct Header<'a> {
 pub(crate) struct DecodeError {
     object: String,
     pub field: String,
-    cause: String,
+    pub cause: String,
 }
 
 impl Object {

@@ -19,6 +19,11 @@ impl Selector {
         self
     }
 
+    #[cfg(feature = "webhooks")]
+    pub fn into_expressions(self) -> Vec<Expression> {
+        self.0
+    }
+
     pub fn selects_all(&self) -> bool {
         self.0.is_empty()
     }

@@ -10,6 +10,8 @@ use k8s_openapi::{
 use kube::CustomResourceExt;
 use serde_json::Value;
 
+#[cfg(feature = "webhooks")]
+use super::webhooks::{self, Admission};
 use super::{
     cli,
     definition::{Definition, Permission, Variable},
@@ -18,7 +20,10 @@ use super::{
     manifests,
     options::Options,
     run::run,
+    site::Site,
 };
+#[cfg(feature = "webhooks")]
+use crate::conversion::Conversion;
 use crate::{
     object::{Kind, KubeObject},
     reconciler::{Reconciler, blueprint},
@@ -57,10 +62,53 @@ impl Operator {
 
     /// Declares a custom resource as this operator's own: `crds` prints it, and the runtime keeps its conditions.
     ///
-    /// Several versions of one kind are printed as one CRD, which stores the version that is reconciled.
+    /// Several versions of one kind are printed as one CRD, which by default stores the version that is reconciled.
     pub fn crd<K: CustomResourceExt>(mut self) -> Self {
         self.0.crds.push(K::crd());
         self
+    }
+
+    /// Serves an admission webhook. The certificates, the Service and the configuration follow.
+    #[cfg(feature = "webhooks")]
+    pub fn admission(mut self, admission: Admission) -> Self {
+        self.0.webhooks.admissions.push(admission);
+        self.extended()
+    }
+
+    /// Declares two versions of a kind as the operator's own, and serves the conversion between them.
+    #[cfg(feature = "webhooks")]
+    pub fn conversion(mut self, conversion: Conversion) -> Self {
+        self.0.crds.extend([conversion.old.clone(), conversion.new.clone()]);
+        self.0.webhooks.conversions.push(conversion);
+        self.extended()
+    }
+
+    /// Says which version of a kind is stored, in place of the one that is reconciled.
+    ///
+    /// With this or a conversion, the leader migrates the objects whenever the CRD stores another version or drops one.
+    #[cfg(feature = "webhooks")]
+    pub fn stored<K: KubeObject>(mut self) -> Self {
+        self.0.webhooks.stored.push(Kind::of::<K>());
+        self.extended()
+    }
+
+    #[cfg(feature = "webhooks")]
+    fn extended(mut self) -> Self {
+        self.0.extension = Some(webhooks::extension);
+        self
+    }
+
+    /// Converts an object to an API version such as `example.com/v1`, as the webhook would.
+    #[cfg(feature = "webhooks")]
+    pub fn convert(&self, object: Value, api_version: &str) -> anyhow::Result<Value> {
+        webhooks::convert(&self.0, object, api_version)
+    }
+
+    /// The test kit's way to have conversion outlast one test. It is no part of the public API, and may change at any time.
+    #[cfg(feature = "webhooks")]
+    #[doc(hidden)]
+    pub fn __take_conversion(&mut self) -> Option<Self> {
+        webhooks::take_conversion(&mut self.0).map(Self)
     }
 
     /// Declares that the operator sends no write at all: no finalizer, no status and no Event.
@@ -163,7 +211,7 @@ impl Operator {
         self,
         finish: impl FnOnce(Self, A) -> anyhow::Result<Self>,
     ) -> ExitCode {
-        cli::main(&self.0.name.clone(), |flags| Ok(finish(self, flags)?.0)).await
+        cli::main(&self.0.name.clone(), self.0.extension.is_some(), |flags| Ok(finish(self, flags)?.0)).await
     }
 
     /// Runs inside another program until `shutdown`: no command line, no global subscriber and no signal handler.
@@ -193,11 +241,12 @@ impl Operator {
         run(self.0, client, host, options, Box::pin(shutdown))
     }
 
-    /// One CRD for each call of [`crd`](Self::crd), with what the runtime adds to it.
+    /// One CRD for each call of [`crd`](Self::crd), with what the runtime adds to it. A kind with conversions comes as one,
+    /// whose webhook is in the namespace `default`.
     ///
-    /// The commands and [`manifests`](Self::manifests) also merge the versions of a kind, and check the result.
+    /// The commands and [`manifests`](Self::manifests) also merge the versions of any other kind, and check the result.
     pub fn crds(&self) -> Vec<CustomResourceDefinition> {
-        self.0.installed_crds()
+        self.0.installed_crds(&self.0.default_site())
     }
 
     /// The objects that `manifests` prints, for an installation in `namespace`.
@@ -205,7 +254,12 @@ impl Operator {
     /// It fails on a CRD that the server is known to refuse.
     pub fn manifests(&self, image: &str, namespace: &str, options: &Options) -> Result<Vec<Value>, Error> {
         self.0.check()?;
-        let installation = manifests::Installation { operator: &self.0, options, image, namespace, flags: Vec::new() };
+        let installation = manifests::Installation {
+            operator: &self.0,
+            site: Site::new(&self.0.name, namespace, options),
+            image,
+            flags: Vec::new(),
+        };
         installation.objects().map_err(|error| Error::Setup(error.to_string()))
     }
 

@@ -2,10 +2,12 @@
 
 mod grammar;
 mod logging;
+mod webhook_flags;
 
 use std::{
     io::Write,
-    net::{Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    path::Path,
     process::ExitCode,
 };
 
@@ -18,28 +20,33 @@ pub(super) use self::grammar::NoFlags;
 use self::{
     grammar::{Command, Run, given, grammar},
     logging::install_logging,
+    webhook_flags::WebhookFlags,
 };
 use super::{
-    commands::{self, Inspection},
+    commands::{self, Document, Inspection},
     definition::Definition,
     error::Error,
     host::Host,
     manifests::{Installation, yaml},
-    options::Options,
+    options::{Options, WebhookUrl},
     run,
+    site::Site,
 };
 use crate::cluster::{Protocol, connect, find_cluster};
 
 pub(super) async fn main<A: Args + Default>(
     name: &str,
+    has_webhooks: bool,
     finish: impl FnOnce(A) -> anyhow::Result<Definition>,
 ) -> ExitCode {
-    let matches = grammar(name, A::augment_args).get_matches();
+    let matches = grammar(name, has_webhooks, A::augment_args).get_matches();
     let run = async {
         let (name, own) = matches.subcommand().context("no command is given")?;
         let flags = A::from_arg_matches(own).or_else(|error| (name != "run").then(A::default).ok_or(error))?;
         let passed_on = given(&A::augment_args(clap::Command::new("")), own);
-        execute(finish(flags)?, Command::from_arg_matches(&matches)?, passed_on).await
+        let operator = finish(flags)?;
+        let webhook_flags = WebhookFlags::read(own, operator.extension.is_some())?;
+        execute(operator, Command::from_arg_matches(&matches)?, passed_on, webhook_flags).await
     };
     match run.await {
         Ok(()) => ExitCode::SUCCESS,
@@ -56,31 +63,44 @@ pub(super) async fn main<A: Args + Default>(
 }
 
 /// It is boxed so that it is compiled here once and not again in each operator's crate.
-fn execute(operator: Definition, command: Command, flags: Vec<String>) -> LocalBoxFuture<'static, anyhow::Result<()>> {
-    Box::pin(dispatch(operator, command, flags))
+fn execute(
+    operator: Definition,
+    command: Command,
+    flags: Vec<String>,
+    webhooks: WebhookFlags,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(dispatch(operator, command, flags, webhooks))
 }
 
-async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>) -> anyhow::Result<()> {
+async fn dispatch(
+    mut operator: Definition,
+    command: Command,
+    flags: Vec<String>,
+    webhooks: WebhookFlags,
+) -> anyhow::Result<()> {
     operator.check()?;
     let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
     match command {
-        Command::Run(flags) => run(operator, flags).await,
-        Command::Crds => print(yaml(operator.printable_crds()?)?),
+        Command::Run(flags) => run(operator, flags, webhooks).await,
+        Command::Crds => {
+            let namespace = webhooks.get("namespace").unwrap_or_else(|| operator.default_site().namespace);
+            let site = Site::new(&operator.name, &namespace, &webhooks.laid_onto(Options::default()));
+            site.check()?;
+            print(yaml(operator.printable_crds(&site)?)?)
+        }
         Command::Manifests { image, namespace, scope } => {
-            let options = scope.options();
-            print(yaml(
-                Installation { operator: &operator, options: &options, image: &image, namespace: &namespace, flags }
-                    .objects()?,
-            )?)
+            let site = Site::new(&operator.name, &namespace, &webhooks.laid_onto(scope.options()));
+            print(yaml(Installation { operator: &operator, site, image: &image, flags }.objects()?)?)
         }
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),
         Command::Plan { filename, namespace, scope } => {
-            let documents = commands::read_documents(&filename)?;
+            let documents = read_input(&operator, &filename)?;
             operator.blueprints.iter_mut().for_each(|blueprint| blueprint.declared.never_wait());
             commands::plan(&Inspection::open(operator, scope.options()).await?, documents, namespace).await
         }
         Command::Render { filename, namespace } => {
-            commands::render(operator, commands::read_documents(&filename)?, &namespace).await
+            let documents = read_input(&operator, &filename)?;
+            commands::render(operator, documents, &namespace).await
         }
         Command::Tree { name, namespace, scope } => {
             commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace)
@@ -95,9 +115,21 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
     }
 }
 
-async fn run(operator: Definition, flags: Run) -> anyhow::Result<()> {
-    let (log_format, mut options) = (flags.log_format, flags.options());
+/// The documents of a file, with each primary at the version that is reconciled.
+fn read_input(operator: &Definition, path: &Path) -> anyhow::Result<Vec<Document>> {
+    let mut documents = commands::read_documents(path)?;
+    if let Some(extension) = operator.extension()? {
+        for document in &mut documents {
+            extension.convert_input(&mut document.value).with_context(|| document.place(""))?;
+        }
+    }
+    Ok(documents)
+}
+
+async fn run(operator: Definition, flags: Run, webhooks: WebhookFlags) -> anyhow::Result<()> {
+    let (log_format, mut options) = (flags.log_format, webhooks.laid_onto(flags.options()));
     options.listen.get_or_insert_with(default_address);
+    options.webhook_listen = options.webhook_listen.or_else(|| default_webhook_address(&options));
     options.check().map_err(Error::Setup)?;
     install_logging(log_format);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -115,10 +147,30 @@ async fn run(operator: Definition, flags: Run) -> anyhow::Result<()> {
 
 /// Outside a cluster, several operators may run side by side, so a taken port is no error there.
 fn default_address() -> SocketAddr {
-    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
-        let has_ipv6 = std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
-        return if has_ipv6 { (Ipv6Addr::UNSPECIFIED, 8080).into() } else { ([0, 0, 0, 0], 8080).into() };
+    if is_in_pod() {
+        return on_all_addresses(8080);
     }
     let usual = SocketAddr::from(([127, 0, 0, 1], 8080));
     if std::net::TcpListener::bind(usual).is_ok() { usual } else { ([127, 0, 0, 1], 0).into() }
+}
+
+/// Without a URL, only the cluster that a Pod runs in has a way to its webhooks.
+fn default_webhook_address(options: &Options) -> Option<SocketAddr> {
+    const PORT: u16 = 9443;
+    match options.webhook_url.as_deref().map(WebhookUrl::parse) {
+        Some(Ok(url)) if url.is_loopback() => {
+            Some((url.host.parse().unwrap_or(IpAddr::from([127, 0, 0, 1])), PORT).into())
+        }
+        None if !is_in_pod() || std::env::var_os("KUBECONFIG").is_some() => None,
+        _ => Some(on_all_addresses(PORT)),
+    }
+}
+
+fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
+fn on_all_addresses(port: u16) -> SocketAddr {
+    let has_ipv6 = std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok();
+    if has_ipv6 { (Ipv6Addr::UNSPECIFIED, port).into() } else { ([0, 0, 0, 0], port).into() }
 }

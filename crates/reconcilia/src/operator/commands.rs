@@ -11,7 +11,7 @@ mod tree;
 mod uninstall;
 
 pub(super) use self::{
-    documents::read_documents,
+    documents::{Document, read_documents},
     graph::{Format, graph},
     inspection::Inspection,
     orphans::orphans,

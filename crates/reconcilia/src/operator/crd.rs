@@ -15,6 +15,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use serde_json::{Value, json};
 
 pub(super) use self::status::with_conditions;
+#[cfg(feature = "webhooks")]
+pub(super) use self::versions::merged;
 use crate::{
     json::{drop_nulls, items},
     object::Kind,

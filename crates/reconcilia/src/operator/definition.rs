@@ -1,6 +1,6 @@
 //! All that an author has declared about an operator. It needs no cluster.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::stream::BoxStream;
 use k8s_openapi::{
@@ -8,7 +8,7 @@ use k8s_openapi::{
 };
 use serde_json::Value;
 
-use super::{crd, error::Error, options::Options};
+use super::{crd, error::Error, extension::Extension, options::Options, site::Site};
 use crate::{
     metrics::AuthorsMetrics,
     object::{Kind, check_dns_label},
@@ -17,6 +17,8 @@ use crate::{
 
 /// It is untyped, so that only an operator that has one carries the code to decode a Deployment.
 type Adjustment = Box<dyn Fn(Value) -> serde_json::Result<Value> + Send + Sync>;
+
+type MakeExtension = fn(&Definition) -> anyhow::Result<Arc<dyn Extension>>;
 
 /// Each set of namespaces in which to watch primaries, in turn.
 pub(super) type NamespaceSets = BoxStream<'static, BTreeSet<String>>;
@@ -48,19 +50,45 @@ pub(super) struct Definition {
     pub env: Vec<Variable>,
     pub adjustments: Vec<Adjustment>,
     pub metrics: AuthorsMetrics,
+    #[cfg(feature = "webhooks")]
+    pub webhooks: super::webhooks::DeclaredWebhooks,
+    /// It is set once a webhook or a version is declared.
+    pub extension: Option<MakeExtension>,
 }
 
 impl Definition {
+    pub fn extension(&self) -> Result<Option<Arc<dyn Extension>>, Error> {
+        self.extension.map(|make| make(self)).transpose().map_err(|error| Error::Setup(format!("{error:#}")))
+    }
+
+    /// The CRDs as they are installed at `site`. A kind that has conversions comes as one.
+    pub fn installed_crds(&self, site: &Site) -> Vec<CustomResourceDefinition> {
+        let mut crds = self.crds_with_status();
+        for merged in self.extension().iter().flatten().flat_map(|extension| extension.crds(site)) {
+            crds.retain(|crd| crd::qualified(crd) != crd::qualified(&merged));
+            crds.push(merged);
+        }
+        crds
+    }
+
+    /// Where the operator is taken to be when nobody has said.
+    pub fn default_site(&self) -> Site {
+        Site::new(&self.name, "default", &Options::default())
+    }
+
     /// The CRDs, with what the runtime's status needs added to those that are reconciled.
-    pub fn installed_crds(&self) -> Vec<CustomResourceDefinition> {
+    pub fn crds_with_status(&self) -> Vec<CustomResourceDefinition> {
         let is_reconciled =
             |crd| !self.observer && self.blueprints.iter().any(|of| of.kind.qualified() == crd::qualified(crd));
         self.crds.iter().map(|crd| if is_reconciled(crd) { crd::with_conditions(crd) } else { crd.clone() }).collect()
     }
 
     /// What `crds` and `manifests` print. Only they fail on a CRD's mistakes, since `run` may use one from elsewhere.
-    pub fn printable_crds(&self) -> anyhow::Result<Vec<Value>> {
-        crd::printable(self.installed_crds(), &Vec::from_iter(self.blueprints.iter().map(|blueprint| &blueprint.kind)))
+    pub fn printable_crds(&self, site: &Site) -> anyhow::Result<Vec<Value>> {
+        crd::printable(
+            self.installed_crds(site),
+            &Vec::from_iter(self.blueprints.iter().map(|blueprint| &blueprint.kind)),
+        )
     }
 
     /// The kinds of primary whose finalizers can hold up the deletion of a namespace.
@@ -82,6 +110,7 @@ impl Definition {
     pub fn check(&self) -> Result<(), Error> {
         let mut mistakes = Vec::from_iter(check_dns_label("operator name", &self.name).err());
         mistakes.extend(self.metrics.mistakes.iter().cloned());
+        mistakes.extend(self.extension().err().map(|mistake| mistake.to_string()));
         for (position, blueprint) in self.blueprints.iter().enumerate() {
             let kind = &blueprint.kind;
             mistakes.extend(blueprint.mistakes().cloned());

@@ -10,7 +10,7 @@ pub enum Error {
     /// The API server cannot be reached, or refuses the credentials.
     #[error("{0}")]
     Connect(String),
-    /// The address for probes and metrics cannot be listened on.
+    /// The address for probes and metrics, or for webhooks, cannot be listened on.
     #[error("{0}")]
     Listen(String),
     /// It could not renew its lease. It has stopped all work, and the process should exit.

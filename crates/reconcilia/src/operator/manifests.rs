@@ -4,66 +4,64 @@ use serde_json::{Value, json};
 
 use super::{
     definition::{Definition, Variable},
-    options::Options,
     rbac::Rules,
+    site::Site,
     teardown_binding::TeardownBinding,
 };
-use crate::{json::drop_nulls, object::check_dns_label};
+use crate::json::drop_nulls;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// What `manifests` was asked for.
 pub(super) struct Installation<'a> {
     pub operator: &'a Definition,
-    pub options: &'a Options,
+    pub site: Site,
     pub image: &'a str,
-    pub namespace: &'a str,
     /// The author's own flags, which are passed on to `run`.
     pub flags: Vec<String>,
 }
 
 impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
-        self.options.check().and(check_dns_label("namespace", self.namespace)).map_err(anyhow::Error::msg)?;
-        let home = Some(self.namespace);
-        let mut objects = self.operator.printable_crds()?;
-        objects.push(self.object("v1", "ServiceAccount", home, json!({})));
+        let site = &self.site;
+        site.check()?;
+        let home = Some(&*site.namespace);
+        let mut objects = self.operator.printable_crds(site)?;
+        objects.push(site.object("v1", "ServiceAccount", home, json!({})));
         objects.extend(self.rbac());
-        let deployment = self.object("apps/v1", "Deployment", home, self.deployment());
-        objects.push(self.operator.adjustments.iter().try_fold(deployment, |deployment, adjust| adjust(deployment))?);
+        objects.push(site.object("apps/v1", "Deployment", home, self.deployment()));
         if !self.operator.observer {
             // An operator that lacks a permission is unready, and must not block a drain for that.
             let budget = json!({"spec": {
-                "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": {"matchLabels": self.labels()},
+                "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": {"matchLabels": site.labels()},
             }});
-            objects.push(self.object("policy/v1", "PodDisruptionBudget", home, budget));
+            objects.push(site.object("policy/v1", "PodDisruptionBudget", home, budget));
+        }
+        self.operator.extension()?.map_or(Ok(()), |extension| extension.install(site, &mut objects))?;
+        if let Some(deployment) = objects.iter_mut().find(|object| object["kind"] == "Deployment") {
+            *deployment = self.operator.adjustments.iter().try_fold(deployment.take(), |it, adjust| adjust(it))?;
         }
         objects.iter_mut().for_each(drop_nulls);
         Ok(objects)
     }
 
     fn rbac(&self) -> Vec<Value> {
+        let site = &self.site;
         let Rules { by_namespace, torn_down, teardown, namespaces } =
-            Rules::new(self.operator, self.options, self.namespace);
+            Rules::new(self.operator, &site.options, &site.namespace);
         let mut objects = Vec::new();
         for (place, rules) in by_namespace {
-            let role = self.role(&self.name(), place.as_deref(), rules);
-            let binding = self.binding(&self.name(), place.as_deref(), &role);
-            objects.extend([role, binding]);
+            objects.extend(role_with_binding(site, &site.name(), place.as_deref(), rules));
         }
-        // Installations that need only Roles may have one name, so their own namespace tells these ClusterRoles apart.
-        let name_for = |purpose: &str| format!("{}:{}:{purpose}", self.name(), self.namespace);
         if !namespaces.is_empty() {
-            let role = self.role(&name_for("namespaces"), None, namespaces);
-            let binding = self.binding(&name_for("namespaces"), None, &role);
-            objects.extend([role, binding]);
+            objects.extend(role_with_binding(site, &site.role_name("namespaces"), None, namespaces));
         }
         if !torn_down.is_empty() {
-            let role = self.role(&name_for("teardown"), None, teardown);
-            let TeardownBinding { name, finalizer, .. } = TeardownBinding::new(&self.operator.name, self.options);
+            let role = role(site, &site.role_name("teardown"), None, teardown);
+            let TeardownBinding { name, finalizer, .. } = TeardownBinding::new(&site.operator, &site.options);
             objects.push(role.clone());
             for namespace in torn_down {
-                let mut binding = self.binding(&name, Some(&namespace), &role);
+                let mut binding = binding(site, &name, Some(&namespace), &role);
                 // It is there from the start, so it does not matter whether the operator has run since.
                 binding["metadata"]["finalizers"] = json!([finalizer]);
                 objects.push(binding);
@@ -72,41 +70,8 @@ impl Installation<'_> {
         objects
     }
 
-    fn role(&self, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> Value {
-        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
-        let mut role = self.object(&format!("{RBAC}/v1"), kind, namespace, json!({"rules": rules}));
-        role["metadata"]["name"] = json!(name);
-        role
-    }
-
-    fn binding(&self, name: &str, namespace: Option<&str>, role: &Value) -> Value {
-        let kind = if namespace.is_some() { "RoleBinding" } else { "ClusterRoleBinding" };
-        let content = json!({
-            "roleRef": {"apiGroup": RBAC, "kind": role["kind"], "name": role["metadata"]["name"]},
-            "subjects": [{"kind": "ServiceAccount", "name": self.name(), "namespace": self.namespace}],
-        });
-        let mut binding = self.object(&format!("{RBAC}/v1"), kind, namespace, content);
-        binding["metadata"]["name"] = json!(name);
-        binding
-    }
-
-    fn name(&self) -> String {
-        self.options.installation(&self.operator.name)
-    }
-
-    fn labels(&self) -> Value {
-        json!({"app.kubernetes.io/name": self.operator.name, "app.kubernetes.io/instance": self.options.instance})
-    }
-
-    fn object(&self, api_version: &str, kind: &str, namespace: Option<&str>, mut content: Value) -> Value {
-        content["apiVersion"] = json!(api_version);
-        content["kind"] = json!(kind);
-        content["metadata"] = json!({"name": self.name(), "namespace": namespace, "labels": self.labels()});
-        content
-    }
-
     fn arguments(&self) -> Vec<String> {
-        let options = self.options;
+        let options = &self.site.options;
         let mut arguments = vec!["run".to_owned()];
         arguments.extend((!self.operator.observer).then(|| "--leader-elect".into()));
         arguments.extend(options.watch_namespaces.iter().map(|namespace| format!("--watch-namespace={namespace}")));
@@ -141,15 +106,15 @@ impl Installation<'_> {
         });
         let spread = json!({
             "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway",
-            "labelSelector": {"matchLabels": self.labels()},
+            "labelSelector": {"matchLabels": self.site.labels()},
         });
         json!({"spec": {
             "replicas": if self.operator.observer { 1 } else { 2 },
-            "selector": {"matchLabels": self.labels()},
+            "selector": {"matchLabels": self.site.labels()},
             "template": {
-                "metadata": {"labels": self.labels()},
+                "metadata": {"labels": self.site.labels()},
                 "spec": {
-                    "serviceAccountName": self.name(),
+                    "serviceAccountName": self.site.name(),
                     "securityContext": {
                         "runAsNonRoot": true, "runAsUser": 65532, "runAsGroup": 65532,
                         "seccompProfile": {"type": "RuntimeDefault"},
@@ -162,8 +127,33 @@ impl Installation<'_> {
     }
 }
 
+/// Gives `rules` to the operator's ServiceAccount, in one namespace or across the cluster.
+pub(super) fn role_with_binding(site: &Site, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> [Value; 2] {
+    let role = role(site, name, namespace, rules);
+    let binding = binding(site, name, namespace, &role);
+    [role, binding]
+}
+
+fn role(site: &Site, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> Value {
+    let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
+    let mut role = site.object(&format!("{RBAC}/v1"), kind, namespace, json!({"rules": rules}));
+    role["metadata"]["name"] = json!(name);
+    role
+}
+
+fn binding(site: &Site, name: &str, namespace: Option<&str>, role: &Value) -> Value {
+    let kind = if namespace.is_some() { "RoleBinding" } else { "ClusterRoleBinding" };
+    let content = json!({
+        "roleRef": {"apiGroup": RBAC, "kind": role["kind"], "name": role["metadata"]["name"]},
+        "subjects": [{"kind": "ServiceAccount", "name": site.name(), "namespace": site.namespace}],
+    });
+    let mut binding = site.object(&format!("{RBAC}/v1"), kind, namespace, content);
+    binding["metadata"]["name"] = json!(name);
+    binding
+}
+
 /// The kubelet expands `$(NAME)` in arguments and variables.
-fn literal(text: &str) -> String {
+pub(super) fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 

@@ -1,8 +1,15 @@
 //! How an operator is run.
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use crate::object::{Selector, check_dns_label};
+
+const DAY: Duration = Duration::from_secs(86_400);
 
 /// The options of [`Operator::run`](crate::Operator::run). Each is a flag of `run` too; docs/deploying.md lists them.
 #[derive(Debug, Clone)]
@@ -32,6 +39,20 @@ pub struct Options {
     pub shutdown_deadline: Duration,
     /// How long one watch request lasts, and so how long a silent one can go unnoticed.
     pub watch_timeout: Duration,
+    /// Where to serve webhooks, if anywhere.
+    pub webhook_listen: Option<SocketAddr>,
+    /// Points the installed webhooks at this URL, in place of the Service. Its port 0 stands for the one that is bound.
+    pub webhook_url: Option<String>,
+    /// A folder with `tls.crt`, `tls.key` and perhaps `ca.crt`, in place of the operator's own CA.
+    pub webhook_certs: Option<PathBuf>,
+    /// How long the operator's own CA lasts. It is replaced after two thirds of that.
+    pub webhook_ca_lifetime: Duration,
+    /// How long webhooks are still served once shutdown has begun.
+    pub webhook_drain: Duration,
+    /// Whether to serve webhooks and do nothing else.
+    pub webhooks_only: bool,
+    /// How many objects a second are rewritten when the stored version has changed.
+    pub migration_rate: u32,
 }
 
 impl Default for Options {
@@ -49,6 +70,13 @@ impl Default for Options {
             lease_duration: Duration::from_secs(15),
             shutdown_deadline: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(50),
+            webhook_listen: None,
+            webhook_url: None,
+            webhook_certs: None,
+            webhook_ca_lifetime: 365 * DAY,
+            webhook_drain: Duration::from_secs(5),
+            webhooks_only: false,
+            migration_rate: 50,
         }
     }
 }
@@ -64,10 +92,19 @@ impl Options {
         if self.namespace_selector.is_some() && !self.watch_namespaces.is_empty() {
             return Err("give --watch-namespace or --namespace-selector, not both".into());
         }
-        if !(Duration::from_millis(100)..=Duration::from_secs(86_400)).contains(&self.lease_duration) {
+        if !(Duration::from_millis(100)..=DAY).contains(&self.lease_duration) {
             return Err("--lease-duration must lie between 100ms and 24h".into());
         }
-        Ok(())
+        if !(Duration::from_secs(10)..=36_500 * DAY).contains(&self.webhook_ca_lifetime) {
+            return Err("--webhook-ca-lifetime must lie between 10s and 100 years".into());
+        }
+        if !(1..=10_000).contains(&self.migration_rate) {
+            return Err("--migration-rate must lie between 1 and 10000".into());
+        }
+        if self.webhook_listen.is_none() && (self.webhook_url.is_some() || self.webhooks_only) {
+            return Err("the webhooks need an address; give --webhook-listen".into());
+        }
+        self.webhook_url.iter().try_for_each(|url| WebhookUrl::parse(url).map(drop))
     }
 
     /// `None` stands for all.
@@ -84,5 +121,33 @@ impl Options {
     /// What the Lease and the manifests are named.
     pub(super) fn installation(&self, operator: &str) -> String {
         if self.instance == "default" { operator.into() } else { format!("{operator}-{}", self.instance) }
+    }
+}
+
+/// Where the API server reaches an operator that runs outside the cluster.
+pub(super) struct WebhookUrl {
+    /// A name, or an address without brackets.
+    pub host: String,
+    url: http::Uri,
+}
+
+impl WebhookUrl {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let is_bare =
+            |url: &http::Uri| url.scheme_str() == Some("https") && url.path() == "/" && !text.contains(['@', '?', '#']);
+        let url = text.parse().ok().filter(is_bare);
+        let url = url.ok_or("--webhook-url must be https://HOST or https://HOST:PORT, and nothing more")?;
+        Ok(Self { host: url.host().unwrap_or_default().trim_matches(['[', ']']).into(), url })
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    }
+
+    /// The URL without a slash at its end, for a server that has bound this port.
+    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
+    pub fn for_port(&self, bound: u16) -> String {
+        let port = self.url.port_u16().map_or(443, |port| if port == 0 { bound } else { port });
+        format!("https://{}:{port}", self.url.host().unwrap_or_default())
     }
 }

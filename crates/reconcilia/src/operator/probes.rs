@@ -1,25 +1,23 @@
 //! Serves `/healthz`, `/readyz` and `/metrics`.
 
-use std::{collections::BTreeMap, convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
-use futures::{
-    FutureExt, StreamExt,
-    future::{AbortHandle, abortable},
-    stream::FuturesUnordered,
-};
 use http::{Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use socket2::{Domain, Socket, Type};
 use tokio::net::TcpListener;
 
-use super::{controllers::Controllers, error::Error};
+use super::{
+    controllers::Controllers,
+    extension::{SERVING_PATH, Serving},
+    listener::accept,
+};
 use crate::{
     cluster::{Cache, Cluster},
     runtime::{Controller, Shared, take_census},
+    signal::Signal,
 };
 
-/// Beyond so many connections the oldest is closed, so that idle clients cannot use up the process's descriptors.
 const MOST_CONNECTIONS: usize = 64;
 
 pub(super) struct Probes {
@@ -27,59 +25,22 @@ pub(super) struct Probes {
     controllers: Vec<Arc<Controller>>,
     /// The clusters through which the Lease and the namespaces are watched.
     extra: Vec<Arc<Cluster>>,
-}
-
-/// The listener belongs to the tokio runtime that this is called in.
-pub(super) fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
-    let bind = || {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        // `[::]` is to cover IPv4 too, whatever the node's default is.
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        socket.set_reuse_address(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(1024)?;
-        socket.set_nonblocking(true)?;
-        let listener = std::net::TcpListener::from(socket);
-        tracing::info!("listening on {}", listener.local_addr()?);
-        TcpListener::from_std(listener)
-    };
-    bind().map_err(|error| Error::Listen(format!("cannot listen on {address}: {error}; choose another --listen")))
+    webhooks: Option<Signal<Serving>>,
 }
 
 impl Probes {
-    pub fn new(controllers: &Controllers, extra: Vec<Arc<Cluster>>) -> Self {
-        Self { shared: controllers.shared.clone(), controllers: controllers.all.clone(), extra }
+    pub fn new(controllers: &Controllers, extra: Vec<Arc<Cluster>>, webhooks: Option<Signal<Serving>>) -> Self {
+        Self { shared: controllers.shared.clone(), controllers: controllers.all.clone(), extra, webhooks }
     }
 
     pub async fn serve(self, listener: TcpListener) -> Infallible {
         let answer = |request: http::Request<_>| std::future::ready(self.answer(request.uri().path()));
         let mut server = http1::Builder::new();
         server.timer(TokioTimer::new());
-        let mut connections = FuturesUnordered::new();
-        let mut open = BTreeMap::<u64, AbortHandle>::new();
-        let mut accepted_so_far = 0;
-        loop {
-            tokio::select! {
-                biased;
-                Some(number) = connections.next() => drop(open.remove(&number)),
-                accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => {
-                        if open.len() >= MOST_CONNECTIONS && let Some((_, oldest)) = open.pop_first() {
-                            oldest.abort();
-                        }
-                        let (serve, handle) = abortable(server.serve_connection(TokioIo::new(stream), service_fn(answer)));
-                        let number = accepted_so_far;
-                        accepted_so_far += 1;
-                        open.insert(number, handle);
-                        connections.push(serve.map(move |_| number));
-                    }
-                    // The process is most likely out of file descriptors.
-                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-                },
-            }
-        }
+        accept(listener, MOST_CONNECTIONS, |stream, _| {
+            server.serve_connection(TokioIo::new(stream), service_fn(answer))
+        })
+        .await
     }
 
     fn answer(&self, path: &str) -> http::Result<Response<String>> {
@@ -89,6 +50,11 @@ impl Probes {
             "/readyz" => match self.problems() {
                 none if none.is_empty() => (StatusCode::OK, TEXT, "ok\n".into()),
                 problems => (StatusCode::SERVICE_UNAVAILABLE, TEXT, problems.join("\n") + "\n"),
+            },
+            SERVING_PATH if let Some(webhooks) = &self.webhooks => match webhooks.get() {
+                Serving::Yes => (StatusCode::OK, TEXT, "ok\n".into()),
+                Serving::NotYet => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "no certificate is trusted yet\n".into()),
+                Serving::Draining(_) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n".into()),
             },
             "/metrics" => {
                 (StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", self.metrics())

@@ -190,12 +190,12 @@ fn in_any_watched_namespace(operator: &Definition, options: &Options) -> Vec<Val
     Grants::of(operator, options, &Some([any.clone()].into())).rules().remove(&Some(any)).unwrap_or_default()
 }
 
-fn rule(kind: &Kind, verbs: &[&str]) -> Value {
+pub(super) fn rule(kind: &Kind, verbs: &[&str]) -> Value {
     json!({"apiGroups": [kind.group()], "resources": [kind.plural()], "verbs": verbs})
 }
 
 /// There must be a name, since a rule without any covers every object.
-fn rule_by_name(kind: &Kind, verbs: &[&str], names: impl Serialize) -> Value {
+pub(super) fn rule_by_name(kind: &Kind, verbs: &[&str], names: impl Serialize) -> Value {
     let mut rule = rule(kind, verbs);
     rule["resourceNames"] = json!(names);
     rule

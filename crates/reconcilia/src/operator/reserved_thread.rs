@@ -1,4 +1,4 @@
-//! A thread for the Lease and the probes alone, so that no amount of work in a handler can delay them.
+//! A thread for the Lease and the probes alone, or for the webhooks, so that no amount of work in a handler delays them.
 
 use std::thread::JoinHandle;
 
@@ -17,7 +17,7 @@ pub(super) struct ReservedThread {
 }
 
 impl ReservedThread {
-    pub async fn start() -> Result<Self, Error> {
+    pub async fn start(name: &str) -> Result<Self, Error> {
         let ((stop, stopped), (started, start)) = (oneshot::channel::<()>(), oneshot::channel());
         // The runtime is built and dropped on its own thread, because it must not be dropped within another.
         // A call of `build` would link the multi-threaded scheduler and libm into an operator whose own runtime is local.
@@ -33,12 +33,10 @@ impl ReservedThread {
             Err(error) => drop(started.send(Err(error))),
         };
         let start = async {
-            let thread = std::thread::Builder::new().name("lease-and-probes".into()).spawn(run)?;
+            let thread = std::thread::Builder::new().name(name.into()).spawn(run)?;
             anyhow::Ok(Self { runtime: start.await??, stop: Some(stop), thread: Some(thread) })
         };
-        start
-            .await
-            .map_err(|error| Error::Setup(format!("cannot start the thread for the lease and the probes: {error}")))
+        start.await.map_err(|error| Error::Setup(format!("cannot start the thread {name}: {error}")))
     }
 }
 

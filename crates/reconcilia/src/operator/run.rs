@@ -1,10 +1,10 @@
 //! An operator from start to stop.
 
-use std::{future::pending, pin::pin, sync::Arc};
+use std::{convert::Infallible, future::pending, pin::pin, sync::Arc};
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, join_all, select_all},
 };
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
@@ -16,11 +16,14 @@ use super::{
     definition::Definition,
     election::Election,
     error::Error,
+    extension::{Connection, Serving},
     host::Host,
+    listener::bind,
     namespaces::NamespaceFollower,
     options::Options,
-    probes::{Probes, bind},
+    probes::Probes,
     reserved_thread::ReservedThread,
+    site::Site,
     teardown_binding::TeardownBinding,
 };
 use crate::{
@@ -29,6 +32,8 @@ use crate::{
 };
 
 type Shutdown = BoxFuture<'static, ()>;
+/// Work beside the controllers' that only the leader does.
+type Duty = Box<dyn FnOnce(Permit) -> BoxFuture<'static, Infallible> + Send>;
 
 /// It is boxed so that it is compiled here once, and not again in each operator's crate.
 pub(super) fn run(
@@ -54,11 +59,13 @@ async fn run_until(
         (false, true) => Term::Refused(NOT_LEADER),
         (false, false) => Term::Unlimited,
     };
+    let extension = operator.extension()?;
+    let site = Site::new(&operator.name, client.default_namespace(), &options);
     let may_have_bindings = !operator.finalizes_under_roles(&options).is_empty();
     let (binding, finalized) = (TeardownBinding::new(&operator.name, &options), operator.finalized_kinds());
     let sets = operator.namespaces.take();
     let needs_thread = options.listen.is_some() || matches!(host, Host::Program(_));
-    let reserved = if needs_thread { Some(ReservedThread::start().await?) } else { None };
+    let reserved = if needs_thread { Some(ReservedThread::start("lease-and-probes").await?) } else { None };
     let controllers = tokio::select! {
         biased;
         () = &mut shutdown => return Ok(()),
@@ -67,24 +74,60 @@ async fn run_until(
     let candidate =
         options.leader_elect.then(|| Candidate::new(&controllers, &client, &host, reserved.as_ref(), &options));
     let candidate = candidate.transpose()?;
-    let keeper =
-        may_have_bindings.then(|| Arc::new(BindingKeeper::new(binding, client.clone(), &controllers, &finalized)));
-    let mut namespaces = NamespaceFollower::new(&controllers, client, &options, sets)?;
+
+    let (mut duties, mut webhooks) = (Vec::<Duty>::new(), None);
+    if may_have_bindings {
+        let keeper = Arc::new(BindingKeeper::new(binding, client.clone(), &controllers, &finalized));
+        duties.push(Box::new(|permit| keeper.run(permit)));
+    }
+    if let Some(extension) = extension {
+        let server = if let Host::Program(server) = &host { Some((**server).clone()) } else { None };
+        let connection =
+            Connection { client: client.clone(), server, settings: controllers.shared.clusters.settings.clone() };
+        // Filling the caches may take conversion, so this comes first.
+        webhooks = extension.serve(site.clone(), connection.clone()).await?;
+        duties.push(Box::new(move |permit| extension.migrate(site, connection, permit)));
+    }
+    let serving = webhooks.as_ref().map(|webhooks| webhooks.state.clone());
+    if let Some(serving) = serving.clone() {
+        shutdown = shutdown.map(move |()| serving.change(Serving::begin_drain)).boxed();
+    }
+
+    let namespaces = NamespaceFollower::new(&controllers, client, &options, sets)?;
     if let Some((address, reserved)) = options.listen.zip(reserved.as_ref()) {
         let extra = candidate.iter().map(|it| it.election.cluster()).chain(namespaces.cluster()).collect();
         let _on_reserved_thread = reserved.runtime.enter();
-        tokio::spawn(Probes::new(&controllers, extra).serve(bind(address)?));
+        let (listener, address) = bind(address, "--listen")?;
+        tracing::info!("listening on {address}");
+        tokio::spawn(Probes::new(&controllers, extra, serving).serve(listener));
     }
+    let result = reconcile(&controllers, namespaces, candidate, duties, &options, shutdown).await;
+    drop(controllers);
+    if let Some(webhooks) = webhooks {
+        webhooks.drain(options.webhook_drain).await;
+    }
+    result
+}
+
+/// Fills the caches, and works for as long as this replica may.
+async fn reconcile(
+    controllers: &Controllers,
+    mut namespaces: NamespaceFollower<'_>,
+    candidate: Option<Candidate>,
+    duties: Vec<Duty>,
+    options: &Options,
+    mut shutdown: Shutdown,
+) -> Result<(), Error> {
     tokio::select! {
         biased;
         () = &mut shutdown => return Ok(()),
-        () = namespaces.start() => {}
+        () = namespaces.start(), if !options.webhooks_only => {}
     }
     let work = async {
         match &candidate {
-            Some(candidate) => candidate.lead(&controllers, keeper, &options, &mut shutdown).await,
+            Some(candidate) => candidate.lead(controllers, duties, options, &mut shutdown).await,
             None => {
-                work(&controllers, keeper, &controllers.permit, &options, &mut shutdown).await;
+                work(controllers, duties, &controllers.permit, options, &mut shutdown).await;
                 Ok(())
             }
         }
@@ -99,19 +142,19 @@ async fn run_until(
 /// Runs the controllers until `shutdown`, and then lets them finish.
 async fn work(
     controllers: &Controllers,
-    keeper: Option<Arc<BindingKeeper>>,
+    duties: Vec<Duty>,
     permit: &Permit,
     options: &Options,
     shutdown: &mut Shutdown,
 ) {
     let run = |controller: &Arc<_>| runtime::run(Arc::clone(controller), permit.clone()).boxed();
     let mut running = pin!(join_all(controllers.all.iter().map(run)));
-    let keeping = keeper.map_or_else(|| pending().boxed(), |keeper| keeper.run(permit.clone()));
+    let duties = select_all(duties.into_iter().map(|duty| duty(permit.clone())).chain([pending().boxed()]));
     tokio::select! {
         biased;
         () = shutdown => {}
         _ = &mut running, if !controllers.all.is_empty() => return,
-        never = keeping => match never {},
+        (never, ..) = duties => match never {},
     }
     tracing::info!("shutting down");
     controllers.stop();
@@ -155,7 +198,7 @@ impl Candidate {
     async fn lead(
         &self,
         controllers: &Controllers,
-        keeper: Option<Arc<BindingKeeper>>,
+        duties: Vec<Duty>,
         options: &Options,
         shutdown: &mut Shutdown,
     ) -> Result<(), Error> {
@@ -174,7 +217,7 @@ impl Candidate {
         }
         let work = async {
             let permit = controllers.permit.granted_in(controllers.shared.clusters.relist().await);
-            work(controllers, keeper, &permit, options, shutdown).await;
+            work(controllers, duties, &permit, options, shutdown).await;
         };
         let lost = tokio::select! {
             biased;

@@ -183,7 +183,7 @@ pub(super) fn is_bookkeeping(name: &str) -> bool {
                 | "first-uid"
         ),
         Some(purpose) => purpose.strip_suffix('.').is_some_and(|purpose| {
-            matches!(purpose, "holder" | "handover" | "kinds" | "external" | "prepared" | "runs")
+            matches!(purpose, "holder" | "handover" | "kinds" | "external" | "prepared" | "runs" | "conversion")
                 || Ledger::has_purpose(purpose)
         }),
         None => false,

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-pub(super) fn steps(pointer: &str) -> impl Iterator<Item = String> {
+pub(crate) fn steps(pointer: &str) -> impl Iterator<Item = String> {
     pointer.split('/').skip(1).map(|step| step.replace("~1", "/").replace("~0", "~"))
 }
 
@@ -16,7 +16,7 @@ pub(super) fn is_within(inner: &str, outer: &str) -> bool {
 }
 
 /// Sets a value, and adds the maps that are missing on the way. It adds no item to a list.
-pub(super) fn set_at(root: &mut Value, pointer: &str, value: Value) {
+pub(crate) fn set_at(root: &mut Value, pointer: &str, value: Value) {
     let mut place = root;
     for step in steps(pointer) {
         if place.is_null() {

@@ -1,5 +1,12 @@
 //! Quantities of storage, such as `10Gi`.
 
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+/// How many bytes a quantity stands for, so that two can be compared. It is `None` for text that is no quantity.
+pub fn quantity_in_bytes(quantity: &Quantity) -> Option<u128> {
+    bytes(&quantity.0)
+}
+
 /// The number of bytes, or `None` for what is no quantity.
 pub(super) fn bytes(quantity: &str) -> Option<u128> {
     const PREFIXES: [(&str, &str); 6] = [("k", "Ki"), ("M", "Mi"), ("G", "Gi"), ("T", "Ti"), ("P", "Pi"), ("E", "Ei")];

@@ -20,6 +20,7 @@ const LAYERS: &[&str] = &[
     "runtime",
     "apply",
     "cluster",
+    "conversion",
     "plan",
     "ownership",
     "object",

@@ -2,7 +2,7 @@
 
 use kube::{
     Api,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PostParams},
+    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams},
 };
 
 use super::*;
@@ -90,10 +90,15 @@ impl Obj {
         self.api.list(&ListParams::default().labels(labels)).await.unwrap().iter().map(|object| json!(object)).collect()
     }
 
-    pub async fn create(self, mut body: Value) -> Self {
+    /// The body with its type and its name.
+    fn typed(&self, mut body: Value) -> Value {
         (body["apiVersion"], body["kind"]) = (json!(self.types.0), json!(self.types.1));
         body["metadata"]["name"] = json!(self.name);
-        self.api.create(&Default::default(), &serde_json::from_value(body).unwrap()).await.unwrap();
+        body
+    }
+
+    pub async fn create(self, body: Value) -> Self {
+        self.api.create(&Default::default(), &serde_json::from_value(self.typed(body)).unwrap()).await.unwrap();
         self
     }
 
@@ -105,7 +110,24 @@ impl Obj {
     }
 
     pub async fn patch(&self, patch: Value) -> Value {
-        json!(self.api.patch(&self.name, &Default::default(), &Patch::Merge(patch)).await.unwrap())
+        self.try_patch(patch).await.unwrap()
+    }
+
+    pub async fn try_patch(&self, patch: Value) -> Result<Value, String> {
+        let patched = self.api.patch(&self.name, &Default::default(), &Patch::Merge(patch)).await;
+        patched.map(|object| json!(object)).map_err(|error| error.to_string())
+    }
+
+    pub async fn try_apply(&self, manager: &str, body: Value) -> Result<Value, String> {
+        let applied = self.api.patch(&self.name, &PatchParams::apply(manager), &Patch::Apply(self.typed(body))).await;
+        applied.map(|object| json!(object)).map_err(|error| error.to_string())
+    }
+
+    /// The server needs a moment to act on a CRD or a configuration, and only a request shows when it has.
+    pub async fn apply_once_accepted(&self, manager: &str, body: Value) {
+        let is_accepted =
+            async || self.try_apply(manager, body.clone()).await.map(|_| true).map_err(anyhow::Error::msg);
+        reconcilia_test::eventually("the apply is accepted", is_accepted).await.unwrap();
     }
 
     /// Changes it as a whole, under this field manager, as `kubectl edit` and most controllers do.

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{ArgMatches, Args, CommandFactory, Parser, parser::ValueSource};
 use humantime::parse_duration;
 
-use super::logging::LogFormat;
+use super::{logging::LogFormat, webhook_flags};
 use crate::operator::{
     Options,
     commands::{self, Fate},
@@ -173,7 +173,7 @@ impl Run {
     }
 }
 
-pub(super) fn grammar(name: &str, add_own: fn(clap::Command) -> clap::Command) -> clap::Command {
+pub(super) fn grammar(name: &str, has_webhooks: bool, add_own: fn(clap::Command) -> clap::Command) -> clap::Command {
     Command::command().name(name.to_owned()).mut_subcommands(|command| {
         let (ours, about) = (command.get_arguments().count(), command.get_about().cloned());
         let mut command = add_own(command).about(about.unwrap_or_default()).long_about(None).args_override_self(true);
@@ -181,12 +181,14 @@ pub(super) fn grammar(name: &str, add_own: fn(clap::Command) -> clap::Command) -
             let own: Vec<_> = command.get_arguments().skip(ours).map(|arg| arg.get_id().clone()).collect();
             command = command.mut_args(|arg| if own.contains(arg.get_id()) { arg.required(false) } else { arg });
         }
-        command.mut_args(|arg| match arg.get_long().filter(|_| arg.get_env().is_none()) {
-            Some(flag) => {
-                let variable = format!("RECONCILIA_{}", flag.to_uppercase().replace('-', "_"));
-                arg.env(variable).hide_env(true)
+        webhook_flags::add(command, has_webhooks).mut_args(|arg| {
+            match arg.get_long().filter(|_| arg.get_env().is_none()) {
+                Some(flag) => {
+                    let variable = format!("RECONCILIA_{}", flag.to_uppercase().replace('-', "_"));
+                    arg.env(variable).hide_env(true)
+                }
+                None => arg,
             }
-            None => arg,
         })
     })
 }

@@ -1,26 +1,28 @@
 //! What the commands that look at a cluster start from.
 
-use std::io::Write;
+use std::{io::Write, sync::Arc};
 
 use anyhow::bail;
 
 use crate::{
     cluster::{Protocol, Term, connect, find_cluster},
     operator::{
-        controllers::Controllers, definition::Definition, host::Host, namespaces::NamespaceFollower, options::Options,
+        controllers::Controllers, definition::Definition, extension::Extension, host::Host,
+        namespaces::NamespaceFollower, options::Options,
     },
 };
 
 /// An operator whose caches are filled for the scope that `run` would have, and whose queues do not run.
 pub(in crate::operator) struct Inspection {
     pub(super) controllers: Controllers,
+    pub(super) extension: Option<Arc<dyn Extension>>,
     pub(super) options: Options,
     pub(super) default_namespace: String,
 }
 
 impl Inspection {
     pub async fn open(mut operator: Definition, options: Options) -> anyhow::Result<Self> {
-        let server = find_cluster(&operator.name).await?;
+        let (server, extension) = (find_cluster(&operator.name).await?, operator.extension()?);
         let (client, sets) = (connect(&server, Protocol::Http2)?, operator.namespaces.take());
         let controllers = Controllers::connect(operator, client.clone(), &options, Term::Unlimited, &Host::Embedded);
         let controllers = controllers.await.map_err(|error| error.at(&server.config))?;
@@ -30,9 +32,10 @@ impl Inspection {
             .until(|| clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty()))
             .await;
         if let Some(cache) = clusters.caches().iter().find(|cache| !cache.is_filled()) {
-            bail!("{}", cache.problems().join("; "));
+            let hint = "; if that takes conversion, keep a replica running with --webhooks-only";
+            bail!("{}{}", cache.problems().join("; "), if extension.is_some() { hint } else { "" });
         }
-        Ok(Self { controllers, options, default_namespace: server.config.default_namespace })
+        Ok(Self { controllers, extension, options, default_namespace: server.config.default_namespace })
     }
 }
 

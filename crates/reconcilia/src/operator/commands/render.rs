@@ -19,7 +19,7 @@ pub(in crate::operator) async fn render(
     documents: Vec<Document>,
     namespace: &str,
 ) -> anyhow::Result<()> {
-    let crds = operator.installed_crds();
+    let crds = operator.installed_crds(&operator.default_site());
     let schema_of = |kind: &Kind| {
         let versions = &crds.iter().find(|it| crd::qualified(it) == kind.qualified())?.spec.versions;
         let version = versions.iter().find(|it| kind.api_version() == format!("{}/{}", kind.group(), it.name))?;

@@ -11,6 +11,8 @@ use crate::{
     object::{Kind, Object},
     operator::{
         election::{duration_of, holder},
+        extension::{Chore, Removal},
+        site::Site,
         teardown_binding::TeardownBinding,
     },
     ownership::{Inventory, asks_to_retain},
@@ -31,7 +33,8 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
     ensure_no_leader(inspection).await?;
     let (retain, verb) = if fate == Fate::Retain { (true, "retain") } else { (false, "delete") };
     let permit = &inspection.controllers.permit;
-    let (mut primaries, mut orphans) = (Vec::new(), Vec::new());
+    let (mut primaries, mut orphans, webhooks) = (Vec::new(), Vec::new(), installed_webhooks(inspection).await?);
+    webhooks.first.iter().try_for_each(|chore| say(&chore.what))?;
     for controller in &inspection.controllers.all {
         for primary in inspect::holdings(controller) {
             say(format_args!("release {} {}", controller.kind(), primary.key))?;
@@ -54,13 +57,17 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
     }
     let bindings = held_bindings(inspection).await?;
     bindings.iter().try_for_each(|binding| say(format_args!("release RoleBinding {}", binding.key)))?;
-    let is_idle = primaries.is_empty() && orphans.is_empty() && bindings.is_empty();
+    webhooks.last.iter().try_for_each(|chore| say(&chore.what))?;
+    let has_webhooks = !webhooks.first.is_empty() || !webhooks.last.is_empty();
+    let is_idle = primaries.is_empty() && orphans.is_empty() && bindings.is_empty() && !has_webhooks;
     if !confirmed && !is_idle {
         eprint!("Go ahead? The operator's cleanup handlers will not run. [y/N] ");
         let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await?.transpose()?;
         ensure!(answer.is_some_and(|answer| matches!(answer.trim(), "y" | "Y" | "yes")), "nothing was changed");
         ensure_no_leader(inspection).await?;
     }
+    // Nobody answers for admission any more, whereas the steps below may need conversion.
+    do_chores(webhooks.first).await?;
     for controller in &inspection.controllers.all {
         inspect::hand_over_strays(controller, permit).await?;
     }
@@ -83,7 +90,23 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
         }
     }
     ensure!(failures == 0, "{failures} of {} primaries are not released; run this again", primaries.len());
-    release_bindings(inspection).await
+    release_bindings(inspection).await?;
+    do_chores(webhooks.last).await
+}
+
+async fn installed_webhooks(inspection: &Inspection) -> anyhow::Result<Removal> {
+    let (Inspection { controllers, options, .. }, namespace) = (inspection, &inspection.default_namespace);
+    let Some(extension) = &inspection.extension else { return Ok(Removal::default()) };
+    let site = Site::new(&controllers.shared.identity.operator, namespace, options);
+    extension.removal(site, controllers.shared.clusters.home(), controllers.permit.clone()).await
+}
+
+async fn do_chores(chores: Vec<Chore>) -> anyhow::Result<()> {
+    for Chore { what, work } in chores {
+        work.await.with_context(|| format!("cannot {what}; run this again"))?;
+        say(format_args!("{what}: done"))?;
+    }
+    Ok(())
 }
 
 fn teardown_binding(inspection: &Inspection) -> TeardownBinding {
@@ -104,7 +127,7 @@ async fn held_bindings(inspection: &Inspection) -> anyhow::Result<Vec<Arc<Object
     Ok(found)
 }
 
-/// This comes last, because the steps before it may need the rights that the bindings grant.
+/// This comes after the primaries, which may need the rights that the bindings grant.
 async fn release_bindings(inspection: &Inspection) -> anyhow::Result<()> {
     let (controllers, binding) = (&inspection.controllers, teardown_binding(inspection));
     for held in held_bindings(inspection).await? {

@@ -5,7 +5,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 
 use crate::object::Kind;
 
-pub(super) fn merged(
+pub(crate) fn merged(
     mut crds: Vec<CustomResourceDefinition>,
     primaries: &[&Kind],
 ) -> anyhow::Result<Vec<CustomResourceDefinition>> {

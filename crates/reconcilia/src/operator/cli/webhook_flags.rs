@@ -1,0 +1,90 @@
+//! The flags of an operator that has webhooks or versions. No other has them, and an author's flag of the same name wins.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::bail;
+use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource, value_parser};
+use humantime::parse_duration;
+
+use crate::operator::options::Options;
+
+/// It keeps their ids apart from those of the author's flags.
+const PREFIX: &str = "reconcilia:";
+
+fn flags_of(command: &str) -> Vec<Arg> {
+    let flag = |long: &'static str, value: &'static str, help: &'static str| {
+        Arg::new(format!("{PREFIX}{long}")).long(long).value_name(value).help(help)
+    };
+    let certs = flag(
+        "webhook-certs",
+        "DIR",
+        "A folder with tls.crt, tls.key and perhaps ca.crt [default: a CA of the operator's own]",
+    )
+    .value_parser(value_parser!(PathBuf));
+    match command {
+        "run" => vec![
+            flag("webhook-listen", "ADDR", "Where to serve webhooks [default: port 9443]")
+                .value_parser(value_parser!(SocketAddr)),
+            flag("webhook-url", "URL", "Outside a cluster: point the installed webhooks at this URL"),
+            certs,
+            flag("webhook-ca-lifetime", "D", "How long the operator's own CA lasts [default: 365d]")
+                .value_parser(parse_duration),
+            flag("webhook-drain", "D", "How long webhooks are served after SIGTERM [default: 5s]")
+                .value_parser(parse_duration),
+            flag("webhooks-only", "", "Serve webhooks, and reconcile nothing")
+                .value_name(None)
+                .action(ArgAction::SetTrue),
+            flag("migration-rate", "N", "Objects a second that a migration rewrites [default: 50]")
+                .value_parser(value_parser!(u32)),
+        ],
+        "manifests" => vec![certs],
+        "crds" => vec![
+            flag("namespace", "NS", "Where the operator that converts is installed [default: default]"),
+            flag("instance", "NAME", "Its instance [default: default]"),
+        ],
+        _ => Vec::new(),
+    }
+}
+
+/// They are parsed even if they are not `shown`, since the author may yet add a webhook once their own flags are known.
+pub(super) fn add(command: Command, shown: bool) -> Command {
+    let is_free = |flag: &Arg| {
+        let mut taken =
+            command.get_arguments().flat_map(|own| own.get_all_aliases().into_iter().flatten().chain(own.get_long()));
+        cfg!(feature = "webhooks") && taken.all(|long| Some(long) != flag.get_long())
+    };
+    let flags = Vec::from_iter(flags_of(command.get_name()).into_iter().filter(is_free).map(|flag| flag.hide(!shown)));
+    command.args(flags)
+}
+
+#[derive(Default)]
+pub(super) struct WebhookFlags(ArgMatches);
+
+impl WebhookFlags {
+    pub fn read(matches: &ArgMatches, has_webhooks: bool) -> anyhow::Result<Self> {
+        let is_given = |id: &&clap::Id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
+        match matches.ids().filter(is_given).find_map(|id| id.as_str().strip_prefix(PREFIX)) {
+            _ if has_webhooks => Ok(Self(matches.clone())),
+            Some(long) => bail!("unexpected argument '--{long}': this operator has no webhooks"),
+            None => Ok(Self::default()),
+        }
+    }
+
+    pub fn get<T: Clone + Send + Sync + 'static>(&self, long: &str) -> Option<T> {
+        self.0.try_get_one(&format!("{PREFIX}{long}")).ok()?.cloned()
+    }
+
+    pub fn laid_onto(&self, options: Options) -> Options {
+        Options {
+            instance: self.get("instance").unwrap_or(options.instance),
+            webhook_listen: self.get("webhook-listen"),
+            webhook_url: self.get("webhook-url"),
+            webhook_certs: self.get("webhook-certs"),
+            webhook_ca_lifetime: self.get::<Duration>("webhook-ca-lifetime").unwrap_or(options.webhook_ca_lifetime),
+            webhook_drain: self.get("webhook-drain").unwrap_or(options.webhook_drain),
+            webhooks_only: self.get("webhooks-only").unwrap_or_default(),
+            migration_rate: self.get("migration-rate").unwrap_or(options.migration_rate),
+            ..options
+        }
+    }
+}
