@@ -35,6 +35,21 @@ groups:
         for: 15m
         annotations:
           summary: "{{ $value }} of kind {{ $labels.controller }} are not ready: {{ $labels.cause }}."
+      - alert: OperatorWebhooksMisconfigured
+        expr: max by (job) (reconcilia_webhook_problems{}) > 0
+        for: 5m
+        annotations:
+          summary: The operator cannot keep its webhooks trusted. Its log says why.
+      - alert: OperatorWebhookFails
+        expr: sum by (job, webhook) (rate(controller_runtime_webhook_requests_total{code=~"5.."}[5m])) > 0
+        for: 15m
+        annotations:
+          summary: The webhook {{ $labels.webhook }} fails, which refuses requests.
+      - alert: OperatorMigrationStuck
+        expr: max by (job, kind) (min_over_time(reconcilia_unmigrated_objects{}[1h])) > 0
+        for: 1h
+        annotations:
+          summary: Objects of kind {{ $labels.kind }} are still stored at an earlier version.
       - alert: OperatorRequestsSlow
         expr: max by (job, controller) (reconcilia_slow_jobs{}) > 0
         for: 15m

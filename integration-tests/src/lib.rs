@@ -16,6 +16,7 @@ pages! {
     dependents: "docs/dependents.md",
     lifecycle: "docs/lifecycle.md",
     stateful: "docs/stateful.md",
+    api_changes: "docs/api-changes.md",
     testing: "docs/testing.md",
     deploying: "docs/deploying.md",
 }

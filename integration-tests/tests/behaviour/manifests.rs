@@ -150,19 +150,11 @@ async fn logs_can_be_json_with_a_span_per_pass_and_the_dashboard_asks_only_for_r
     let mut pod = pod_template();
     pod["metadata"]["labels"]["examples.reconcilia.dev/reap"] = json!("true");
     t.here(POD, "p").create(pod).await;
-    let dashboard: Value =
-        serde_json::from_slice(&std::fs::read(tools::root().join("deploy/grafana-dashboard.json")).unwrap()).unwrap();
-    let queries = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
-    let alerts: Value =
-        serde_saphyr::from_str(&std::fs::read_to_string(tools::root().join("deploy/alerts.yaml")).unwrap()).unwrap();
-    let selectors = queries.chain(alerts["groups"][0]["rules"].as_array().unwrap()).flat_map(|target| {
-        target["expr"].as_str().unwrap().split_inclusive('{').filter_map(|part| part.strip_suffix('{'))
-    });
-    let names: BTreeSet<_> = selectors.map(|before| before.rsplit(['(', ' ']).next().unwrap()).collect();
+    let names = Vec::from_iter(queried_metrics().into_iter().filter(|name| !is_about_webhooks(name)));
     assert!(names.len() >= 18);
     let served = async || operator.fetch("/metrics").await + &timers.fetch("/metrics").await;
     for name in names {
-        let is_sample = |line: &str| line.split(['{', ' ']).next() == Some(name);
+        let is_sample = |line: &str| line.split(['{', ' ']).next() == Some(&name);
         until(&format!("{name} is served"), async || served().await.lines().any(is_sample)).await;
     }
     assert!(!served().await.contains("unique-name"));

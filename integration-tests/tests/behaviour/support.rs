@@ -5,6 +5,7 @@ mod installed;
 mod journal;
 mod kept;
 mod objects;
+mod queries;
 pub mod tls;
 mod webhook;
 mod widgets;
@@ -17,7 +18,9 @@ pub use reconcilia::{Kind, Options, prelude::*};
 pub use reconcilia_test::{Fault, Kubelet, PodFate, Process, Running};
 pub use serde_json::{Value, json};
 
-pub use self::{installed::*, journal::Journal, kept::*, objects::*, webhook::Webhook, widgets::*, world::*};
+pub use self::{
+    installed::*, journal::Journal, kept::*, objects::*, queries::*, webhook::Webhook, widgets::*, world::*,
+};
 
 pub const MS: Duration = Duration::from_millis(1);
 

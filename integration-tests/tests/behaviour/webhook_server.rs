@@ -28,6 +28,10 @@ async fn a_valkey_has_two_versions_cannot_shrink_and_outlasts_its_webhooks() {
     t.here(STATEFUL_SET, "db").has("/spec/replicas", json!(3)).await;
     assert!(operator.metric("controller_runtime_webhook_requests_total", r#"code="422""#).await >= 3.0);
     assert!(operator.metric("controller_runtime_webhook_latency_seconds_count", "/convert").await > 0.0);
+    let served = operator.fetch("/metrics").await;
+    for name in queried_metrics().iter().filter(|name| is_about_webhooks(name)) {
+        assert_has(&served, &[&format!("\n{name}{{")]);
+    }
 
     installed.apply(&[]).await;
     old.apply_once_accepted("b", json!({"metadata": {"labels": {"after": "applying-again"}}})).await;

@@ -24,7 +24,7 @@ pub struct Arena {
     pub command: Vec<String>,
     client: Client,
     audit: BufReader<File>,
-    cluster: Cluster,
+    pub cluster: Cluster,
     _folder: tempfile::TempDir,
 }
 

@@ -1,6 +1,7 @@
 //! What `mirror` costs beside its peers, on a real control plane. docs/performance.md gives the method.
 
 mod arena;
+mod webhooks;
 mod workloads;
 
 use std::{
@@ -38,6 +39,8 @@ enum Workload {
     Churn,
     /// Idle timers, in `reaper`
     Timers,
+    /// What admission and conversion add to a request, in `valkey`
+    Webhooks,
 }
 
 #[derive(Parser)]
@@ -94,8 +97,11 @@ impl Contender {
 async fn main() -> anyhow::Result<()> {
     let Flags { workload, n, runs, only, built } = Flags::parse();
     ensure!(!cfg!(debug_assertions), "a debug build's figures mean nothing; add --release");
-    let programs: &[&str] =
-        if matches!(workload, Workload::Timers) { &["mirror", "reaper"] } else { &["mirror", "peer"] };
+    let (programs, only): (&[&str], _) = match workload {
+        Workload::Timers => (&["mirror", "reaper"], only),
+        Workload::Webhooks => (&["mirror", "valkey"], vec![Contender::Reconcilia]),
+        _ => (&["mirror", "peer"], only),
+    };
     let builds = if built.is_empty() { vec![tools::build(programs)?] } else { built };
     let crds = tools::crds(&builds[0].join("mirror"))?;
     let columns: Vec<_> =
@@ -117,6 +123,7 @@ async fn main() -> anyhow::Result<()> {
                 Workload::Unrelated => arena.unrelated(n).await,
                 Workload::Churn => arena.churn(n).await,
                 Workload::Timers => arena.timers(n, &built.join("reaper")).await,
+                Workload::Webhooks => arena.webhooks(n, &built.join("valkey")).await,
             }?;
             eprintln!("run {run}, {}: {measured:.3?}", title(&columns[column]));
             names = measured.iter().map(|(name, _)| *name).collect();

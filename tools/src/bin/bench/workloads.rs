@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::arena::{Arena, MIRRORS, TARGETS};
 
-type Figures = anyhow::Result<Vec<(&'static str, f64)>>;
+pub type Figures = anyhow::Result<Vec<(&'static str, f64)>>;
 
 const EDITS: usize = 200;
 const IDLE: Duration = Duration::from_secs(5);
@@ -23,7 +23,13 @@ fn payload() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(1024).collect()
 }
 
-fn millis(from: Instant, to: Instant) -> f64 {
+/// The 50th and the 99th.
+pub fn percentiles(mut values: Vec<f64>) -> [f64; 2] {
+    values.sort_by(f64::total_cmp);
+    [values[values.len() / 2], values[(values.len() * 99).div_ceil(100) - 1]]
+}
+
+pub fn millis(from: Instant, to: Instant) -> f64 {
     (to - from).as_secs_f64() * 1000.0
 }
 
@@ -87,8 +93,7 @@ impl Arena {
         for number in 0..EDITS {
             latencies.push(self.edit(number % n, Instant::now() + Duration::from_millis(10), false).await?);
         }
-        latencies.sort_by(f64::total_cmp);
-        figures.extend([("edit: ms, p50", latencies[EDITS / 2]), ("edit: ms, p99", latencies[EDITS * 99 / 100 - 1])]);
+        figures.extend(["edit: ms, p50", "edit: ms, p99"].into_iter().zip(percentiles(latencies)));
         self.settle().await?;
         figures.extend(self.idle().await?);
 

@@ -88,3 +88,18 @@ impl WebhookFlags {
         }
     }
 }
+
+#[cfg(all(test, feature = "webhooks"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_authors_flag_of_the_same_name_wins() {
+        let own = [Arg::new("url").long("webhook-url"), Arg::new("rate").long("rate").alias("migration-rate")];
+        let arguments = ["run", "--webhook-url=chat", "--migration-rate=fast", "--webhook-drain=1s"];
+        let matches = add(Command::new("run").args(own), true).try_get_matches_from(arguments).unwrap();
+        assert_eq!(["url", "rate"].map(|id| matches.get_one::<String>(id).unwrap()), ["chat", "fast"]);
+        let options = WebhookFlags::read(&matches, true).unwrap().laid_onto(Options::default());
+        assert_eq!((options.webhook_url, options.migration_rate, options.webhook_drain.as_secs()), (None, 50, 1));
+    }
+}
