@@ -35,6 +35,11 @@ pub(crate) fn confine(configuration: &mut Value, namespace: &str, options: &Opti
         if options.watch_namespaces.is_empty() && webhook["objectSelector"].is_null() {
             webhook["objectSelector"] = json!({"matchLabels": {"test": namespace}});
         }
+        if !options.watch_namespaces.is_empty() && webhook["namespaceSelector"].is_null() {
+            let names =
+                json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": options.watch_namespaces});
+            webhook["namespaceSelector"] = json!({"matchExpressions": [names]});
+        }
     }
     let mut service = webhooks[0]["clientConfig"]["service"].clone();
     service["path"] = json!(format!("/{PROBE}"));

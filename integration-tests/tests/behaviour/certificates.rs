@@ -111,6 +111,10 @@ async fn a_strangers_secret_and_another_installations_webhooks_are_left_alone() 
         Binary::start(&mut installed.command(&["run", "--listen=127.0.0.1:0", "--webhook-listen=127.0.0.1:0"])).await;
     replica.logs("is not this operator's").await;
     assert_eq!(secret.get().await, stranger);
+    let labels = json!({"app.kubernetes.io/name": "pools"});
+    let issued = secret.patch(json!({"metadata": {"labels": labels}, "data": {"tls.crt": "AAAA"}})).await;
+    replica.logs("holds somebody else's certificate").await;
+    assert_eq!(secret.get().await, issued);
 
     secret.delete().await;
     replica.is_serving().await;
@@ -128,4 +132,22 @@ async fn a_strangers_secret_and_another_installations_webhooks_are_left_alone() 
     assert_eq!((authorities(&configuration.get().await), secret.get().await["data"].take()), (trusted.clone(), data));
     configuration.edit("replacer", |it| it["webhooks"][0]["clientConfig"]["caBundle"] = Value::Null).await;
     configuration.until("trusting again", |it| authorities(it) == trusted).await;
+}
+
+#[tokio::test]
+async fn neither_a_url_nor_uninstall_takes_the_conversion_of_another_instance() {
+    let cluster = bare_cluster().await;
+    let t = World::in_cluster(&cluster).await;
+    let (installed, crd) = (Installed::pools(&t, 3, &[]).await, t.at(CRD, "", POOLS));
+    installed.apply(&["--instance=other"]).await;
+    for theirs in [json!({}), json!({"service": null, "url": "https://127.0.0.1:1/convert"})] {
+        let before = crd.patch(json!({"spec": {"conversion": {"webhook": {"clientConfig": theirs}}}})).await;
+        let replica = installed.serving(&["--webhooks-only"]).await;
+        replica.logs(&format!("CustomResourceDefinition {POOLS} does not lead to this installation")).await;
+        drop(replica);
+        let mut uninstall = installed.command(&["uninstall", "--dependents=retain", "--yes"]);
+        output(uninstall.env("KUBECONFIG", cluster.kubeconfig()), "").await.success();
+        assert_eq!(crd.get().await["spec"], before["spec"]);
+    }
+    assert!(!t.at(VALIDATING, "", "pools").exists().await && t.at(VALIDATING, "", "pools-other").exists().await);
 }

@@ -1,7 +1,5 @@
 //! `manifests`, the RBAC that it derives, and what a running operator shows of itself.
 
-use std::collections::BTreeSet;
-
 use crate::support::*;
 
 async fn manifests(t: &World<'_>, name: &str, flags: &[&str]) -> (String, Vec<Value>) {

@@ -62,7 +62,7 @@ async fn all_objects_are_migrated_across_a_crash_and_a_refusal_before_the_old_ve
     policy.delete().await;
     crd.has(STORED, json!(["v1"])).await;
     crd.until("without a record", |it| progress(it).is_null()).await;
-    t.here(OLD_POOL, "late").apply_once_accepted("gitops", selected(2)).await;
+    t.here(OLD_POOL, "late").apply_once_accepted("gitops", json!({"spec": {"size": 2}})).await;
     drop(resumed);
 
     // Nobody converts now, so this shows what is stored.
@@ -74,12 +74,8 @@ async fn all_objects_are_migrated_across_a_crash_and_a_refusal_before_the_old_ve
     assert_eq!(crd.get().await["spec"]["conversion"], json!({"strategy": "None"}));
     let late = t.here(POOL, "late");
     late.until("without a manager of the old version", |it| versions_of_managers(it) == [POOL.0]).await;
-    for pool in [&pool, &late] {
-        assert_has(
-            &pool.try_apply("other", json!({"spec": {"replicas": 9}})).await.unwrap_err(),
-            &["conflict", "gitops"],
-        );
-    }
+    late.try_apply("gitops", json!({"spec": {"replicas": 3}})).await.unwrap();
+    assert_has(&pool.try_apply("other", json!({"spec": {"replicas": 9}})).await.unwrap_err(), &["conflict", "gitops"]);
     pool.try_apply("gitops", with(selected(0), "/spec", json!({"replicas": 4}))).await.unwrap();
     summary.has("/data/summary", json!("4 gold")).await;
 }
@@ -112,6 +108,7 @@ async fn uninstall_migrates_what_is_left_before_it_turns_conversion_off() {
     let _converter = third.serving(&["--webhooks-only"]).await;
     until("it converts", async || pool.api.list(&Default::default()).await.is_ok()).await;
     output(&mut uninstall, "").await.success();
+    assert_eq!(versions_of_managers(&pool.get().await), [POOL.0]);
     assert_eq!(t.at(CRD, "", POOLS).get().await.pointer(STORED), Some(&json!(["v1"])));
     assert_eq!(pool.get().await["spec"], json!({"replicas": 2, "tier": "gold"}));
     assert!(!t.here(CONFIG_MAP, "p").exists().await);

@@ -105,6 +105,20 @@ async fn a_patch_and_a_replace_through_the_old_version_keep_what_it_cannot_hold(
     assert!(!stored["metadata"]["annotations"].to_string().contains("conversion."));
 }
 
+#[test]
+fn fields_are_kept_and_unchecked_labels_lead_nowhere_whatever_the_selector() {
+    let mut options = reconcilia::Options::default();
+    options.selector = "team=a".into();
+    let check = async |_: reconcilia::Review<Gateway>| Ok(reconcilia::Verdict::allow());
+    let selectors = |admission| {
+        let manifests = sound().admission(admission).manifests("image", "operators", &options).unwrap();
+        let webhooks = manifests.iter().filter_map(|it| it["webhooks"].as_array()).flatten();
+        Vec::from_iter(webhooks.map(|it| it["objectSelector"].is_object()))
+    };
+    assert_eq!(selectors(reconcilia::Admission::validate(check)), [false, true]);
+    assert_eq!(selectors(reconcilia::Admission::validate(check).ignore_metadata()), [false, false]);
+}
+
 #[tokio::test]
 async fn managers_of_two_versions_apply_side_by_side() {
     let t = World::new().await;

@@ -62,7 +62,7 @@ async fn a_valkey_has_two_versions_cannot_shrink_and_outlasts_its_webhooks() {
 
     installed.apply(&[]).await;
     let _operator = installed.serving(&[]).await;
-    old.apply_once_accepted("b", json!({"metadata": {"labels": {"after": "reinstalling"}}})).await;
+    old.apply_once_accepted("b", json!({"metadata": {"labels": {"reinstalled": "yes"}}})).await;
 }
 
 #[tokio::test]

@@ -149,11 +149,14 @@ async fn a_dead_webhook_blocks_an_edit_but_no_deletion_finalizer_status_or_pod_o
     is_blocked(t.here(POD, "other").try_apply("a", pod_template()).await);
     is_blocked(widget.try_patch(json!({"metadata": {"labels": {"a": "b"}}})).await);
     pod.label("a", "b").await;
-    pod.delete().await;
     widget.set_status(json!({"note": "written"})).await;
     let name = widget.get().await["metadata"]["finalizers"][0].as_str().unwrap().replace("reconcilia.dev/", "");
     let labels = json!({"app.kubernetes.io/name": name, "app.kubernetes.io/instance": t.home});
-    t.here(POD, "own").create(with(pod_template(), "/metadata/labels", labels)).await;
+    let own = t.here(POD, "own").create(with(pod_template(), "/metadata/labels", labels.clone())).await;
+    let edit = json!({"metadata": {"labels": labels}, "spec": {"activeDeadlineSeconds": 9}});
+    own.patch(edit.clone()).await;
+    is_blocked(pod.try_patch(edit).await);
+    pod.delete().await;
 
     widget.delete().await;
     for spec in [json!({"count": 1}), json!({"data": null}), Value::Null] {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     conversion::Conversion,
     kept::{self, Difference, Kept},
-    merge::{carry_over, differences},
+    merge::{Unwrapped, carry_over_into, differences},
     schema::Schema,
     step::{Direction, Step},
 };
@@ -124,6 +124,7 @@ impl Converter {
         let route = self.route_between(object["apiVersion"].as_str().unwrap_or_default(), api_version)?;
         let (mut metadata, mut content) = split(object);
         let mut kept = kept::take_from(&mut metadata);
+        kept.retain(|version, _| self.schemas.contains_key(version));
         for hop in route {
             content = guarded(|| self.take(hop, &content, &mut kept))
                 .with_context(|| format!("cannot convert {} {} to {}", self.kind, metadata["name"], hop.target()))?;
@@ -137,8 +138,10 @@ impl Converter {
     fn take(&self, hop: Hop, content: &Value, kept: &mut Kept) -> anyhow::Result<Value> {
         let mut converted = self.as_declared(hop, content);
         if let Some(Difference { was, became }) = kept.remove(hop.target()).filter(|it| it.was.is_object()) {
-            converted = carry_over(Some(&became), Some(&was), Some(&converted)).unwrap_or(converted);
-            self.schema(hop.target()).prune(&mut converted);
+            let schema = self.schema(hop.target());
+            let maps = Unwrapped(hop.steps().into_iter().flat_map(|step| step.wrappers(hop.1, schema)).collect());
+            converted = carry_over_into(&maps, Some(&became), Some(&was), Some(&converted)).unwrap_or(converted);
+            schema.prune(&mut converted);
         }
         ensure!(converted.is_object(), "the result is no JSON object");
         let origin = hop.back().target();

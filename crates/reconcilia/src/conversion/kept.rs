@@ -13,8 +13,9 @@ use crate::json::{digest_of, join, map_at, remove_at};
 /// Their names start with this. Clusters store them, so it cannot change.
 pub(crate) const KEPT: &str = "conversion.reconcilia.dev/";
 
-/// Beyond so many, one annotation holds all, since together they may have no more than 256 KiB.
+/// The annotations may have 256 KiB in all, and each repeats the way to its field. Beyond either of these, one holds all.
 const MOST_FIELDS: usize = 100;
+const MOST_BYTES: usize = 32 << 10;
 
 /// Where an object differed from itself after a trip to a neighbouring version and back.
 #[derive(Default, Serialize, Deserialize)]
@@ -56,15 +57,17 @@ pub(super) fn take_from(metadata: &mut Value) -> Kept {
 
 pub(super) fn put_on(metadata: &mut Value, kept: Kept) {
     for (version, Difference { was, became }) in kept {
-        let mut fields = by_field(Some(&was), Some(&became));
-        if fields.len() > MOST_FIELDS {
-            fields = vec![Field { path: Vec::new(), was: Some(was), became: Some(became) }];
-        }
-        for Field { path, was, became } in fields {
-            let name = format!("{KEPT}{}", &digest_of(json!([version, path]))[..16]);
+        let annotation = |Field { path, was, became }| {
             let difference = Difference { was: was.unwrap_or_default(), became: became.unwrap_or_default() };
-            map_at(metadata, "annotations")[name] =
-                json!(json!(Annotation { version: version.clone(), difference }).to_string());
+            let text = json!(Annotation { version: version.clone(), difference }).to_string();
+            (format!("{KEPT}{}", &digest_of(json!([version, path]))[..16]), text)
+        };
+        let separate = by_field(Some(&was), Some(&became))
+            .map(|fields| Vec::from_iter(fields.into_iter().map(annotation)))
+            .filter(|all| all.iter().map(|(_, text)| text.len()).sum::<usize>() <= MOST_BYTES);
+        let together = || vec![annotation(Field { path: Vec::new(), was: Some(was), became: Some(became) })];
+        for (name, text) in separate.unwrap_or_else(together) {
+            map_at(metadata, "annotations")[name] = json!(text);
         }
     }
 }
@@ -76,22 +79,25 @@ struct Field {
     became: Option<Value>,
 }
 
-fn by_field(was: Option<&Value>, became: Option<&Value>) -> Vec<Field> {
+/// `None` if there are too many.
+fn by_field(was: Option<&Value>, became: Option<&Value>) -> Option<Vec<Field>> {
     let maps = [was, became].map(|value| value.and_then(Value::as_object));
     let names = BTreeSet::from_iter(maps.into_iter().flatten().flat_map(Map::keys));
     if maps[0].is_none() || became.is_some_and(|became| !became.is_object()) || names.is_empty() {
-        return vec![Field { path: Vec::new(), was: was.cloned(), became: became.cloned() }];
+        return Some(vec![Field { path: Vec::new(), was: was.cloned(), became: became.cloned() }]);
     }
-    let fields_in = |name: &String| {
+    let mut fields = Vec::new();
+    for name in names {
         let around = |inner: Option<Value>| Value::from_iter(inner.map(|inner| (name.clone(), inner)));
-        let within = |field: Field| Field {
+        let inner = by_field(was.and_then(|it| it.get(name)), became.and_then(|it| it.get(name)))?;
+        fields.extend(inner.into_iter().map(|field| Field {
             path: [vec![name.clone()], field.path].concat(),
             was: Some(around(field.was)),
             became: became.map(|_| around(field.became)),
-        };
-        Vec::from_iter(
-            by_field(was.and_then(|it| it.get(name)), became.and_then(|it| it.get(name))).into_iter().map(within),
-        )
-    };
-    names.into_iter().flat_map(fields_in).collect()
+        }));
+        if fields.len() > MOST_FIELDS {
+            return None;
+        }
+    }
+    Some(fields)
 }

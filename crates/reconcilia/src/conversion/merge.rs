@@ -9,26 +9,57 @@ use std::{
 
 use serde_json::{Map, Value};
 
+use super::step::EACH;
 use crate::json::same;
+
+/// The way to maps that an editor has not seen as such, but only fields that a conversion had taken out of them.
+///
+/// Whoever removes a map removes all that is in it. Whoever removes the last field that they see of one of these does not.
+#[derive(Default)]
+pub(super) struct Unwrapped<'a>(pub Vec<&'a [String]>);
+
+impl Unwrapped<'_> {
+    fn within(&self, name: &str) -> Self {
+        let paths = self.0.iter().filter_map(|path| path.split_first());
+        Self(paths.filter(|(first, _)| *first == name || *first == EACH).map(|(_, rest)| rest).collect())
+    }
+
+    fn is_here(&self) -> bool {
+        self.0.iter().any(|path| path.is_empty())
+    }
+}
 
 /// Of `whole`, somebody has `seen` a part, and has turned that into `edited`. What they changed wins, and the rest stays.
 ///
 /// `None` is a field that is absent. `seen` and `whole` may both leave out the fields of a map in which they agree.
 pub(crate) fn carry_over(seen: Option<&Value>, whole: Option<&Value>, edited: Option<&Value>) -> Option<Value> {
+    carry_over_into(&Unwrapped::default(), seen, whole, edited)
+}
+
+pub(super) fn carry_over_into(
+    maps: &Unwrapped,
+    seen: Option<&Value>,
+    whole: Option<&Value>,
+    edited: Option<&Value>,
+) -> Option<Value> {
     match (seen, whole, edited) {
         (None | Some(Value::Object(_)), Some(Value::Object(whole)), Some(Value::Object(edited))) => {
             let field = |name: &String| {
                 let seen = seen.and_then(|seen| seen.get(name));
-                Some((name.clone(), carry_over(seen, whole.get(name), edited.get(name))?))
+                Some((name.clone(), carry_over_into(&maps.within(name), seen, whole.get(name), edited.get(name))?))
             };
             Some(Value::Object(
                 BTreeSet::from_iter(whole.keys().chain(edited.keys())).into_iter().filter_map(field).collect(),
             ))
         }
         (None, _, None) => whole.cloned(),
+        (Some(Value::Object(_)), Some(Value::Object(_)), None) if maps.is_here() => {
+            let empty = Value::Object(Map::new());
+            carry_over_into(maps, seen, whole, Some(&empty)).filter(|left| *left != empty)
+        }
         (Some(seen), _, Some(edited)) if same(seen, edited) => whole.cloned(),
         (Some(Value::Array(seen)), Some(Value::Array(whole)), Some(Value::Array(edited))) => {
-            Some(carry_over_items(seen, whole, edited).into())
+            Some(carry_over_items(&maps.within(EACH), seen, whole, edited).into())
         }
         _ => edited.cloned(),
     }
@@ -49,12 +80,12 @@ pub(super) fn differences(a: &Value, b: &Value) -> Option<(Value, Value)> {
 }
 
 /// The items that were not seen at all come last.
-fn carry_over_items(seen: &[Value], whole: &[Value], edited: &[Value]) -> Vec<Value> {
+fn carry_over_items(maps: &Unwrapped, seen: &[Value], whole: &[Value], edited: &[Value]) -> Vec<Value> {
     let is_in_step = seen.len() == whole.len() && !seen.iter().zip(whole).any(|(a, b)| have_other_names(a, b));
     let in_whole = if is_in_step { (0..seen.len()).map(Some).collect() } else { partners(seen, whole) };
     let merged = edited.iter().zip(partners(edited, seen)).filter_map(|(item, in_seen)| {
         match in_seen.and_then(|at| Some((&seen[at], &whole[in_whole[at]?]))) {
-            Some((seen, whole)) => carry_over(Some(seen), Some(whole), Some(item)),
+            Some((seen, whole)) => carry_over_into(maps, Some(seen), Some(whole), Some(item)),
             None => Some(item.clone()),
         }
     });

@@ -26,6 +26,10 @@ impl Schema<'_> {
         self.0.get("default").cloned()
     }
 
+    pub fn requires(self, name: &str) -> bool {
+        crate::json::items(&self.0["required"]).iter().any(|required| required == name)
+    }
+
     fn has_type_of(self, value: &Value) -> bool {
         match self.0["type"].as_str() {
             _ if value.is_null() => self.0["nullable"] == true || self.0["type"].is_null(),

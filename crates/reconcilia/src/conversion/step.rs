@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::schema::Schema;
 use crate::{json::map_at, plan::steps};
 
-const EACH: &str = "*";
+pub(super) const EACH: &str = "*";
 
 #[derive(Clone, Copy)]
 pub(super) enum Direction {
@@ -103,6 +103,19 @@ impl Step {
                 shift(content, target.get(direction.reversed()), to, &change);
             }
         }
+    }
+
+    /// The paths of the maps that it puts around the field, and that are valid without it.
+    pub fn wrappers(&self, direction: Direction, schema: Schema) -> Vec<&[String]> {
+        let Self::Field { target, .. } = self else { return Vec::new() };
+        let (Path(from), Path(to)) = (target.get(direction.reversed()), target.get(direction));
+        let is_optional = |depth: usize| {
+            let map = to[..depth].iter().try_fold(schema, |schema, name| schema.child(name));
+            map.is_some_and(|map| !map.requires(&to[depth]))
+        };
+        let is_new = |depth: usize| depth >= from.len() || from[..depth] != to[..depth];
+        let depths = (1..to.len()).filter(|&depth| is_new(depth) && (depth..to.len()).any(is_optional));
+        depths.map(|depth| &to[..depth]).collect()
     }
 
     /// Moves a manager's claim along with the field.

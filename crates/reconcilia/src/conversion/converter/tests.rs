@@ -75,6 +75,34 @@ fn a_value_that_the_other_version_cannot_hold_shows_as_the_default_or_not_at_all
 }
 
 #[test]
+fn removing_a_field_leaves_the_others_in_the_map_that_it_moved_into() {
+    let mut old = to("v1", &db("v2", json!({"replicas": 1, "seconds": 60, "disk": {"size": "1Gi", "class": "fast"}})));
+    remove_at(&mut old, "/spec/disk");
+    assert_eq!(to("v2", &old), db("v2", json!({"replicas": 1, "seconds": 60, "disk": {"class": "fast"}})));
+}
+
+#[test]
+fn a_map_goes_with_a_field_that_it_requires_also_in_a_list() {
+    let map = |required: &[&str]| json!({"type": "object", "required": required, "additionalProperties": true});
+    let item = json!({"properties": {"name": {}, "limits": map(&[]), "disk": map(&["size"])}});
+    let steps = Conversion::between::<v1::Db, v2::Db>()
+        .rename("/spec/*/memory", "/spec/*/limits/memory")
+        .rename("/spec/*/size", "/spec/*/disk/size");
+    let mut converter = converter_of(&[steps, conversions()[1].clone()]).unwrap();
+    converter.schemas.insert(
+        "v1".into(),
+        json!({"properties": {"spec": {"items": {"properties": {"name": {}, "memory": {}, "size": {}}}}}}),
+    );
+    converter.schemas.insert("v2".into(), json!({"properties": {"spec": {"items": item}}}));
+
+    let new = db("v2", json!([{"name": "a", "limits": {"memory": 1, "cpu": 2}, "disk": {"size": 3, "class": "fast"}}]));
+    let mut old = converter.convert(new, "a.dev/v1").unwrap();
+    assert_eq!(old["spec"], json!([{"name": "a", "memory": 1, "size": 3}]));
+    old["spec"] = json!([{"name": "a"}]);
+    assert_eq!(converter.convert(old, "a.dev/v2").unwrap()["spec"], json!([{"name": "a", "limits": {"cpu": 2}}]));
+}
+
+#[test]
 fn a_partial_object_gains_no_field() {
     let partial = json!({"apiVersion": "a.dev/v1", "kind": "Db", "spec": {"size": 1}});
     assert_eq!(
@@ -107,6 +135,19 @@ fn many_fields_share_one_annotation() {
     let new = db("v2", json!({"replicas": 1, "seconds": 60, "disk": disk}));
     let old = to("v1", &new);
     assert_eq!((old["metadata"]["annotations"].as_object().unwrap().len(), to("v2", &old)), (1, new));
+}
+
+#[test]
+fn a_forged_annotation_does_not_grow_and_one_for_no_version_goes() {
+    let was = json!({"a".repeat(100_000): Value::from_iter((0..50).map(|number| (number.to_string(), 1)))});
+    let annotations_after = |version: &str| {
+        let mut old = db("v1", json!({"size": 1}));
+        let text = json!({"version": version, "was": was, "became": {}}).to_string();
+        old["metadata"]["annotations"] = json!({format!("{KEPT}a"): text});
+        to("v2", &old)["metadata"]["annotations"].take()
+    };
+    assert!((100_000..102_000).contains(&annotations_after("v3").to_string().len()));
+    assert_eq!(annotations_after("v0"), Value::Null);
 }
 
 #[test]

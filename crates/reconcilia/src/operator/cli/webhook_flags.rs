@@ -89,7 +89,8 @@ impl WebhookFlags {
     }
 }
 
-#[cfg(all(test, feature = "webhooks"))]
+#[cfg(feature = "webhooks")]
+#[cfg(test)]
 mod tests {
     use super::*;
 

@@ -19,7 +19,7 @@ use super::{
     keeper::Keeper,
     manifests::{client_config, install_migration, install_webhooks},
     migration::Migration,
-    named::{CONVERSION_PATH, Watched, configuration_kind, crd_kind, service_name},
+    named::{CONVERSION_PATH, SERVICE, Watched, configuration_kind, crd_kind, service_name},
     registration::Registration,
     removal::{remove_admission, remove_conversion},
     reviews::convert_one,
@@ -136,6 +136,9 @@ impl Extension for Webhooks {
             let webhook = Some(WebhookConversion { client_config, conversion_review_versions: vec!["v1".into()] });
             let conversion = CustomResourceConversion { strategy: "Webhook".into(), webhook };
             crd.spec.conversion = versions.converter.is_needed().then_some(conversion);
+            if crd.spec.conversion.is_some() {
+                crd.metadata.annotations.get_or_insert_default().insert(SERVICE.into(), service_name(site));
+            }
             crd
         };
         self.versions.iter().map(installed).collect()

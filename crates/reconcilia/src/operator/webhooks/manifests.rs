@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     hooks::{Hook, Purpose},
-    named::{configuration_kind, crd_kind, service_name},
+    named::{SERVICE, configuration_kind, crd_kind, service_name},
     triggers::triggers,
     versions::Versions,
 };
@@ -62,7 +62,9 @@ pub(super) fn install_webhooks(site: &Site, hooks: &[Hook], manifests: &mut Vec<
         let (entries, kind) = (entries.collect::<anyhow::Result<Vec<_>>>()?, configuration_kind(mutates));
         if !entries.is_empty() {
             rules.push(rule_by_name(&kind, &["get", "list", "patch", "watch"], [site.name()]));
-            manifests.push(site.object(kind.api_version(), kind.name(), None, json!({"webhooks": entries})));
+            let mut configuration = site.object(kind.api_version(), kind.name(), None, json!({"webhooks": entries}));
+            configuration["metadata"]["annotations"] = json!({SERVICE: name});
+            manifests.push(configuration);
         }
     }
     let scaled = hooks.iter().filter(|hook| hook.purpose == Purpose::Scale);

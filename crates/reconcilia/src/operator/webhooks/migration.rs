@@ -57,6 +57,8 @@ pub(super) struct Goal {
     pub stored: String,
     former: Vec<String>,
     served: Vec<String>,
+    /// Whether it passes over the objects that are on record as done.
+    resumes: bool,
 }
 
 impl Goal {
@@ -69,7 +71,18 @@ impl Goal {
         let stored = names("storage").pop().unwrap_or_default();
         let former =
             items(&value["status"]["storedVersions"]).iter().filter_map(Value::as_str).filter(|it| *it != stored);
-        Self { id: id_of(crd), former: former.map(String::from).collect(), served: names("served"), stored }
+        Self {
+            id: id_of(crd),
+            former: former.map(String::from).collect(),
+            served: names("served"),
+            resumes: true,
+            stored,
+        }
+    }
+
+    /// For a CRD that is about to stop serving the others. What is on record was done with them in mind.
+    pub fn serving_stored_alone(self) -> Self {
+        Self { served: vec![self.stored.clone()], resumes: false, ..self }
     }
 
     fn is_outdated(&self, api_version: &str) -> bool {
@@ -121,7 +134,7 @@ impl Migration {
                 }
             }
             if let Some(live) = live.filter(|_| due.is_some_and(|due| due <= Instant::now())) {
-                due = self.run(&live).await.err().map(|error| {
+                due = self.run(&live, Goal::of(&live)).await.err().map(|error| {
                     tracing::warn!("the migration of {} has not finished: {error:#}", crd.key);
                     failures += 1;
                     Instant::now() + RETRIES.after(failures, &environment)
@@ -132,11 +145,10 @@ impl Migration {
     }
 
     /// It fails if the CRD's versions are not as in `crd` throughout.
-    pub async fn run(&self, crd: &Object) -> anyhow::Result<()> {
-        let goal = Goal::of(crd);
+    pub async fn run(&self, crd: &Object, goal: Goal) -> anyhow::Result<()> {
         let version = goal.served.iter().find(|it| **it == goal.stored).or(goal.served.first());
         let kind = self.versions.at(version.context("no version is served")?);
-        let mut recorded = goal.done_through(crd);
+        let mut recorded = if goal.resumes { goal.done_through(crd) } else { String::new() };
         // No selector and no namespace narrows this list, since `storedVersions` speaks of every object.
         let query = Query { metadata_only: true, ..Query::new(&kind, None) };
         let is_due = |object: &Object| !goal.former.is_empty() || self.moved_entries(&goal, object).is_some();

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use crate::{
     cluster::{Cache, CacheSpec, Cluster, Content, Scope},
     object::{Key, Kind, Namespaces, Object, Selector},
@@ -10,6 +12,9 @@ use crate::{
 };
 
 pub(super) const CONVERSION_PATH: &str = "/convert";
+
+/// On a CRD and a webhook configuration: the name of the Service that it was installed for. A URL does not say whose it is.
+pub(super) const SERVICE: &str = "reconcilia.dev/webhook-service";
 
 pub(super) fn crd_kind() -> Kind {
     Kind::cluster("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
@@ -32,6 +37,12 @@ pub(super) fn manager(site: &Site, purpose: &str) -> String {
 /// Whether an object has the label that `manifests` gives it.
 pub(super) fn is_installed_by(site: &Site, object: &Object) -> bool {
     Selector::equal("app.kubernetes.io/name", &site.operator).matches(object)
+}
+
+/// Whether `client`, a `clientConfig` in `object`, names this installation's Service or has a URL in its place.
+pub(super) fn is_meant_for(site: &Site, object: &Object, client: &Value) -> bool {
+    let name = service_name(site);
+    client["service"]["name"] == *name || client["url"].is_string() && object.meta().annotation(SERVICE) == Some(&name)
 }
 
 /// One object, whether or not it exists.

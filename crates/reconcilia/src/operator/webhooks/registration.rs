@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     authority::Bundle,
-    named::{Watched, manager, service_name},
+    named::{Watched, is_meant_for, manager, service_name},
 };
 use crate::{
     cluster::{ApiError, Cluster, Permit, Write},
@@ -77,10 +77,13 @@ impl Registration {
     }
 
     fn is_ours(&self, client: &Value, wanted: &Wanted) -> bool {
-        let service = &client["service"];
+        let (service, site) = (&client["service"], wanted.site);
         match wanted.url {
-            Some(_) => service.is_object() || is_at_url(client, wanted) || !self.has_been_ours,
-            None => service["name"] == *service_name(wanted.site) && service["namespace"] == *wanted.site.namespace,
+            Some(_) => {
+                let is_free = service.is_object() || is_at_url(client, wanted) || !self.has_been_ours;
+                is_free && self.seen.as_ref().is_some_and(|seen| is_meant_for(site, &seen.object, client))
+            }
+            None => service["name"] == *service_name(site) && service["namespace"] == *site.namespace,
         }
     }
 

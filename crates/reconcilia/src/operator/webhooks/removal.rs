@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, bail, ensure};
 use futures::FutureExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     migration::{Goal, Migration},
-    named::{configuration_kind, crd_kind, is_installed_by, manager, service_name},
+    named::{configuration_kind, crd_kind, is_installed_by, is_meant_for, manager},
     registration::{disowning, patch_state},
     versions::Versions,
 };
@@ -49,33 +49,46 @@ pub(super) async fn remove_conversion(
     permit: Permit,
 ) -> anyhow::Result<Option<Chore>> {
     let (key, manager) = (versions.key(), manager(site, "webhooks"));
-    let is_ours = |crd: &Arc<Object>| {
-        let client = &crd.value()["spec"]["conversion"]["webhook"]["clientConfig"];
-        client["url"].is_string() || client["service"]["name"] == *service_name(site)
-    };
+    let is_ours =
+        |crd: &Arc<Object>| is_meant_for(site, crd, &crd.value()["spec"]["conversion"]["webhook"]["clientConfig"]);
     let Some(crd) = cluster.get(&crd_kind(), &key).await?.filter(is_ours) else { return Ok(None) };
     let what =
         format!("turn conversion off in CustomResourceDefinition {key}, and serve only {}", Goal::of(&crd).stored);
     let migration = Migration::new(site, versions, cluster, permit, Default::default());
     let work = async move {
-        let (Migration { cluster, permit, .. }, kind) = (&migration, crd_kind());
-        let read = async || {
-            cluster
-                .get(&kind, &key)
-                .await?
-                .filter(|now| now.generation == crd.generation)
-                .context("the CRD has changed")
+        let versions_of = |crd: &Object| crd.value()["spec"]["versions"].take();
+        let check = |live: &Object| {
+            ensure!(versions_of(live) == versions_of(&crd), "the CRD has changed");
+            Ok(())
         };
-        migration.run(&*read().await?).await?;
-        let live = read().await?;
-        let mut versions = items(&live.value()["spec"]["versions"]).to_vec();
+        let live = migration.cluster.get(&crd_kind(), &key).await?.context("the CRD is gone")?;
+        check(&live)?;
+        migration.run(&live, Goal::of(&live).serving_stored_alone()).await?;
+        let mut versions = items(&versions_of(&crd)).to_vec();
         versions.iter_mut().for_each(|version| version["served"] = json!(version["storage"] == true));
         let patch = json!({"spec": {"versions": versions, "conversion": {"strategy": "None", "webhook": null}}});
-        let live =
-            patch_state(cluster, permit, (&kind, &key), &live, &manager, patch).await?.context("the CRD is gone")?;
+        edit_crd(&migration, &key, &manager, |live| check(live).map(|()| patch.clone())).await?;
         // Installing the operator again is to meet no conflict.
-        patch_state(cluster, permit, (&kind, &key), &live, &manager, disowning(&live, &manager)).await?;
+        edit_crd(&migration, &key, &manager, |live| Ok(disowning(live, &manager))).await?;
         Ok(())
     };
     Ok(Some(Chore { what, work: work.boxed() }))
+}
+
+/// It tries again after a conflict, since the server's controllers write the status, and a replica may write its CA.
+async fn edit_crd(
+    Migration { cluster, permit, .. }: &Migration,
+    key: &Key,
+    manager: &str,
+    patch_for: impl Fn(&Object) -> anyhow::Result<Value>,
+) -> anyhow::Result<()> {
+    let kind = crd_kind();
+    for _ in 0..5 {
+        let live = cluster.get(&kind, key).await?.context("the CRD is gone")?;
+        match patch_state(cluster, permit, (&kind, key), &live, manager, patch_for(&live)?).await {
+            Err(error) if error.is_outdated() => {}
+            written => return Ok(written.map(drop)?),
+        }
+    }
+    bail!("the CRD keeps changing")
 }

@@ -71,6 +71,10 @@ impl Source {
                     is_ours,
                     "{secret} is not this operator's, so no CA is kept in it; delete it or choose another --instance"
                 );
+                ensure!(
+                    data["tls.crt"].is_null(),
+                    "{secret} holds somebody else's certificate; use it with --webhook-certs, or delete it"
+                );
                 let digest = digest_of(data.clone());
                 if is_new(&digest)
                     && let Some(leaf) = Authority::read(&data).and_then(|authority| authority.sign(host, now).ok())

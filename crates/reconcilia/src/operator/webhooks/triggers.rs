@@ -4,7 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Expression, Selector as Labels};
 use serde_json::{Value, json};
 
-use super::hooks::{Hook, Purpose};
+use super::{
+    hooks::{Hook, Purpose},
+    named::service_name,
+};
 use crate::{conversion::KEPT, object::Selector, operator::site::Site};
 
 const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
@@ -13,13 +16,18 @@ const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 pub(super) fn triggers(hook: &Hook, site: &Site) -> anyhow::Result<Value> {
     let (kind, options) = (&hook.admission.kind, &site.options);
     let parse = |text: &str| text.parse::<Selector>().map(Selector::into_expressions).map_err(anyhow::Error::msg);
-    let mut namespaces = parse(options.namespace_selector.as_deref().unwrap_or_default())?;
-    namespaces.extend(options.watched().map(|names| Expression::In(NAMESPACE_NAME.into(), names)));
+    let (mut namespaces, mut objects) = (Vec::new(), Vec::new());
+    // Conversion serves the whole cluster, so the fields that it carries are kept everywhere.
+    if hook.purpose != Purpose::Keep {
+        namespaces = parse(options.namespace_selector.as_deref().unwrap_or_default())?;
+        namespaces.extend(options.watched().map(|names| Expression::In(NAMESPACE_NAME.into(), names)));
+    }
     // The cluster's network runs there, and no webhook can be reached without it.
     namespaces.extend((!hook.is_own).then(|| Expression::NotEqual(NAMESPACE_NAME.into(), "kube-system".into())));
-    // A Scale has no labels.
-    let objects =
-        if hook.is_primary && hook.purpose != Purpose::Scale { parse(&options.selector)? } else { Vec::new() };
+    // A Scale has no labels. Where labels change unchecked, an object could leave the selector, be edited, and come back.
+    if hook.is_primary && hook.purpose == Purpose::Object && hook.admission.reads_metadata {
+        objects = parse(&options.selector)?;
+    }
     let selector = |terms: Vec<_>| (!terms.is_empty()).then(|| LabelSelector::from(Labels::from_iter(terms)));
 
     let (operations, subresources): (&[&str], &[&str]) = match hook.purpose {
@@ -76,12 +84,16 @@ fn foreign(hook: &Hook, site: &Site) -> Option<String> {
     if kind.is_crd() {
         return Some(format!("request.userInfo.username != 'system:serviceaccount:{namespace}:{name}'"));
     }
-    let has_label = |label: &str, value: &str| {
-        let label = format!("'app.kubernetes.io/{label}'");
-        format!("{label} in object.metadata.labels && object.metadata.labels[{label}] == '{value}'")
+    let has_labels = |object: &str| {
+        let labels = format!("{object}.metadata.labels");
+        let has = |label: &str, value: &str| format!("'{label}' in {labels} && {labels}['{label}'] == '{value}'");
+        let both = [has("app.kubernetes.io/name", operator), has("app.kubernetes.io/instance", &options.instance)];
+        format!("has({labels}) && {}", both.join(" && "))
     };
-    let labels = [has_label("name", operator), has_label("instance", &options.instance)].join(" && ");
-    let names = format!("has(object.metadata.name) && object.metadata.name in ['{name}', 'kube-root-ca.crt']");
+    // An edit does not get past by bringing the labels along.
+    let labels = format!("{} && (request.operation != 'UPDATE' || {})", has_labels("object"), has_labels("oldObject"));
+    let names = format!("['{name}', '{}', 'kube-root-ca.crt']", service_name(site));
+    let named = format!("has(object.metadata.name) && object.metadata.name in {names}");
     (kind.is_namespaced() && !hook.is_own)
-        .then(|| format!("request.namespace != '{namespace}' || !({names} || has(object.metadata.labels) && {labels})"))
+        .then(|| format!("request.namespace != '{namespace}' || !({named} || {labels})"))
 }
