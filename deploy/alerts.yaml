@@ -50,6 +50,11 @@ groups:
         for: 1h
         annotations:
           summary: Objects of kind {{ $labels.kind }} are still stored at an earlier version.
+      - alert: OperatorBucketsUnheld
+        expr: max by (job, name) (reconcilia_unheld_buckets{}) > 0 or sum by (job, name) (reconcilia_held_buckets{}) < 64
+        for: 5m
+        annotations:
+          summary: No replica works on some of the primaries. The command `shards` says which.
       - alert: OperatorRequestsSlow
         expr: max by (job, controller) (reconcilia_slow_jobs{}) > 0
         for: 15m

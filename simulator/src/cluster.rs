@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc};
 use crate::{
     faults::Fault,
     link::{Deed, Note},
-    oracle::{Actor, Handlers, Ledger, LedgerBackup, Rule, State, Violation, check_commit},
+    oracle::{Actor, Handlers, Ledger, LedgerBackup, Purpose, Rule, State, Violation, check_commit},
     server::{self, Address, Commit, Kind, Object, Reply, Request, Server, Unmodelled},
     time::Millis,
     trace::{Topic, Trace},
@@ -16,7 +16,7 @@ pub struct Cluster {
     pub api: Server,
     broker: Server,
     pub ledger: Ledger,
-    handlers: Handlers,
+    pub handlers: Handlers,
     state: State,
     pub trace: Trace,
     pub faults: BTreeMap<Fault, u64>,
@@ -95,6 +95,11 @@ impl Cluster {
         let excuses = self.state.check(self.now, &self.ledger, actor, &commit)?;
         self.ledger.excused.extend(excuses);
         self.ledger.record(self.now, actor, Some(request), &commit);
+        if let (Actor::Operator(sender), Kind::Lease) = (actor, commit.address.kind)
+            && let Purpose::Bucket(bucket) = Purpose::of(&commit.address)
+        {
+            self.handlers.forget(sender.process, bucket);
+        }
         if let (Actor::Operator(sender), true, None, Some(created)) =
             (actor, reply.was_stripped, &commit.before, &commit.after)
         {

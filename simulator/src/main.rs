@@ -15,6 +15,9 @@ struct Arguments {
     /// How many seeds to run
     #[arg(long, default_value_t = 1)]
     seeds: u64,
+    /// Run the replicas as shards, which also join and leave
+    #[arg(long)]
+    shard: bool,
     /// Begin no further seed after a violation
     #[arg(long)]
     fail_fast: bool,
@@ -40,14 +43,14 @@ fn main() -> ExitCode {
     let campaign = if arguments.steps.is_some() || arguments.trace || arguments.log {
         replay(&arguments)
     } else {
-        search(arguments.from..end, arguments.fail_fast)
+        search(&arguments, arguments.from..end)
     };
     println!("{campaign}");
     ExitCode::from(u8::from(campaign.count_violations() > 0))
 }
 
-fn search(seeds: std::ops::Range<u64>, fail_fast: bool) -> Campaign {
-    let campaign = Campaign::run(seeds, fail_fast);
+fn search(arguments: &Arguments, seeds: std::ops::Range<u64>) -> Campaign {
+    let campaign = Campaign::run(seeds, arguments.shard, arguments.fail_fast);
     for (seed, violation) in campaign.violations.iter().take(MOST_LISTED) {
         println!("seed {seed}: {violation}");
     }
@@ -55,8 +58,8 @@ fn search(seeds: std::ops::Range<u64>, fail_fast: bool) -> Campaign {
         println!("and {more} more seeds");
     }
     if let Some((seed, violation)) = campaign.violations.first_key_value() {
-        let shrunk = shrink(&Scenario::new(*seed), violation.rule);
-        tell(*seed, &shrunk, &Run::of(&shrunk));
+        let shrunk = shrink(&Scenario::new(*seed, arguments.shard), violation.rule);
+        tell(arguments, *seed, &shrunk, &Run::of(&shrunk));
     }
     campaign
 }
@@ -66,20 +69,21 @@ fn replay(arguments: &Arguments) -> Campaign {
         let filter = "reconcilia=debug,simulator=info";
         tracing_subscriber::fmt().without_time().with_target(false).with_ansi(false).with_env_filter(filter).init();
     }
-    let whole = Scenario::new(arguments.from);
+    let whole = Scenario::new(arguments.from, arguments.shard);
     let scenario = arguments.steps.as_ref().map_or(whole.clone(), |steps| whole.keeping(steps));
     let run = Run::of(&scenario);
     if arguments.trace {
         print!("{}", run.trace());
     }
-    tell(arguments.from, &scenario, &run);
+    tell(arguments, arguments.from, &scenario, &run);
     Campaign::of(arguments.from, &run)
 }
 
-fn tell(seed: u64, scenario: &Scenario, run: &Run) {
+fn tell(arguments: &Arguments, seed: u64, scenario: &Scenario, run: &Run) {
     if let Some(violation) = &run.violation {
         let steps: Vec<_> = scenario.step_numbers().iter().map(usize::to_string).collect();
         println!("\nSeed {seed}, in {} steps:\n{}=> {violation}", steps.len(), run.story());
-        println!("Replay it with: cargo simulate --from {seed} --steps {}\n", steps.join(","));
+        let shard = if arguments.shard { " --shard" } else { "" };
+        println!("Replay it with: cargo simulate{shard} --from {seed} --steps {}\n", steps.join(","));
     }
 }

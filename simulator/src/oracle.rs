@@ -4,6 +4,7 @@ mod convergence;
 mod handlers;
 mod ledger;
 mod safety;
+mod shards;
 mod state;
 mod verdict;
 mod wants;
@@ -12,7 +13,8 @@ pub use self::{
     convergence::{awaited_request, check_converged, obstacles},
     handlers::Handlers,
     ledger::{Actor, Ledger, LedgerBackup, Sender, made_for},
-    safety::{check_commit, check_sending},
+    safety::{check_commit, check_landing, check_sending},
+    shards::{BUCKETS, Purpose, bucket_of},
     state::State,
     verdict::{Excuse, Rule, Violation},
     wants::is_backup,

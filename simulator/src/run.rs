@@ -90,7 +90,8 @@ fn converge(world: &mut World, help: fn(&mut Cluster) -> Result<(), Violation>) 
         let_go(&mut world.cluster)?;
         help(&mut world.cluster)?;
         world.run_for(2 * SECOND)?;
-        match check_converged(&world.cluster.ledger, world.installations(), world.cluster.objects()) {
+        let converged = check_converged(&world.cluster.ledger, world.installations(), world.cluster.objects());
+        match world.check_buckets_are_held().and(converged) {
             Ok(excuses) if world.cluster.moves == moves => {
                 world.cluster.ledger.excused.extend(excuses);
                 return Ok(());

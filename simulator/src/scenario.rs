@@ -9,7 +9,7 @@ use crate::{
     server::{Kind, Policy, Stripped},
     time::{Millis, SECOND},
     users::{Move, SITES, Shape},
-    workload::{FINALIZER, HOLDER, Installation, KINDS, MANAGED_BY, MARKER, OWNER_UID},
+    workload::{Coordination, FINALIZER, HOLDER, Installation, KINDS, MANAGED_BY, MARKER, OWNER_UID},
 };
 
 /// How long users and faults go on.
@@ -57,6 +57,23 @@ pub enum Step {
         bump: bool,
         outage: Millis,
     },
+    /// Ends the process of a replica, which comes back after a while, perhaps in another role.
+    Replace {
+        replica: usize,
+        ending: Ending,
+        down: Millis,
+        coordination: Coordination,
+    },
+    DeleteLease {
+        of_member: bool,
+        pick: usize,
+    },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Ending {
+    Crash,
+    Terminate,
 }
 
 /// One way to draw a value, and how often it is taken.
@@ -180,11 +197,38 @@ fn policy(rng: &mut Rng) -> Policy {
     }
 }
 
-fn installations(rng: &mut Rng) -> Vec<Installation> {
+fn installations(rng: &mut Rng, is_sharded: bool) -> Vec<Installation> {
     let teams = one_of(rng, &[&[None][..], &[None], &[Some(TEAMS[0])], &TEAMS.map(Some)]).to_vec();
-    let has_election = rng.bool();
-    let replicas = |team| vec![Installation { team, has_election }; if has_election { 2 } else { 1 }];
-    teams.into_iter().flat_map(replicas).collect()
+    let (coordination, count) = match (is_sharded, rng.bool()) {
+        (true, is_large) => (Coordination::Shards, if is_large && teams.len() == 1 { 3 } else { 2 }),
+        (false, true) => (Coordination::Election, 2),
+        (false, false) => (Coordination::Alone, 1),
+    };
+    teams.into_iter().flat_map(|team| vec![Installation { team, coordination }; count]).collect()
+}
+
+/// Members leave and join, rollouts go to election and back, and faults aim at the Leases.
+fn steps_for_shards(rng: &mut Rng) -> Vec<(Millis, Step)> {
+    let (effects, watch_effects, has_rollouts) =
+        (Menu::new(rng, EFFECTS), Menu::new(rng, WATCH_EFFECTS), rng.u8(..4) == 0);
+    let mut steps = Vec::new();
+    let mut add = |rng: &mut Rng, counts: &[usize], step: &dyn Fn(&mut Rng) -> Step| {
+        steps.extend((0..one_of(rng, counts)).map(|_| (rng.u64(1..STORM), step(rng))));
+    };
+    add(rng, &[2, 5, 10], &|rng| Step::Replace {
+        replica: rng.usize(..12),
+        ending: if rng.u8(..4) == 0 { Ending::Crash } else { Ending::Terminate },
+        down: span(rng, 20 * SECOND),
+        coordination: if has_rollouts && rng.bool() { Coordination::Election } else { Coordination::Shards },
+    });
+    add(rng, &[20, 60, 150], &|rng| {
+        Step::TrapRequest(RequestTrap { aim: Aim::Lease, skip: span(rng, 32) as u8 - 1, effect: effects.draw(rng) })
+    });
+    add(rng, &[0, 5, 20], &|rng| {
+        Step::TrapWatch(WatchTrap { kind: Kind::Lease, skip: rng.u8(..40), effect: watch_effects.draw(rng) })
+    });
+    add(rng, &[0, 0, 1], &|rng| Step::DeleteLease { of_member: rng.bool(), pick: rng.usize(..64) });
+    steps
 }
 
 fn steps(rng: &mut Rng) -> Vec<(Millis, Step)> {
@@ -226,9 +270,15 @@ fn steps(rng: &mut Rng) -> Vec<(Millis, Step)> {
 
 impl Scenario {
     /// The scenario of a seed.
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, is_sharded: bool) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let (installations, longest_page, mut steps) = (installations(rng), one_of(rng, &[2, 5, 500]), steps(rng));
+        let (installations, mut longest_page) = (installations(rng, is_sharded), one_of(rng, &[2, 5, 500]));
+        let mut steps = steps(rng);
+        if is_sharded {
+            steps.extend(steps_for_shards(rng));
+            // The Leases alone would take dozens of pages.
+            longest_page = longest_page.max(5) * 4;
+        }
         steps.sort_by_key(|(at, _)| *at);
         let steps = steps.into_iter().enumerate().map(|(number, (at, step))| Timed { number, at, step }).collect();
         Self { seed, installations, longest_page, steps }

@@ -46,7 +46,16 @@ pub const TEAM: &str = "team";
 pub struct Installation {
     /// The team whose sites it selects, which is its instance's name too. Without one it takes all.
     pub team: Option<&'static str>,
-    pub has_election: bool,
+    pub coordination: Coordination,
+}
+
+/// How its replicas keep out of each other's way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Coordination {
+    /// There is only one.
+    Alone,
+    Election,
+    Shards,
 }
 
 impl Installation {
@@ -58,7 +67,8 @@ impl Installation {
         let mut options = Options::default();
         options.selector = self.team.map(|team| format!("{TEAM}={team}")).unwrap_or_default();
         options.instance = self.instance().into();
-        options.leader_elect = self.has_election;
+        options.leader_elect = self.coordination == Coordination::Election;
+        options.shard = self.coordination == Coordination::Shards;
         options.orphan_grace = Duration::from_secs(10);
         options
     }

@@ -6,6 +6,7 @@
 mod agenda;
 mod fleet;
 mod flights;
+mod sharing;
 mod watches;
 mod wire;
 
@@ -23,7 +24,7 @@ use crate::{
     cluster::{Backup, Cluster},
     controllers,
     faults::Traps,
-    link::{Answer, Message},
+    link::{Answer, Deed, Message},
     oracle::{Excuse, Rule, Violation, check_sending, is_backup},
     scenario::{Scenario, Step},
     server::{Address, Kind, Object, Request, Unmodelled},
@@ -218,6 +219,8 @@ impl World {
             }
             Step::BackUp => self.backup = self.cluster.back_up(),
             Step::Restore { bump, outage } => self.restore(bump, outage),
+            Step::Replace { replica, ending, down, coordination } => self.replace(replica, ending, down, coordination),
+            Step::DeleteLease { of_member, pick } => self.delete_lease(of_member, pick)?,
         }
         Ok(())
     }
@@ -246,7 +249,10 @@ impl World {
             return Ok(());
         }
         match message {
-            Message::Note(note) => self.cluster.hear(process, self.fleet.members[process].born, self.messages, &note),
+            Message::Note(note) => {
+                self.cluster.hear(process, self.fleet.members[process].born, self.messages, &note)?;
+                if matches!(note.deed, Deed::Enter(_)) { self.check_no_overlap() } else { Ok(()) }
+            }
             Message::Request { head, body, answer } => {
                 let request =
                     Request::parse(&head, &body).or_else(|Unmodelled(what)| Rule::Modelled.broken(None, what))?;

@@ -21,15 +21,17 @@ mod permit;
 mod reader;
 mod reflector;
 mod schemas;
+mod share;
 mod slow_places;
 mod store;
+mod tenure;
 mod timeline;
 mod warnings;
 mod watch;
 mod write;
 
 pub(crate) use self::{
-    cache::{Cache, CacheSpec, Content, Reach, Scope},
+    cache::{Cache, CacheSpec, Content, Reach, Scope, Sharing},
     cache_set::{CacheSet, IndexSpec, Origin},
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
@@ -39,7 +41,9 @@ pub(crate) use self::{
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Premise, Term},
     reader::Objects,
+    share::Share,
     store::{Change, Writer},
+    tenure::Stay,
     timeline::Rewinds,
     warnings::Told,
     write::{Answer, Write},

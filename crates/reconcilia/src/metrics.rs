@@ -67,6 +67,9 @@ pub(crate) struct Metrics {
     pub slow_jobs: Gauges<1>,
     pub deferred_retries: Counter,
     pub waiting_namespaces: Gauge,
+    pub held_buckets: Gauges<1>,
+    pub unheld_buckets: Gauges<1>,
+    pub handover_time: Timings,
     #[cfg(feature = "webhooks")]
     pub webhooks: WebhookMetrics,
 }
@@ -128,6 +131,9 @@ impl Metrics {
             slow_jobs: add(r, Family::default(), "reconcilia_slow_jobs", "Lanes that wait for a slow request"),
             deferred_retries: add(r, Counter::default(), "reconcilia_deferred_retries", "Retries that were put off"),
             waiting_namespaces: add(r, Gauge::default(), "reconcilia_waiting_namespaces", "Namespaces in teardown"),
+            held_buckets: add(r, Family::default(), "reconcilia_held_buckets", "Buckets that this replica works on"),
+            unheld_buckets: add(r, Family::default(), "reconcilia_unheld_buckets", "Buckets that no member holds"),
+            handover_time: add(r, timings(), "reconcilia_handover_seconds", "Time to give a bucket up, or take one"),
             #[cfg(feature = "webhooks")]
             webhooks: WebhookMetrics {
                 requests: add(r, Family::default(), "controller_runtime_webhook_requests", "Reviews, by their code"),

@@ -1,6 +1,7 @@
 //! Kinds, addresses and objects: the vocabulary of every other layer. Nothing here does I/O.
 
 mod address;
+mod bucket;
 mod key;
 mod kind;
 mod namespaces;
@@ -10,6 +11,7 @@ mod text;
 
 pub(crate) use self::{
     address::{Address, ClusterId},
+    bucket::{Bucket, Buckets},
     key::check_dns_label,
     kind::{escape, group_of, version_path},
     namespaces::Namespaces,

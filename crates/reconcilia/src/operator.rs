@@ -1,7 +1,8 @@
-//! An operator as a program: the builder, the command line, manifests, election, probes and webhooks.
+//! An operator as a program: the builder, the command line, manifests, election, sharding, probes and webhooks.
 
 mod binding_keeper;
 mod builder;
+mod candidate;
 mod cli;
 mod commands;
 mod controllers;
@@ -11,6 +12,7 @@ mod election;
 mod error;
 mod extension;
 mod host;
+mod lease_runtime;
 mod listener;
 mod manifests;
 mod namespace_teardown;
@@ -20,10 +22,12 @@ mod probes;
 mod rbac;
 mod reserved_thread;
 mod run;
+mod shards;
 mod site;
 mod teardown_binding;
 #[cfg(feature = "webhooks")]
 mod webhooks;
+mod work;
 
 #[cfg(feature = "webhooks")]
 pub use self::webhooks::{Admission, Review, Verdict};

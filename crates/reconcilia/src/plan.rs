@@ -42,7 +42,7 @@ pub(crate) use self::{
     generated::Generation,
     nulls::{Schema, has_null_fields, to_json_without_nones},
     plan::{Ending, Plan, PlannedNode},
-    pod_template::{Input, PODS_OF, PRIMARY, label_pods, note_inputs, primary_reference, revision},
+    pod_template::{Input, PODS_OF, PRIMARY, label_pods, named_primary, note_inputs, primary_reference, revision},
     progress::{Progress, Tally},
     readiness::{may_await_consumer, readiness},
     recreation::{REFUSED, Refused, deletion, deletion_of_set, put_back, renamed_trial, trial},

@@ -19,6 +19,7 @@ pub(crate) mod inspect;
 mod isolation;
 mod lane;
 mod out_of_scope;
+mod outbox;
 mod pass;
 mod period;
 mod primaries;
@@ -49,6 +50,7 @@ pub(crate) use self::{
     effects::{Condition, Effects},
     events::Severity,
     isolation::Isolation,
+    outbox::{Outbox, Wakeup},
     render::render,
     retry_budget::RetryBudget,
     run::run,

@@ -43,6 +43,18 @@ impl<T: Copy> Signal<T> {
         result
     }
 
+    /// Ends with the first value that passes `test`.
+    pub async fn until(&self, test: impl Fn(T) -> bool) -> T {
+        let mut changes = self.changes();
+        loop {
+            let value = self.get();
+            if test(value) {
+                return value;
+            }
+            changes.next().await;
+        }
+    }
+
     pub fn changes(&self) -> Changes<T> {
         Changes { signal: self.clone(), heard: Some(self.0.state.lock().1) }
     }

@@ -48,6 +48,7 @@ mod rolling;
 mod runs;
 mod schedules;
 mod scope;
+mod sharding;
 mod sidecar;
 mod sources;
 mod status;

@@ -148,7 +148,8 @@ async fn logs_can_be_json_with_a_span_per_pass_and_the_dashboard_asks_only_for_r
     let mut pod = pod_template();
     pod["metadata"]["labels"]["examples.reconcilia.dev/reap"] = json!("true");
     t.here(POD, "p").create(pod).await;
-    let names = Vec::from_iter(queried_metrics().into_iter().filter(|name| !is_about_webhooks(name)));
+    let names =
+        Vec::from_iter(queried_metrics().into_iter().filter(|name| !is_about_webhooks(name) && !is_about_shards(name)));
     assert!(names.len() >= 18);
     let served = async || operator.fetch("/metrics").await + &timers.fetch("/metrics").await;
     for name in names {

@@ -3,7 +3,7 @@
 use kube::config::Kubeconfig;
 use reconcilia_test::Proxy;
 
-use crate::support::*;
+use crate::{sharding::hold_all_buckets, support::*};
 
 const ROLE: Type = ("rbac.authorization.k8s.io/v1", "Role", "roles");
 const ROLE_BINDING: Type = ("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings");
@@ -147,6 +147,40 @@ async fn a_namespace_that_was_deleted_while_no_replica_ran_goes_and_leaves_no_or
     copy.set_finalizers(&[]).await;
     installation.binding(&t.home).gone().await;
     assert!(!copy.exists().await && !orphan.exists().await);
+    namespace.gone().await;
+}
+
+#[tokio::test]
+async fn a_deleted_namespace_waits_until_every_shard_has_swept() {
+    let t = World::new().await;
+    let installation = Installation::new(&t, "mirror").await;
+    installation.apply(&installation.manifests(&["--shard"]).await).await;
+    until("it may keep the shards", async || installation.may("delete", "leases", &installation.namespace).await).await;
+    let flags = ["--shard", "--lease-duration=2m", "--lease-namespace", &installation.namespace, "--orphan-grace=1h"];
+    let (first, second) = (installation.start(&flags).await, installation.start(&flags).await);
+    hold_all_buckets(&[&first, &second]).await;
+    let mut mirrors = Vec::new();
+    for number in 0..16 {
+        mirrors.push(t.copied(MIRROR, &format!("m{number}")).await);
+    }
+    for replica in [first, second] {
+        stop(replica).await;
+    }
+    for (mirror, _) in &mirrors {
+        mirror.wrench_out().await;
+    }
+
+    let (first, second) = (installation.start(&flags).await, installation.start(&flags).await);
+    hold_all_buckets(&[&first, &second]).await;
+    second.process.signal("STOP").unwrap();
+    let namespace = installation.delete_namespace(&t.home).await;
+    first.logs("waits for the other shards").await;
+    assert!(installation.binding(&t.home).exists().await);
+    second.process.signal("CONT").unwrap();
+    installation.binding(&t.home).gone().await;
+    for (_, copy) in &mirrors {
+        assert!(!copy.exists().await);
+    }
     namespace.gone().await;
 }
 

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::verdict::{Rule, Violation};
+use super::{
+    shards::bucket_of,
+    verdict::{Rule, Violation},
+};
 use crate::{
     link::{Deed, Handler, Note},
     server::Address,
@@ -25,6 +28,18 @@ struct Lane {
 impl Handlers {
     pub fn has_cleaned_up(&self, uid: &str) -> bool {
         self.cleaned_up.contains(uid)
+    }
+
+    /// Each process and site for which a handler or a daemon is running.
+    pub fn busy(&self) -> impl Iterator<Item = (usize, &Address)> {
+        let busy = self.lanes.iter().filter(|(_, lane)| lane.running.is_some() || lane.daemons > 0);
+        busy.map(|((process, site), _)| (*process, site))
+    }
+
+    /// A process that takes a bucket again knows as little of its sites as one that starts.
+    pub fn forget(&mut self, process: usize, bucket: usize) {
+        let lanes = self.lanes.iter_mut().filter(|((of, site), _)| *of == process && bucket_of(site) == bucket);
+        lanes.for_each(|(_, lane)| lane.ending.clear());
     }
 
     /// A process that `has_lived_through_a_restore` may rightly see a site's deletion undone, and done again.

@@ -8,6 +8,7 @@ use std::{
 use serde_json::Value;
 
 use super::{
+    shards::{Purpose, Shards, bucket_of, process_in},
     verdict::Excuse,
     wants::{is_password, keeper_of},
 };
@@ -99,6 +100,7 @@ pub struct Ledger {
     evaluated: BTreeMap<(usize, Address), Vec<(u64, usize)>>,
     /// The process whose claim on each instance's Lease the server accepted last.
     leaders: BTreeMap<&'static str, usize>,
+    pub shards: Shards,
     /// When the server last accepted a claim of each process.
     claims: BTreeMap<usize, Millis>,
     /// The uids of the sites that have lost an ownerReference to something other than the operator.
@@ -196,9 +198,16 @@ impl Ledger {
         self.leaders.get(sender.installation.instance()) == Some(&sender.process)
     }
 
-    /// Whether a restore has undone the last claim of `sender`, whose term is not over yet.
-    pub fn has_undone_claim_of(&self, sender: &Sender) -> bool {
-        self.claims.get(&sender.process).is_some_and(|at| self.restored_at >= Some(*at) && sender.sent_at < at + TERM)
+    /// The site on whose behalf a write is sent, as far as that can be told.
+    pub fn site_behind(&self, request: &Request) -> Option<Address> {
+        let uid = request.body["metadata"]["uid"].as_str().or(request.body["preconditions"]["uid"].as_str());
+        let owner = made_for(&request.body).map(|(site, _)| site).or_else(|| Some(self.made.get(uid?)?.owner.clone()));
+        if request.address.kind == Kind::Site { Some(request.address.clone()) } else { owner }
+    }
+
+    /// Whether a restore has undone the last claim of a process, whose term is not over at `time`.
+    pub fn has_undone_claim_of(&self, process: usize, time: Millis) -> bool {
+        self.claims.get(&process).is_some_and(|at| self.restored_at >= Some(*at) && time < at + TERM)
     }
 
     pub fn has_lost_a_reference(&self, site: &Address) -> bool {
@@ -271,13 +280,8 @@ impl Ledger {
         match (commit.address.kind, actor, &commit.after) {
             (Kind::Site, ..) => self.record_site(now, &commit.address, commit.after.clone()),
             (Kind::Lease, Actor::Operator(sender), Some(lease)) => {
-                if self.leaders.remove(sender.installation.instance()) != Some(sender.process) {
-                    self.note_blind_spot(now);
-                }
-                if !lease.value["spec"]["holderIdentity"].is_null() {
-                    self.leaders.insert(sender.installation.instance(), sender.process);
-                    self.claims.insert(sender.process, now);
-                }
+                self.shards.record(&sender, commit.before.as_deref(), lease);
+                self.record_lease(now, &sender, lease);
             }
             (kind, _, Some(after)) if kind.is_dependent() => {
                 if let (Actor::Operator(sender), Some(request)) = (actor, request) {
@@ -286,6 +290,28 @@ impl Ledger {
                 self.record_losses(now, actor, commit.before.as_deref(), after);
             }
             _ => {}
+        }
+    }
+
+    fn record_lease(&mut self, now: Millis, sender: &Sender, lease: &Object) {
+        let (instance, process, is_claim) =
+            (sender.installation.instance(), sender.process, process_in(lease).is_some());
+        match Purpose::of(&lease.address) {
+            Purpose::Election => {
+                let earlier = self.leaders.remove(instance);
+                if earlier != Some(process) && (is_claim || earlier.is_some()) {
+                    self.note_blind_spot(now);
+                }
+                self.leaders.extend(is_claim.then_some((instance, process)));
+                self.claims.extend(is_claim.then_some((process, now)));
+            }
+            Purpose::Member => self.claims.extend(is_claim.then_some((process, now))),
+            Purpose::Bucket(bucket) => {
+                let sites = Vec::from_iter(self.sites.keys().filter(|site| bucket_of(site) == bucket).cloned());
+                // It is blind to them until it has listed and watches again.
+                self.watched.retain(|(watcher, ..)| *watcher != process || !is_claim || sites.is_empty());
+                self.forgetting.extend(sites.into_iter().map(|site| (Some(site), now)));
+            }
         }
     }
 

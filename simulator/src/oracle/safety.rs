@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     server::{Commit, Kind, Object, Request},
-    workload::{FINALIZER, MARKER},
+    workload::{Coordination, FINALIZER, MARKER},
 };
 
 /// The limits that a check had to call on, each with the uid that it concerns.
@@ -22,14 +22,32 @@ fn excused(excuse: Excuse, object: &Object) -> Verdict {
 
 /// Judges a request as it leaves its process. Nothing can fence off one that is under way when the Lease changes hands.
 pub fn check_sending(ledger: &Ledger, sender: &Sender, request: &Request) -> Verdict {
-    let needs_lease = sender.installation.has_election && request.is_write() && request.address.kind != Kind::Lease;
-    if !needs_lease || ledger.leads(sender) {
+    let (process, installation) = (sender.process, sender.installation);
+    let (rule, site, is_permitted) = match installation.coordination {
+        _ if !request.is_write() || request.address.kind == Kind::Lease => return FINE,
+        Coordination::Alone => return FINE,
+        Coordination::Election => (Rule::OneLeader, None, ledger.leads(sender)),
+        Coordination::Shards => {
+            let site = ledger.site_behind(request);
+            (Rule::OneHolder, site.clone(), ledger.shards.permit(process, installation.instance(), site.as_ref()))
+        }
+    };
+    if is_permitted {
         return FINE;
     }
-    if ledger.has_undone_claim_of(sender) {
-        return Ok(vec![(Excuse::LeaseRestored, format!("process-{}", sender.process))]);
+    if ledger.has_undone_claim_of(process, sender.sent_at) {
+        return Ok(vec![(Excuse::LeaseRestored, format!("process-{process}"))]);
     }
-    Rule::OneLeader.broken(None, format!("process {} sends \"{request}\" without the Lease", sender.process))
+    rule.broken(site.as_ref(), format!("process {process} sends \"{request}\" without the Lease"))
+}
+
+/// Judges a request as it reaches its server.
+pub fn check_landing(ledger: &Ledger, sender: &Sender, request: &Request) -> Result<(), Violation> {
+    let site =
+        ledger.site_behind(request).filter(|site| request.is_write() && ledger.shards.has_overtaken(sender, site));
+    let Some(site) = site else { return Ok(()) };
+    let why = format!("process {} has let go of the bucket while \"{request}\" was in flight", sender.process);
+    Rule::OneHolder.broken(Some(&site), why)
 }
 
 /// Judges a commit before the ledger has it. `objects` are all that exist after it.

@@ -19,6 +19,10 @@ pub enum Rule {
     OneThingAtATime,
     /// Guarantee 5, between replicas: only the holder of the Lease sends a write.
     OneLeader,
+    /// Guarantee 5, between shards: only the holder of a bucket works on it, and it lets go only when all has ended.
+    OneHolder,
+    /// Every bucket comes to be held, and the members hold equal numbers.
+    BucketsHeld,
     /// Guarantee 6.
     QuietWhenConverged,
     /// Guarantee 7.
@@ -75,12 +79,13 @@ pub enum Excuse {
     LeaseRestored,
     RestoreUnseen,
     RecordRestored,
+    Suspended,
 }
 
 impl Excuse {
     /// Words by which the limit is found in the docs.
     #[cfg(test)]
-    const WORDS: [(Self, &str); 10] = [
+    const WORDS: [(Self, &str); 11] = [
         (Self::LostLabels, "An object that loses its labels"),
         (Self::LostMarker, "An object that loses its marker"),
         (Self::LostHolder, "A primary that loses its holder label"),
@@ -91,6 +96,7 @@ impl Excuse {
         (Self::LeaseRestored, "A restore can take the Lease back"),
         (Self::RestoreUnseen, "A process that is suspended throughout a restore"),
         (Self::RecordRestored, "A restore takes a primary's records back"),
+        (Self::Suspended, "A process that is suspended past its Lease"),
     ];
 }
 

@@ -1,6 +1,11 @@
 //! The operator's replicas, and the process that each has at the moment.
 
-use crate::{oracle::Sender, process::Process, time::Millis, workload::Installation};
+use crate::{
+    oracle::Sender,
+    process::Process,
+    time::Millis,
+    workload::{Coordination, Installation},
+};
 
 pub struct Fleet {
     seed: u64,
@@ -11,6 +16,7 @@ pub struct Fleet {
 
 pub struct Member {
     replica: usize,
+    pub installation: Installation,
     pub process: Option<Process>,
     pub born: Millis,
     pub is_frozen: bool,
@@ -37,6 +43,7 @@ impl Fleet {
         let process = Some(process);
         self.members.push(Member {
             replica,
+            installation,
             process,
             born: now,
             is_frozen: false,
@@ -44,8 +51,18 @@ impl Fleet {
             down: 1000,
             restore: None,
         });
-        let role = if installation.has_election { ", as a candidate for its Lease" } else { "" };
+        let role = match installation.coordination {
+            Coordination::Alone => "",
+            Coordination::Election => ", as a candidate for its Lease",
+            Coordination::Shards => ", as a shard",
+        };
         format!("process {number} of the instance {} starts{role}", installation.instance())
+    }
+
+    /// Says how a replica is to start from now on, and returns the process that it has.
+    pub fn redeploy(&mut self, replica: usize, coordination: Coordination) -> Option<usize> {
+        self.installations[replica].coordination = coordination;
+        self.alive().into_iter().find(|number| self.members[*number].replica == replica)
     }
 
     /// Drops a process, and returns its replica unless it was gone already.
@@ -63,7 +80,7 @@ impl Fleet {
         let restore = member.restore.filter(|(_, told_at)| sent_at > member.thawed_at.max(*told_at));
         Sender {
             process: number,
-            installation: self.installations[member.replica],
+            installation: member.installation,
             sent_at,
             order,
             informed_since: restore.map_or(member.born, |(restored_at, _)| restored_at + 1),

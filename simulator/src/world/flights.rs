@@ -11,7 +11,7 @@ use super::{
 use crate::{
     faults::{Effect, Fault, Silence},
     link::Answer,
-    oracle::{Actor, made_for},
+    oracle::{Actor, check_landing, made_for},
     server::{Address, Kind, Object, Query, Reply, Request, Verb},
     time::{Millis, seconds},
     trace::Topic,
@@ -84,10 +84,14 @@ impl World {
             Some(Effect::Race(moves)) => self.race(&request, moves)?,
             _ => {}
         }
+        check_landing(&self.cluster.ledger, &sender, &request)?;
         let reply = match &request.verb {
             Verb::Watch(query) => self.open_watch(process, query, back),
             _ => response(self.cluster.serve(Actor::Operator(sender), &request)?),
         };
+        if request.address.kind == Kind::Lease && request.is_write() {
+            self.check_no_overlap()?;
+        }
         if let Some(Effect::RaceAnswer(moves)) = &effect {
             self.race(&request, moves)?;
         }

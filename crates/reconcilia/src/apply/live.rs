@@ -71,8 +71,7 @@ impl Executor for Live {
 
     fn carry_out_external<'a>(&'a self, action: ThingAction, thing: Thing<'a>) -> Call<'a, Option<Found<Value>>> {
         let Thing { system, claim, spec, found } = thing;
-        Box::pin(async move {
-            self.permit.clear().await.map_err(|reason| anyhow!(reason))?;
+        let change = async move {
             let spec = || spec.context("the thing is not desired");
             match action {
                 ThingAction::Create => system.make(claim, spec()?).await.map(Some),
@@ -86,6 +85,11 @@ impl Executor for Live {
                     system.find(claim).await
                 }
             }
+        };
+        Box::pin(async move {
+            let flight = self.permit.clear().await.map_err(|reason| anyhow!(reason))?;
+            // An error may be a timeout of the author's own.
+            change.await.inspect(|_| flight.answered())
         })
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{
-    cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Reach, Scope},
+    cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Reach, Scope, Sharing},
     object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
     ownership::{Identity, Marker, OWNER_UID, Owned, Reading},
 };
@@ -18,6 +18,8 @@ pub(crate) struct OwnedObjects {
     pub primary_kind: Kind,
     /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.
     pub targets: Option<BTreeSet<String>>,
+    /// The kinds that the author has an index on.
+    indexed: Vec<Kind>,
     /// This lock is held while a kind is added, so that each subscriber hears of each cache once. It comes first.
     subscribers: Mutex<Vec<Subscriber>>,
     /// Only a store's lock is taken under this one.
@@ -36,13 +38,28 @@ impl OwnedObjects {
         identity: Identity,
         primary_kind: Kind,
         targets: Option<BTreeSet<String>>,
+        indexed: Vec<Kind>,
     ) -> Self {
-        Self { clusters, identity, primary_kind, targets, subscribers: Mutex::default(), watched: RwLock::default() }
+        Self {
+            clusters,
+            identity,
+            primary_kind,
+            targets,
+            indexed,
+            subscribers: Mutex::default(),
+            watched: RwLock::default(),
+        }
     }
 
     /// Where dependents may be.
     pub(super) fn scope(&self) -> Scope {
         self.targets.clone().map_or(Scope::Fixed(Namespaces::All), Scope::WatchedAnd)
+    }
+
+    /// An index is there to find other primaries' objects, so every replica keeps all of such a kind.
+    pub(super) fn sharing(&self, kind: &Kind, otherwise: Sharing) -> Sharing {
+        let is_sharded = self.clusters.settings.share.is_sharded();
+        if is_sharded && !self.indexed.contains(kind) { otherwise } else { Sharing::Whole }
     }
 
     /// Starts to watch our objects of `kind`, unless they are watched already.
@@ -52,7 +69,8 @@ impl OwnedObjects {
             return;
         }
         let spec = CacheSpec::new(kind, self.identity.dependents(), self.scope());
-        let cache = self.clusters.get(cluster).cache(CacheSpec { content: Content::ObjectAndManagedFields, ..spec });
+        let (content, sharing) = (Content::ObjectAndManagedFields, self.sharing(kind, Sharing::ByMarker));
+        let cache = self.clusters.get(cluster).cache(CacheSpec { content, sharing, ..spec });
         let (operator, primary_kind, kind) = (self.identity.operator.clone(), self.primary_kind.clone(), kind.clone());
         let by_owner = cache.add_index(Arc::new(move |object| {
             let marker = Marker::read(&kind, &object.key, &object.meta()).ours(&operator, &primary_kind);

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    cluster::{Cache, CacheSpec},
+    cluster::{Cache, CacheSpec, Sharing},
     object::{Key, Kind, Object, Selector},
-    plan::{PODS_OF, PRIMARY, primary_reference},
+    plan::{PODS_OF, PRIMARY, named_primary, primary_reference},
 };
 
 use super::owned_objects::OwnedObjects;
@@ -20,7 +20,10 @@ pub(crate) struct Pods {
 impl Pods {
     pub(super) fn watch(owned: &OwnedObjects) -> Self {
         let spec = CacheSpec::new(&Kind::pods(), Selector::equal(PODS_OF, &owned.identity.operator), owned.scope());
-        let cache = owned.clusters.home().cache(spec);
+        let cache = owned
+            .clusters
+            .home()
+            .cache(CacheSpec { sharing: owned.sharing(&spec.kind, Sharing::ByPodTemplate), ..spec });
         let by_primary = cache.add_index(Arc::new(|pod| Vec::from_iter(pod.meta().annotations.remove(PRIMARY))));
         Self { cache, by_primary, primary_kind: owned.primary_kind.clone() }
     }
@@ -28,8 +31,8 @@ impl Pods {
     /// The primary that a Pod names. Anyone can make a Pod that does, so this is good for no more than a trigger.
     pub fn primary_of(&self, pod: &Object) -> Option<Key> {
         let meta = pod.meta();
-        let (kind, key) = meta.annotation(PRIMARY)?.split_once(' ')?;
-        (kind == self.primary_kind.qualified()).then(|| Key::parse(key))
+        let (kind, key) = named_primary(&meta)?;
+        (kind == self.primary_kind.qualified()).then_some(key)
     }
 
     /// The Pods that one workload of `primary` controls.

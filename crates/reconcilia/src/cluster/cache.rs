@@ -14,12 +14,15 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{
     health::{Absence, Activity, Epoch, Health, Sight},
+    share::Share,
     store::{ALL_NAMESPACES, Change, Indexer, Store},
     timeline::{Rewinds, Timeline},
 };
 use crate::{
     failure::Retry,
-    object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
+    object::{Address, Buckets, ClusterId, Key, Kind, Namespaces, Object, Selector},
+    ownership::{Marker, Reading},
+    plan::named_primary,
 };
 
 /// What a cache holds. Those who ask a cluster for the same get the same cache.
@@ -30,12 +33,20 @@ pub(crate) struct CacheSpec {
     pub fields: String,
     pub scope: Scope,
     pub content: Content,
+    pub sharing: Sharing,
 }
 
 impl CacheSpec {
     pub fn new(kind: &Kind, labels: Selector, scope: Scope) -> Self {
         let scope = if kind.is_namespaced() { scope } else { Scope::Fixed(Namespaces::All) };
-        Self { kind: kind.clone(), labels, fields: String::new(), scope, content: Content::Object }
+        Self {
+            kind: kind.clone(),
+            labels,
+            fields: String::new(),
+            scope,
+            content: Content::Object,
+            sharing: Sharing::Whole,
+        }
     }
 }
 
@@ -65,6 +76,16 @@ pub(crate) enum Content {
     ObjectAndManagedFields,
 }
 
+/// Which of the objects a sharded replica keeps. One that names no primary is kept by all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Whole,
+    /// Those whose marker names a primary in one of its buckets.
+    ByMarker,
+    /// Those whose Pod template has named such a primary.
+    ByPodTemplate,
+}
+
 /// Some of a cache's watches. Without a namespace, either takes in all of them.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Reach<'a> {
@@ -91,12 +112,13 @@ pub(crate) struct Cache {
     /// The health of each watch, by its namespace. Only the timeline's locks are taken under this one.
     watches: RwLock<BTreeMap<String, Health>>,
     pub(super) timeline: Arc<Timeline>,
+    pub(super) share: Arc<Share>,
     served_changes: AtomicU64,
     pub(super) retry: Notify,
 }
 
 impl Cache {
-    pub(super) fn new(cluster: ClusterId, spec: CacheSpec, timeline: Arc<Timeline>) -> Self {
+    pub(super) fn new(cluster: ClusterId, spec: CacheSpec, timeline: Arc<Timeline>, share: Arc<Share>) -> Self {
         Self {
             cluster,
             spec,
@@ -104,6 +126,7 @@ impl Cache {
             store: RwLock::default(),
             watches: RwLock::default(),
             timeline,
+            share,
             served_changes: AtomicU64::new(0),
             retry: Notify::new(),
         }
@@ -279,6 +302,29 @@ impl Cache {
         let changes = edit(&mut self.store.write());
         for change in &changes {
             listeners.iter().for_each(|listener| listener(change));
+        }
+    }
+
+    /// Whether an object belongs in this replica's share of the cache.
+    pub(super) fn keeps(&self, object: &Object) -> bool {
+        let buckets = self.share.cached();
+        let primary = match self.spec.sharing {
+            _ if buckets == Buckets::ALL => None,
+            Sharing::Whole => None,
+            Sharing::ByMarker => match Marker::read(&self.spec.kind, &object.key, &object.meta()) {
+                Reading::Marked(marker) => Some(marker.owner.id.key()),
+                Reading::Unmarked | Reading::Unreadable(_) => None,
+            },
+            Sharing::ByPodTemplate => named_primary(&object.meta()).map(|(_, key)| key),
+        };
+        primary.is_none_or(|primary| buckets.cover(&primary))
+    }
+
+    /// Drops what belongs to buckets that this replica has given up.
+    pub fn evict(&self) {
+        let all = if self.spec.sharing == Sharing::Whole { Vec::new() } else { self.all() };
+        for object in all.into_iter().filter(|object| !self.keeps(object)) {
+            self.edit(|store| store.evict(&object));
         }
     }
 

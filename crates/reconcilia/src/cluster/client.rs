@@ -18,6 +18,7 @@ use super::{
     limiter::Limiter,
     permit::{DEADLINE, Permit},
     slow_places::{Place, SlowPlaces},
+    tenure::Flight,
     warnings::{self, Told},
 };
 use crate::{
@@ -181,9 +182,10 @@ impl Client {
         if !call.is_list_or_watch {
             request.extensions_mut().insert(SingleObject);
         }
-        if let Some(permit) = call.permit {
-            permit.clear().await.map_err(|reason| Cause::NotSent(reason.into()))?;
-        }
+        let flight = match call.permit {
+            Some(permit) => permit.clear().await.map_err(|reason| Cause::NotSent(reason.into()))?,
+            None => Flight::default(),
+        };
         let mut is_slow = false;
         let send = measured(self.inner.send(request), || {
             is_slow = true;
@@ -193,6 +195,11 @@ impl Client {
             Some(permit) => permit.within_term(send).await.map_err(|reason| Cause::Unanswered(reason.into()))?,
             None => send.await,
         };
+        if response.as_ref().is_err_and(is_turned_away) {
+            flight.answered();
+        } else {
+            flight.end_with(&response);
+        }
         // A refusal may have come before whatever is slow.
         if !is_slow && response.as_ref().is_ok_and(|response| response.status().is_success()) {
             call.place().into_iter().for_each(|place| self.slow_places.note_quick(place));

@@ -21,6 +21,7 @@ use super::{
     permit::Permit,
     reflector::Reflector,
     schemas::Schemas,
+    share::Share,
     store::{ALL_NAMESPACES, Known, Tick, Writer},
     timeline::{Rewinds, Timeline, goes_back},
     write::{self, Answer, Mode, Write, Written},
@@ -41,6 +42,7 @@ pub(crate) struct ClusterSettings {
     pub watch_timeout: Duration,
     pub metrics: Arc<Metrics>,
     pub environment: Environment,
+    pub share: Arc<Share>,
 }
 
 pub(crate) struct Cluster {
@@ -84,7 +86,7 @@ impl Cluster {
         if let Some(open) = self.caches.read().iter().find(|cache| cache.spec == spec) {
             return open.clone();
         }
-        let cache = Arc::new(Cache::new(self.id, spec, self.timeline.clone()));
+        let cache = Arc::new(Cache::new(self.id, spec, self.timeline.clone(), self.settings.share.clone()));
         self.caches.write().push(cache.clone());
         watches.tasks.push(BTreeMap::new());
         self.run_watches(&mut watches);
@@ -312,7 +314,9 @@ impl AwaitingAnswer {
         // Only the server can evaluate a field selector, so a new object has to come by the watch.
         let is_selected = cache.spec.labels.matches(object) && (cache.spec.fields.is_empty() || cached.is_some());
         let known = match cached {
-            _ if is_selected => Known::Present(cache.trim(object).map_or_else(|| object.clone(), Arc::new)),
+            _ if is_selected && cache.keeps(object) => {
+                Known::Present(cache.trim(object).map_or_else(|| object.clone(), Arc::new))
+            }
             Some(cached) if cached.version > object.version => return,
             _ => Known::Unselected { uid: object.uid.clone(), version: object.version },
         };

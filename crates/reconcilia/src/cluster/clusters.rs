@@ -10,7 +10,7 @@ use super::{
     health::Epoch,
 };
 use crate::{
-    object::{ClusterId, Namespaces},
+    object::{Buckets, ClusterId, Namespaces},
     signal::{Changes, Signal},
 };
 
@@ -18,7 +18,7 @@ use crate::{
 pub(crate) struct Clusters {
     pub settings: ClusterSettings,
     health_changed: Signal,
-    /// No other lock is taken under this one, but for those of a cluster that nobody else has yet.
+    /// No other lock is taken under this one, but for the share's and those of a cluster that nobody else has yet.
     members: RwLock<Members>,
 }
 
@@ -71,9 +71,15 @@ impl Clusters {
 
     /// Starts every watch again from a new list, and returns the epoch that this begins.
     pub async fn relist(&self) -> Epoch {
+        self.relist_with(Buckets::NONE).await
+    }
+
+    /// The same, and from then on the caches keep what belongs to these buckets too.
+    pub async fn relist_with(&self, buckets: Buckets) -> Epoch {
         let epoch = {
             let mut members = self.members.write();
             members.epoch.0 += 1;
+            self.settings.share.widen(buckets, members.epoch);
             members.epoch
         };
         for cluster in self.all() {
@@ -109,7 +115,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        cluster::{CacheSpec, Permit, Scope, Term},
+        cluster::{CacheSpec, Permit, Scope, Share, Term},
         environment::Environment,
         metrics::Metrics,
         object::{Key, Kind, Selector},
@@ -134,6 +140,7 @@ mod tests {
             watch_timeout: Duration::from_secs(50),
             metrics: Arc::new(Metrics::new()),
             environment: Environment::seeded(0),
+            share: Arc::new(Share::new(false)),
         };
         let clusters = Clusters::new(server("at-home"), settings);
         clusters.follow(&Namespaces::All);

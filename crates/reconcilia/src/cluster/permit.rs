@@ -17,6 +17,7 @@ use super::{
     cache::{Cache, Reach},
     effort::measured,
     health::{Epoch, Sight},
+    tenure::{Flight, Tenure},
     timeline::Rewinds,
 };
 use crate::{
@@ -52,11 +53,12 @@ pub(crate) struct Permit {
     premise: Weak<Premise>,
 }
 
-/// What a job takes for granted: that its primary is as the cache showed it, and that it could read what it asked for.
+/// What a job takes for granted: that its primary is this replica's and as the cache showed it, and that it could read what it asked for.
 pub(crate) struct Premise {
     primaries: Arc<Cache>,
     primary: Key,
     rewinds: Rewinds,
+    pub tenure: Arc<Tenure>,
     /// The first of the author's reads that a cache could not answer. The author may have passed over that error.
     /// No other lock is taken under this one.
     failed_read: Mutex<Option<Failure>>,
@@ -70,6 +72,7 @@ impl Premise {
             primaries: primaries.clone(),
             primary: primary.clone(),
             rewinds,
+            tenure: primaries.share.tenure(primary),
             failed_read: Mutex::default(),
         })
     }
@@ -153,11 +156,17 @@ impl Permit {
     }
 
     /// Fails if a change must not be made now, in the cluster or outside it. It waits while that is in doubt.
-    pub async fn clear(&self) -> Result<(), &'static str> {
+    pub async fn clear(&self) -> Result<Flight, &'static str> {
         if let Some(premise) = self.premise.upgrade().filter(|premise| premise.verdict() != Some(Ok(()))) {
             Box::pin(self.within_term(premise.await_verdict())).await??;
         }
-        self.refusal().map_or(Ok(()), Err)
+        self.refusal().map_or(Ok(()), Err)?;
+        self.premise.upgrade().map_or(Ok(Flight::default()), |premise| premise.tenure.begin_write())
+    }
+
+    /// Whether its Lease may be another replica's by now. After a suspension, a timer can be the first to wake.
+    pub fn has_lapsed(&self) -> bool {
+        matches!(self.term.get(), Term::Until(end) if end <= Instant::now())
     }
 
     fn refusal(&self) -> Option<&'static str> {
@@ -200,12 +209,12 @@ impl Permit {
             async move {
                 // An exec is a GET that asks for an upgrade.
                 let is_read = request.method().is_safe() && !request.headers().contains_key(http::header::UPGRADE);
-                if !is_read {
-                    tokio::time::timeout(DEADLINE, permit.clear()).await??;
-                }
+                let flight =
+                    if is_read { Flight::default() } else { tokio::time::timeout(DEADLINE, permit.clear()).await?? };
                 let send = tokio::time::timeout(DEADLINE, measured(inner.send(request), || {}));
-                let answer = if is_read { send.await } else { permit.within_term(send).await? };
-                Ok::<_, tower::BoxError>(answer??)
+                let answer = if is_read { send.await? } else { permit.within_term(send).await?? };
+                flight.end_with(&answer);
+                Ok::<_, tower::BoxError>(answer?)
             }
         };
         kube::Client::new(tower::service_fn(send), namespace)

@@ -167,6 +167,10 @@ impl Reflector {
             *resume = Some(if version == 0 { object.meta().resource_version } else { version.to_string() });
             let advance = |store: &mut Store| store.advance(&self.namespace, version);
             match event {
+                WatchEvent::Applied(object) if !self.cache.keeps(&object) => self.cache.edit(|store| {
+                    advance(store);
+                    store.passed_over(&object.key)
+                }),
                 WatchEvent::Applied(object) => {
                     let object = self.for_store(object, packer);
                     self.cache.edit(|store| {
@@ -212,7 +216,13 @@ impl Reflector {
         let mut relist = cache.with_store(Store::begin_relist);
         (relist.initial, relist.rewound) = (before.listed_in.is_none(), before.rewinds != rewinds);
         let each = |object: Object| {
-            if !relist.rewound && cache.store().is_belied_by(&relist, &object) {
+            let is_belied = !relist.rewound && cache.store().is_belied_by(&relist, &object);
+            // This is asked second, since its bucket may be given up meanwhile.
+            if !cache.keeps(&object) {
+                return cache.note_progress(&self.namespace);
+            }
+            // The cache has passed over the objects of a bucket that is new to it.
+            if is_belied && (cache.get(&object.key).is_some() || !cache.share.has_widened_since(before.listed_in)) {
                 cache.timeline.rewind(rewinds, format_args!("{} is older than it was", cache.address(&object.key)));
             }
             if cache.rewinds() == rewinds {

@@ -230,6 +230,19 @@ impl Store {
         })
     }
 
+    /// The watch showed a state of this key that another replica keeps.
+    pub fn passed_over(&mut self, key: &Key) -> Vec<Change> {
+        self.edit(key, |store| Vec::from_iter(store.seen.remove(key).map(|last| Change::new(Some(last), None))))
+    }
+
+    /// Drops an object that another replica now keeps, unless the watch has shown a newer state.
+    pub fn evict(&mut self, object: &Object) -> Vec<Change> {
+        if self.seen.get(&object.key).is_some_and(|seen| seen.version > object.version) {
+            return Vec::new();
+        }
+        self.passed_over(&object.key).into_iter().map(|change| Change { unwatched: true, ..change }).collect()
+    }
+
     pub fn begin_relist(&mut self) -> Relist {
         self.clock.0 += 1;
         Relist { began: self.clock, listed: BTreeSet::new(), initial: false, rewound: false }

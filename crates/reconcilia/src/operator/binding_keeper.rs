@@ -12,7 +12,7 @@ use super::{controllers::Controllers, namespace_teardown, teardown_binding::Tear
 use crate::{
     cluster::{ApiError, Cache, CacheSpec, Cluster, Clusters, Permit, Scope},
     failure::Backoff,
-    object::{Key, Kind, Namespaces, Object, Selector},
+    object::{Buckets, Key, Kind, Namespaces, Object, Selector},
     plan::Progress,
     runtime::{Controller, Shared},
 };
@@ -128,11 +128,22 @@ impl BindingKeeper {
         }
         // In a namespace that stays, somebody is revoking our rights, and nothing may hold that up.
         if cluster.get(&Kind::of::<Namespace>(), &Key::named(namespace)).await?.is_some_and(|it| it.deleting) {
+            let share = self.shared.share();
+            let served = share.served.get();
+            let tenures = Vec::from_iter(served.iter().map(|bucket| (bucket, share.tenure_of(bucket))));
             for controller in &self.controllers {
-                let progress = namespace_teardown::finish(controller, cluster, permit, namespace).await?;
+                let progress = namespace_teardown::finish(controller, cluster, permit, (namespace, served)).await?;
                 if !progress.is_done() {
                     return Ok(progress);
                 }
+            }
+            let own = tenures.iter().filter(|(_, tenure)| !tenure.is_ending()).map(|(bucket, _)| *bucket).collect();
+            let recorded = TeardownBinding::finished(binding);
+            if recorded | own != Buckets::ALL {
+                if recorded | own != recorded {
+                    self.binding.record_finished(cluster, permit, binding, recorded | own).await?;
+                }
+                return Ok(Progress::Waiting("the other shards".into()));
             }
         }
         self.binding.release(cluster, permit, binding).await?;

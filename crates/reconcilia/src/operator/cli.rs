@@ -1,5 +1,6 @@
 //! The command line: reads it, and runs what it asks for.
 
+mod added_flags;
 mod grammar;
 mod logging;
 mod webhook_flags;
@@ -34,6 +35,18 @@ use super::{
 };
 use crate::cluster::{Protocol, connect, find_cluster};
 
+/// The flags that give way to an author's own.
+struct Added {
+    webhooks: WebhookFlags,
+    shard: bool,
+}
+
+impl Added {
+    fn laid_onto(&self, options: Options) -> Options {
+        Options { shard: self.shard, ..self.webhooks.laid_onto(options) }
+    }
+}
+
 pub(super) async fn main<A: Args + Default>(
     name: &str,
     has_webhooks: bool,
@@ -45,8 +58,9 @@ pub(super) async fn main<A: Args + Default>(
         let flags = A::from_arg_matches(own).or_else(|error| (name != "run").then(A::default).ok_or(error))?;
         let passed_on = given(&A::augment_args(clap::Command::new("")), own);
         let operator = finish(flags)?;
-        let webhook_flags = WebhookFlags::read(own, operator.extension.is_some())?;
-        execute(operator, Command::from_arg_matches(&matches)?, passed_on, webhook_flags).await
+        let webhooks = WebhookFlags::read(own, operator.extension.is_some())?;
+        let added = Added { webhooks, shard: added_flags::get(own, added_flags::SHARD).unwrap_or_default() };
+        execute(operator, Command::from_arg_matches(&matches)?, passed_on, added).await
     };
     match run.await {
         Ok(()) => ExitCode::SUCCESS,
@@ -67,29 +81,24 @@ fn execute(
     operator: Definition,
     command: Command,
     flags: Vec<String>,
-    webhooks: WebhookFlags,
+    added: Added,
 ) -> LocalBoxFuture<'static, anyhow::Result<()>> {
-    Box::pin(dispatch(operator, command, flags, webhooks))
+    Box::pin(dispatch(operator, command, flags, added))
 }
 
-async fn dispatch(
-    mut operator: Definition,
-    command: Command,
-    flags: Vec<String>,
-    webhooks: WebhookFlags,
-) -> anyhow::Result<()> {
+async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>, added: Added) -> anyhow::Result<()> {
     operator.check()?;
     let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
     match command {
-        Command::Run(flags) => run(operator, flags, webhooks).await,
+        Command::Run(flags) => run(operator, flags, added).await,
         Command::Crds => {
-            let namespace = webhooks.get("namespace").unwrap_or_else(|| operator.default_site().namespace);
-            let site = Site::new(&operator.name, &namespace, &webhooks.laid_onto(Options::default()));
+            let namespace = added.webhooks.get("namespace").unwrap_or_else(|| operator.default_site().namespace);
+            let site = Site::new(&operator.name, &namespace, &added.laid_onto(Options::default()));
             site.check()?;
             print(yaml(operator.printable_crds(&site)?)?)
         }
         Command::Manifests { image, namespace, scope } => {
-            let site = Site::new(&operator.name, &namespace, &webhooks.laid_onto(scope.options()));
+            let site = Site::new(&operator.name, &namespace, &added.laid_onto(scope.options()));
             print(yaml(Installation { operator: &operator, site, image: &image, flags }.objects()?)?)
         }
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),
@@ -104,6 +113,11 @@ async fn dispatch(
         }
         Command::Tree { name, namespace, scope } => {
             commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace)
+        }
+        Command::Shards { name, namespace, lease_namespace, scope } => {
+            // With no bucket of its own, it keeps no dependent in memory.
+            let options = Options { lease_namespace, shard: true, ..scope.options() };
+            commands::shards(&Inspection::open(operator, options).await?, name, namespace).await
         }
         Command::Orphans { delete, scope } => {
             commands::orphans(&Inspection::open(operator, scope.options()).await?, delete).await
@@ -126,8 +140,8 @@ fn read_input(operator: &Definition, path: &Path) -> anyhow::Result<Vec<Document
     Ok(documents)
 }
 
-async fn run(operator: Definition, flags: Run, webhooks: WebhookFlags) -> anyhow::Result<()> {
-    let (log_format, mut options) = (flags.log_format, webhooks.laid_onto(flags.options()));
+async fn run(operator: Definition, flags: Run, added: Added) -> anyhow::Result<()> {
+    let (log_format, mut options) = (flags.log_format, added.laid_onto(flags.options()));
     options.listen.get_or_insert_with(default_address);
     options.webhook_listen = options.webhook_listen.or_else(|| default_webhook_address(&options));
     options.check().map_err(Error::Setup)?;

@@ -7,6 +7,7 @@ mod inspection;
 mod orphans;
 mod plan;
 mod render;
+mod shards;
 mod tree;
 mod uninstall;
 
@@ -17,6 +18,7 @@ pub(super) use self::{
     orphans::orphans,
     plan::plan,
     render::render,
+    shards::shards,
     tree::tree,
     uninstall::{Fate, uninstall},
 };

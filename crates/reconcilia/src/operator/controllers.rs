@@ -1,17 +1,17 @@
 //! An operator's controllers, on their shared caches.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use parking_lot::RwLock;
 
 use super::{crd, definition::Definition, error::Error, host::Host, options::Options};
 use crate::{
-    cluster::{ClusterSettings, Clusters, Permit, Term},
+    cluster::{ClusterSettings, Clusters, NOT_LEADER, Permit, Share, Term},
     metrics::Metrics,
     object::Namespaces,
     ownership::Identity,
-    runtime::{Controller, RetryBudget, Shared},
+    runtime::{Controller, Outbox, RetryBudget, Shared},
 };
 
 /// Dropping it revokes the permit, and stops the daemons and the watches.
@@ -38,6 +38,7 @@ impl Controllers {
             watch_timeout: options.watch_timeout,
             metrics: Arc::new(Metrics::new().with(operator.metrics)),
             environment: host.environment(),
+            share: Arc::new(Share::new(options.shard)),
         };
         let shared = Arc::new(Shared {
             retry_budget: Arc::new(RetryBudget::new(settings.metrics.deferred_retries.clone())),
@@ -49,7 +50,8 @@ impl Controllers {
             targets: options.targets(operator.local_dependents),
             orphan_grace: options.orphan_grace,
             own_kinds: operator.crds.iter().map(crd::qualified).collect(),
-            isolation: host.isolation(options.leader_elect),
+            isolation: host.isolation(options.has_lease()),
+            outbox: Outbox::default(),
             active: RwLock::new(Namespaces::NONE),
         });
         let all = operator.blueprints.into_iter().enumerate().map(|(number, it)| Controller::new(number, it, &shared));
@@ -66,8 +68,13 @@ impl Controllers {
         self.all.iter().for_each(|controller| controller.abort());
     }
 
-    pub async fn wait_for_daemons(&self) {
-        join_all(self.all.iter().map(|controller| controller.wait_for_daemons())).await;
+    /// Ends all work for good. The daemons get `margin` to stop, and can write no more.
+    pub async fn halt(&self, margin: Duration) {
+        self.permit.set_term(Term::Revoked(NOT_LEADER));
+        self.stop();
+        let daemons = join_all(self.all.iter().map(|controller| controller.wait_for_daemons()));
+        let _ = tokio::time::timeout(margin, daemons).await;
+        self.abort();
     }
 }
 

@@ -23,13 +23,37 @@ use crate::{
     runtime::Shared,
 };
 
+/// The duration of a Lease, and the times that follow from it.
+#[derive(Clone, Copy)]
+pub(super) struct LeaseTimes(pub Duration);
+
+impl LeaseTimes {
+    pub fn seconds(self) -> u128 {
+        self.0.as_millis().div_ceil(1000)
+    }
+
+    pub fn retry_period(self) -> Duration {
+        self.0 * 2 / 15
+    }
+
+    /// The term is counted from the sending, since another replica may have seen the update at any time after that.
+    pub fn term_from(self, sent: Instant) -> Term {
+        Term::Until(sent + self.0 * 2 / 3)
+    }
+
+    /// How long work may go on winding down after the permit has ended. The Lease outlasts the permit by a third.
+    pub fn margin(self) -> Duration {
+        self.0 / 5
+    }
+}
+
 pub(super) struct Election {
     clusters: Clusters,
     cache: Arc<Cache>,
     changed: Arc<Notify>,
     key: Key,
     identity: String,
-    duration: Duration,
+    pub times: LeaseTimes,
     /// The Lease as our last update left it. Only the election takes this lock, and no other is taken under it.
     held: Mutex<Option<Arc<Object>>>,
     leading: Gauge,
@@ -57,8 +81,8 @@ pub(super) fn duration_of(lease: &Object) -> Duration {
 }
 
 impl Election {
-    /// The watch of the Lease runs on the tokio runtime that this is called in.
-    pub fn new(client: kube::Client, shared: &Shared, options: &Options) -> Self {
+    /// The watch of the Lease runs on the tokio runtime that this is called in. Without an `identity`, it is this process's.
+    pub fn new(client: kube::Client, shared: &Shared, options: &Options, identity: Option<&str>) -> Self {
         let name = options.installation(&shared.identity.operator);
         let namespace = options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into());
         let metrics = shared.clusters.settings.metrics.clone();
@@ -75,15 +99,15 @@ impl Election {
         cache.listen(move |_| notify.notify_one());
         clusters.follow(&Namespaces::All);
         let environment = &clusters.settings.environment;
-        let (key, identity) =
-            (Key::new(&namespace, &name), format!("{}_{}", environment.process(), environment.random_suffix()));
+        let own = || format!("{}_{}", environment.process(), environment.random_suffix());
+        let (key, identity) = (Key::new(&namespace, &name), identity.map_or_else(own, str::to_owned));
         Self {
             clusters,
             cache,
             changed,
             key,
             identity,
-            duration: options.lease_duration,
+            times: LeaseTimes(options.lease_duration),
             held: Mutex::default(),
             leading,
         }
@@ -93,17 +117,24 @@ impl Election {
         self.clusters.home()
     }
 
-    fn retry_period(&self) -> Duration {
-        self.duration * 2 / 15
+    /// The Lease as far as we know it, if it names us.
+    pub fn ours(&self) -> Option<Arc<Object>> {
+        self.cache.get(&self.key).filter(|lease| holder(lease).as_ref() == Some(&self.identity))
     }
 
-    /// How long work may go on winding down after the permit has ended. The Lease outlasts the permit by a third.
-    pub fn margin(&self) -> Duration {
-        self.duration / 5
+    /// Whether this process has brought that state about. Of the shards, that one shows as the leader in the metrics.
+    pub fn has_written(&self, lease: &Object) -> bool {
+        let has_written = self.held.lock().as_ref().is_some_and(|held| held.version == lease.version);
+        self.leading.set(has_written.into());
+        has_written
     }
 
-    /// Ends once we hold the lease, and `permit` allows writes.
-    pub async fn acquire(&self, permit: &Permit) {
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    /// Ends once we hold the lease, with the time at which our claim was sent.
+    pub async fn acquire(&self) -> Instant {
         self.clusters.until(|| self.cache.is_filled()).await;
         let mut seen: Option<Sighting> = None;
         let (mut complaint, mut rewinds) = (String::new(), self.cache.rewinds());
@@ -113,7 +144,7 @@ impl Election {
             let lease = self.cache.get(&self.key);
             if is_restored {
                 // The Lease may not name the replica that leads, so nobody takes it until that one has noticed.
-                let wait = lease.as_deref().map_or(self.duration, duration_of).max(self.duration);
+                let wait = lease.as_deref().map_or(self.times.0, duration_of).max(self.times.0);
                 seen = Some(Sighting { lease: lease.clone(), expiry: Instant::now() + wait });
             }
             // A Lease that is deleted under its holder is waited out too, since the holder does not know yet.
@@ -132,8 +163,8 @@ impl Election {
                 }
                 continue;
             }
-            match timeout(self.duration / 2, self.claim(lease, permit)).await {
-                Ok(Ok(())) => break,
+            match timeout(self.times.0 / 2, self.claim(lease)).await {
+                Ok(Ok(sent)) => return sent,
                 Ok(Err(error)) if error.is_outdated() => drop(self.read().await),
                 Ok(Err(error)) if error.to_string() != complaint => {
                     complaint = error.to_string();
@@ -141,32 +172,32 @@ impl Election {
                 }
                 _ => {}
             }
-            let _ = timeout(self.retry_period(), self.changed.notified()).await;
+            let _ = timeout(self.times.retry_period(), self.changed.notified()).await;
         }
-        tracing::info!("leading, with the lease {}", self.key);
-        self.leading.set(1);
     }
 
     /// Renews the lease, and ends with the reason when it is no longer surely ours.
-    pub async fn keep(&self, permit: &Permit) -> String {
+    pub async fn lead(&self, permit: &Permit) -> String {
+        tracing::info!("leading, with the lease {}", self.key);
+        self.leading.set(1);
         let renew = async {
             loop {
-                sleep(self.retry_period()).await;
+                sleep(self.times.retry_period()).await;
                 let lease = self.held.lock().clone();
                 let attempt = async {
-                    match self.claim(lease, permit).await {
+                    match self.claim(lease).await {
                         // The answer to our last renewal may have been lost, or the cluster may have been restored.
-                        Err(error) if error.is_outdated() && !self.reread().await? => Ok(false),
+                        Err(error) if error.is_outdated() && !self.reread().await? => Ok(None),
                         Err(error) if error.is_outdated() => {
                             let lease = self.held.lock().clone();
-                            self.claim(lease, permit).await.map(|()| true)
+                            self.claim(lease).await.map(Some)
                         }
-                        result => result.map(|()| true),
+                        result => result.map(Some),
                     }
                 };
-                match timeout(self.retry_period() * 2, attempt).await {
-                    Ok(Ok(true)) => {}
-                    Ok(Ok(false)) => return "it was deleted or taken",
+                match timeout(self.times.retry_period() * 2, attempt).await {
+                    Ok(Ok(Some(sent))) => permit.set_term(self.times.term_from(sent)),
+                    Ok(Ok(None)) => return "it was deleted or taken",
                     Ok(Err(error)) => tracing::warn!("{error}"),
                     Err(_) => tracing::warn!("renewing the lease {} got no answer", self.key),
                 }
@@ -184,17 +215,24 @@ impl Election {
     /// Hands the lease on, so that a standby need not wait for it to expire.
     pub async fn release(&self) {
         let release = async {
-            let lease = if self.reread().await? { self.held.lock().clone() } else { return Ok(()) };
-            self.write(lease, json!({"holderIdentity": null})).await
+            self.read().await?;
+            let Some(lease) = self.ours() else { return Ok(()) };
+            self.vacate(lease).await
         };
-        match timeout(self.duration / 3, release).await {
+        match timeout(self.times.0 / 3, release).await {
             Ok(Ok(())) => tracing::info!("released the lease {}", self.key),
             Ok(Err(error)) => tracing::warn!("{error}"),
             Err(_) => tracing::warn!("releasing the lease {} got no answer", self.key),
         }
     }
 
-    async fn read(&self) -> Result<Option<Arc<Object>>, ApiError> {
+    /// Takes the holder out of this very state.
+    pub async fn vacate(&self, lease: Arc<Object>) -> Result<(), ApiError> {
+        self.write(Some(lease), json!({"holderIdentity": null})).await
+    }
+
+    /// Asks the server, and brings the cache up to the answer.
+    pub async fn read(&self) -> Result<Option<Arc<Object>>, ApiError> {
         self.clusters.home().refresh(&self.cache.spec.kind, &self.key).await
     }
 
@@ -204,9 +242,10 @@ impl Election {
         Ok(lease.map(|lease| *self.held.lock() = Some(lease)).is_some())
     }
 
-    async fn claim(&self, lease: Option<Arc<Object>>, permit: &Permit) -> Result<(), ApiError> {
+    /// Takes or renews this very state, and returns the time at which that was sent.
+    pub async fn claim(&self, lease: Option<Arc<Object>>) -> Result<Instant, ApiError> {
         let (sent, now) = (Instant::now(), format!("{:.6}", self.clusters.settings.environment.now()));
-        let seconds = self.duration.as_millis().div_ceil(1000);
+        let seconds = self.times.seconds();
         let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});
         if lease.as_deref().and_then(holder).as_ref() != Some(&self.identity) {
             let transitions = lease.as_ref().and_then(|lease| lease.value()["spec"]["leaseTransitions"].as_i64());
@@ -214,10 +253,7 @@ impl Election {
                 json!(transitions.map_or(0, |count| count.saturating_add(1) % i64::from(i32::MAX)));
             spec["acquireTime"] = json!(now);
         }
-        self.write(lease, spec).await?;
-        // The term is counted from the sending, since a standby may have seen the update at any time after that.
-        permit.set_term(Term::Until(sent + self.duration * 2 / 3));
-        Ok(())
+        self.write(lease, spec).await.map(|()| sent)
     }
 
     async fn write(&self, lease: Option<Arc<Object>>, spec: Value) -> Result<(), ApiError> {

@@ -1,14 +1,16 @@
 //! The objects that install an operator.
 
+use anyhow::ensure;
+use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::{Value, json};
 
 use super::{
     definition::{Definition, Variable},
-    rbac::Rules,
+    rbac::{Rules, rule},
     site::Site,
     teardown_binding::TeardownBinding,
 };
-use crate::json::drop_nulls;
+use crate::{json::drop_nulls, object::Kind};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -25,6 +27,10 @@ impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
         let site = &self.site;
         site.check()?;
+        ensure!(
+            !(site.options.shard && self.operator.observer),
+            "an observer sends no write, so it cannot hold a lease"
+        );
         let home = Some(&*site.namespace);
         let mut objects = self.operator.printable_crds(site)?;
         objects.push(site.object("v1", "ServiceAccount", home, json!({})));
@@ -56,6 +62,11 @@ impl Installation<'_> {
         if !namespaces.is_empty() {
             objects.extend(role_with_binding(site, &site.role_name("namespaces"), None, namespaces));
         }
+        // A Role of its own outlasts the apply that turns sharding off, so the last members can leave in good order.
+        if site.options.shard {
+            let rules = vec![rule(&Kind::of::<Lease>(), &["create", "delete", "get", "list", "patch", "watch"])];
+            objects.extend(role_with_binding(site, &site.role_name("shards"), Some(&site.namespace), rules));
+        }
         if !torn_down.is_empty() {
             let role = role(site, &site.role_name("teardown"), None, teardown);
             let TeardownBinding { name, finalizer, .. } = TeardownBinding::new(&site.operator, &site.options);
@@ -73,7 +84,8 @@ impl Installation<'_> {
     fn arguments(&self) -> Vec<String> {
         let options = &self.site.options;
         let mut arguments = vec!["run".to_owned()];
-        arguments.extend((!self.operator.observer).then(|| "--leader-elect".into()));
+        arguments
+            .extend((!self.operator.observer).then(|| if options.shard { "--shard" } else { "--leader-elect" }.into()));
         arguments.extend(options.watch_namespaces.iter().map(|namespace| format!("--watch-namespace={namespace}")));
         arguments.extend(options.target_namespaces.iter().map(|namespace| format!("--target-namespace={namespace}")));
         arguments.extend(options.namespace_selector.iter().map(|selector| format!("--namespace-selector={selector}")));

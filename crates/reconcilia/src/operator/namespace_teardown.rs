@@ -8,7 +8,7 @@ use super::teardown_binding::TeardownBinding;
 use crate::{
     apply::Orphans,
     cluster::{Cluster, Permit, Query, Reach},
-    object::{Kind, Object},
+    object::{Buckets, Key, Kind, Object},
     plan::Progress,
     runtime::{Controller, inspect},
 };
@@ -18,12 +18,13 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 /// It is done once `namespace` has no primary of this controller, and nothing anywhere is marked for one that it had.
 ///
-/// The namespace must be terminating. No primary can then be made in it, so what is done stays done.
+/// The namespace must be terminating. No primary can then be made in it, so what is done stays done. Of the orphans, it
+/// speaks only for those in `buckets`.
 pub(super) async fn finish(
     controller: &Controller,
     cluster: &Cluster,
     permit: &Permit,
-    namespace: &str,
+    (namespace, buckets): (&str, Buckets),
 ) -> anyhow::Result<Progress> {
     let kind = controller.kind();
     let is_watched = controller.primaries.selected.covers(Some(namespace));
@@ -38,7 +39,7 @@ pub(super) async fn finish(
     if let Some(primary) = left.first() {
         return Ok(Progress::Waiting(format!("{kind} {}", primary.key)));
     }
-    if is_watched { sweep(controller, permit, namespace).await } else { Ok(Progress::Done) }
+    if is_watched { sweep(controller, permit, namespace, buckets).await } else { Ok(Progress::Done) }
 }
 
 async fn primaries(cluster: &Cluster, kind: &Kind, namespace: &str) -> anyhow::Result<Vec<Arc<Object>>> {
@@ -50,22 +51,26 @@ async fn primaries(cluster: &Cluster, kind: &Kind, namespace: &str) -> anyhow::R
 
 /// The sweep needs our rights in the namespace, to ask about the owners. It waits for no grace here, because no restore
 /// can bring an owner back into a namespace that is terminating.
-async fn sweep(controller: &Controller, permit: &Permit, namespace: &str) -> anyhow::Result<Progress> {
+async fn sweep(
+    controller: &Controller,
+    permit: &Permit,
+    namespace: &str,
+    buckets: Buckets,
+) -> anyhow::Result<Progress> {
+    let is_ours = |owner: &Key| owner.namespace() == Some(namespace) && buckets.cover(owner);
     if !sees_all_dependents(controller, permit, namespace) {
         return Ok(Progress::Waiting(format!("a list of the dependents of its {}", controller.kind().resource())));
     }
     let swept = tokio::time::timeout(PATIENCE, async {
         for orphans in inspect::survey(controller).await?.orphans {
-            if orphans.owner.namespace() == Some(namespace) {
+            if is_ours(&orphans.owner) {
                 inspect::sweep(controller, permit, orphans).await?;
             }
         }
         anyhow::Ok(())
     });
     swept.await.context("the sweep has not ended")??;
-    let dependents = &controller.dependents;
-    let owners = controller.owned().owners().into_iter().chain(dependents.listed.owners());
-    let mut left = owners.filter(|it| it.namespace() == Some(namespace)).map(|owner| Orphans::of(dependents, &owner));
+    let mut left = controller.owners().filter(is_ours).map(|owner| Orphans::of(&controller.dependents, &owner));
     // An object that is terminating goes without us.
     let left = left.find(|it| !it.things.is_empty() || it.objects.iter().any(|orphan| !orphan.object.deleting));
     Ok(left

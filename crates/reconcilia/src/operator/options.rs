@@ -31,6 +31,8 @@ pub struct Options {
     pub orphan_grace: Duration,
     /// Whether to work only while holding a Lease.
     pub leader_elect: bool,
+    /// In place of `leader_elect`: whether to share the primaries with the other replicas.
+    pub shard: bool,
     /// Where the Lease is. By default in the client's namespace, which in a Pod is the Pod's.
     pub lease_namespace: Option<String>,
     /// How long a standby waits for a silent leader.
@@ -66,6 +68,7 @@ impl Default for Options {
             instance: "default".into(),
             orphan_grace: Duration::from_secs(300),
             leader_elect: false,
+            shard: false,
             lease_namespace: None,
             lease_duration: Duration::from_secs(15),
             shutdown_deadline: Duration::from_secs(20),
@@ -92,6 +95,9 @@ impl Options {
         if self.namespace_selector.is_some() && !self.watch_namespaces.is_empty() {
             return Err("give --watch-namespace or --namespace-selector, not both".into());
         }
+        if self.leader_elect && self.shard {
+            return Err("give --leader-elect or --shard, not both".into());
+        }
         if !(Duration::from_millis(100)..=DAY).contains(&self.lease_duration) {
             return Err("--lease-duration must lie between 100ms and 24h".into());
         }
@@ -105,6 +111,10 @@ impl Options {
             return Err("the webhooks need an address; give --webhook-listen".into());
         }
         self.webhook_url.iter().try_for_each(|url| WebhookUrl::parse(url).map(drop))
+    }
+
+    pub(super) fn has_lease(&self) -> bool {
+        self.leader_elect || self.shard
     }
 
     /// `None` stands for all.

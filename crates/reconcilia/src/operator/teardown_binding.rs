@@ -4,17 +4,18 @@
 //! binding grants the same rights from a ClusterRole, and a finalizer makes it last.
 
 use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, rbac::v1::RoleBinding};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::options::Options;
 use crate::{
     cluster::{ApiError, Cluster, Permit, Query, Write},
-    object::{Key, Kind, Object},
+    object::{Buckets, Key, Kind, Object},
     ownership::Identity,
 };
 
 /// No operator or instance has a colon in its name, so no other binding of theirs ends like this.
 const SUFFIX: &str = ":teardown";
+const FINISHED: &str = "reconcilia.dev/finished-buckets";
 
 /// What the bindings of one installation have in common.
 pub(super) struct TeardownBinding {
@@ -74,6 +75,23 @@ impl TeardownBinding {
         self.edit_finalizers(cluster, permit, binding, |all| all.retain(|name| *name != self.finalizer)).await
     }
 
+    /// The buckets whose holders have found that its namespace no longer needs them.
+    pub fn finished(binding: &Object) -> Buckets {
+        Buckets::parse(binding.meta().annotation(FINISHED).unwrap_or_default())
+    }
+
+    /// Writes those onto this very state of the binding.
+    pub async fn record_finished(
+        &self,
+        cluster: &Cluster,
+        permit: &Permit,
+        binding: &Object,
+        buckets: Buckets,
+    ) -> Result<(), ApiError> {
+        self.patch(cluster, permit, binding, json!({"metadata": {"annotations": {FINISHED: buckets.to_string()}}}))
+            .await
+    }
+
     async fn edit_finalizers(
         &self,
         cluster: &Cluster,
@@ -83,8 +101,17 @@ impl TeardownBinding {
     ) -> Result<(), ApiError> {
         let mut meta = binding.meta();
         edit(&mut meta.finalizers);
-        let mut patch = json!({"metadata": {"finalizers": meta.finalizers}});
-        binding.guard(&mut patch, &meta);
+        self.patch(cluster, permit, binding, json!({"metadata": {"finalizers": meta.finalizers}})).await
+    }
+
+    async fn patch(
+        &self,
+        cluster: &Cluster,
+        permit: &Permit,
+        binding: &Object,
+        mut patch: Value,
+    ) -> Result<(), ApiError> {
+        binding.guard(&mut patch, &binding.meta());
         cluster.write(permit, &Self::kind(), &binding.key, &self.manager, None, Write::Merge(&patch)).await.map(drop)
     }
 }

@@ -9,7 +9,7 @@ use super::desired::FIRST_UID;
 use crate::{
     failure::Retry,
     json::{digest_of, items, map_at},
-    object::{Key, Kind},
+    object::{Key, Kind, Meta},
 };
 
 /// On a Pod: the operator that watches it. The instance is left out, since a change of the template restarts the Pods.
@@ -24,6 +24,11 @@ const TEMPLATES: [&str; 2] = ["/spec/template", "/spec/jobTemplate/spec/template
 fn template_of(workload: &mut Value) -> anyhow::Result<&mut Value> {
     let pointer = TEMPLATES.into_iter().find(|pointer| workload.pointer(pointer).is_some_and(Value::is_object));
     pointer.and_then(|it| workload.pointer_mut(it)).ok_or_else(|| Retry::never(anyhow!("it has no Pod template")))
+}
+
+/// The kind and the key of the primary that a Pod names.
+pub(crate) fn named_primary(pod: &Meta) -> Option<(&str, Key)> {
+    pod.annotation(PRIMARY)?.split_once(' ').map(|(kind, key)| (kind, Key::parse(key)))
 }
 
 /// The value of [`PRIMARY`].

@@ -94,6 +94,8 @@ pub trait Reconciler: Sized + Send + Sync + 'static {
     }
 
     /// Runs once, when every primary of the first full list has had its first pass, successful or not.
+    ///
+    /// With sharding it runs in each replica, when those of its own first buckets have. `cache` has all the primaries.
     #[allow(unused_variables)]
     fn synced(&self, cache: &Reader) -> impl Future<Output = anyhow::Result<()>> + Send {
         async { Ok(()) }

@@ -71,7 +71,9 @@ impl<R: Reconciler> Setup<R> {
         self.set(|settings| settings.indexes.push(IndexSpec { kind: Kind::of::<K>(), name: name.into(), indexer }))
     }
 
-    /// Reconciles each primary that `keys` yields, say from an inbound webhook or a queue. Only the leader reads it.
+    /// Reconciles each primary that `keys` yields, say from an inbound webhook or a queue.
+    ///
+    /// Only the leader reads it. With sharding every replica does, and passes on the keys that are another's.
     pub fn stream(&mut self, keys: impl Stream<Item = Key> + Send + 'static) -> &mut Self {
         self.set(|settings| settings.streams.get_mut().push(keys.boxed()))
     }
@@ -103,6 +105,6 @@ impl<R: Reconciler> Setup<R> {
                 Some((futures::stream::iter(changed), Some(now)))
             }
         });
-        self.stream(rounds.flatten())
+        self.set(|settings| settings.polls.get_mut().push(rounds.flatten().boxed()))
     }
 }

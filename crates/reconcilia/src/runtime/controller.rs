@@ -17,7 +17,7 @@ use super::{
 use crate::{
     apply::{Applier, Dependents, Live, OwnedObjects},
     cluster::{Cache, CacheSet, Change, Permit, Premise, Reader},
-    object::{Key, Kind},
+    object::{Buckets, Key, Kind},
 };
 
 pub(super) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
@@ -49,6 +49,7 @@ pub(crate) struct Controller {
 pub(super) struct Tasks {
     /// The listener to the primaries. A standby has none, so it keeps its caches warm and its lanes empty.
     pub on_primary: OnceLock<Listener>,
+    pub on_held: OnceLock<Listener>,
     pub relays: Arc<Relays>,
     /// This counts the primaries of the first list that have not had their first job.
     pub first_list: TaskTracker,
@@ -61,8 +62,9 @@ impl Controller {
     pub fn new(number: usize, mut blueprint: Blueprint, shared: &Arc<Shared>) -> anyhow::Result<Arc<Self>> {
         let primaries = Primaries::new(&mut blueprint, shared);
         let Blueprint { kind, declared, mut settings, handlers } = blueprint;
-        let owned =
-            OwnedObjects::new(shared.clusters.clone(), shared.identity.clone(), kind.clone(), shared.targets.clone());
+        let indexed = settings.indexes.iter().map(|index| index.kind.clone()).collect();
+        let (clusters, identity) = (shared.clusters.clone(), shared.identity.clone());
+        let owned = OwnedObjects::new(clusters, identity, kind.clone(), shared.targets.clone(), indexed);
         let dependents = Arc::new(Dependents::new(declared, owned, primaries.needs_finalizer)?);
         let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, &shared.clusters));
         let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
@@ -87,7 +89,7 @@ impl Controller {
         };
         Ok(Arc::new(Self {
             number,
-            queue: Queue::new(rules, shared.clusters.settings.metrics.clone(), name.clone()),
+            queue: Queue::new(rules, shared.share().clone(), shared.clusters.settings.metrics.clone(), name.clone()),
             name,
             shared: shared.clone(),
             settings,
@@ -144,6 +146,45 @@ impl Controller {
         if let Some(on_primary) = self.tasks.on_primary.get() {
             self.primaries.selected.replay(&**on_primary);
         }
+    }
+
+    /// Gives the primaries of these buckets their lanes, as a start does, and looks for what their predecessors have left.
+    pub fn take_up(&self, buckets: Buckets) {
+        for (cache, listener) in self.primaries.caches().zip([&self.tasks.on_primary, &self.tasks.on_held]) {
+            let Some(listener) = listener.get() else { continue };
+            cache.replay(|change| {
+                if change.states().any(|primary| buckets.cover(&primary.key)) {
+                    listener(change);
+                }
+            });
+        }
+        self.owners().filter(|owner| buckets.cover(owner)).for_each(|owner| self.suspect(&owner, false));
+    }
+
+    /// Drops all that is known of the primaries of these buckets. No job or daemon of theirs may be running.
+    pub fn forget(&self, buckets: Buckets) {
+        self.queue.remove(buckets).iter().for_each(|primary| self.dependents.stop_observing(primary));
+    }
+
+    /// Every primary that an object or a listed thing is marked for.
+    pub fn owners(&self) -> impl Iterator<Item = Key> + use<> {
+        self.owned().owners().into_iter().chain(self.dependents.listed.owners())
+    }
+
+    /// Schedules a sweep for `owner`, unless it is reconciled.
+    pub(super) fn suspect(&self, owner: &Key, newcomer: bool) {
+        if self.primaries.cover(owner) {
+            self.queue.update(owner, |lane, now| lane.suspect(self.shared.orphan_grace, newcomer, now));
+        }
+    }
+
+    /// Asks for a pass.
+    pub fn trigger(&self, primary: &Key) {
+        self.queue.trigger(primary, true);
+    }
+
+    pub fn trigger_all(&self) {
+        self.queue.keys().iter().for_each(|key| self.queue.trigger(key, false));
     }
 
     /// Whether anything in `namespace` still needs us: a finalizer of ours, or a lane at work.

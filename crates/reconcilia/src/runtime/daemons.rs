@@ -28,12 +28,14 @@ pub(super) fn start_daemons(job: &JobContext, state: &mut PrimaryState) {
     let subscription = Subscription { changed: Signal::default(), stop: controller.tasks.stop.child_token() };
     state.inbox.set_subscription(Some(subscription.clone()));
     // From here on the watch stops them. What it showed before, it could tell nobody.
-    if !state.inbox.is_admitted() || state.inbox.is_ending() {
+    if !state.inbox.is_admitted() || state.inbox.is_ending() || job.applier.premise.tenure.is_ending() {
         return state.inbox.set_subscription(None);
     }
     let group = state.daemons.insert(Arc::new(DaemonGroup::new(subscription)));
     for (daemon, spec) in controller.settings.daemons.iter().enumerate() {
+        let stay = job.applier.premise.tenure.stay();
         let task = supervise(job.clone(), daemon, state.inbox.clone(), state.previous.clone(), group.clone());
+        let task = task.map(|()| drop(stay));
         let task = task.instrument(tracing::info_span!("daemon", daemon = spec.name));
         controller.tasks.daemons.spawn(group.tasks.track_future(controller.shared.isolation.apply(task.boxed())));
     }
@@ -70,7 +72,8 @@ async fn supervise(
         }
     };
     let deadline = async {
-        stop.cancelled().await;
+        stop.run_until_cancelled(job.applier.premise.tenure.ending()).await;
+        stop.cancel();
         controller.tasks.abort.run_until_cancelled(tokio::time::sleep(controller.settings.daemon_deadline)).await;
     };
     tokio::select! {

@@ -133,6 +133,11 @@ impl Primaries {
         matches!(self.admission(object), Admission::Admitted)
     }
 
+    /// The primaries that some replica is to reconcile.
+    pub fn reconciled(&self) -> Vec<Arc<Object>> {
+        self.selected.all().into_iter().filter(|object| self.admit(object)).collect()
+    }
+
     /// Brings an inbox up to the cache, and judges its latest state.
     pub(super) fn standing(&self, inbox: &Inbox) -> Standing {
         let cached = self

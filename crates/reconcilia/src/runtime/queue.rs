@@ -14,10 +14,10 @@ use super::{
     schedule::{Done, Next, Rules},
 };
 use crate::{
-    cluster::{Effort, SlowJobs},
+    cluster::{Effort, Share, SlowJobs, Stay},
     failure::When,
     metrics::Metrics,
-    object::Key,
+    object::{Buckets, Key},
     signal::Changes,
 };
 
@@ -35,7 +35,7 @@ enum Position {
         urgent: bool,
         since: Instant,
     },
-    /// A job is due, but the caches that it needs are not filled.
+    /// A job is due, but the caches that it needs are not filled, or its bucket is being given up.
     Parked,
 }
 
@@ -82,6 +82,7 @@ pub(super) struct Concurrency {
 
 pub(super) struct Queue {
     rules: Rules,
+    share: Arc<Share>,
     /// This lock guards every lane, and each primary's state while no job has it. Watches take it, so no author's
     /// function runs under it.
     state: Mutex<State>,
@@ -96,20 +97,25 @@ struct Finished {
     job: Job,
     done: Done,
     began: Instant,
+    /// Its bucket is not given up before its lane has it back.
+    stay: Stay,
 }
 
 impl Queue {
-    pub fn new(rules: Rules, metrics: Arc<Metrics>, name: String) -> Self {
-        Self { rules, state: Mutex::default(), changed: Notify::new(), metrics, name }
+    pub fn new(rules: Rules, share: Arc<Share>, metrics: Arc<Metrics>, name: String) -> Self {
+        Self { rules, share, state: Mutex::default(), changed: Notify::new(), metrics, name }
     }
 
     fn label(&self, name: &'static str) -> [(&'static str, String); 1] {
         [(name, self.name.clone())]
     }
 
-    /// Changes a lane, and moves it to where it then belongs.
+    /// Changes a lane, and moves it to where it then belongs. The lane of another replica's primary stays empty.
     pub fn update<T>(&self, key: &Key, change: impl FnOnce(&mut Lane, Instant) -> T) -> T {
         let (mut state, now) = (self.state.lock(), Instant::now());
+        if !self.share.serves(key) {
+            return change(&mut Lane::default(), now);
+        }
         let result = change(&mut state.lanes.entry(key.clone()).or_default().lane, now);
         if self.reposition(&mut state, key, now) {
             self.changed.notify_one();
@@ -124,6 +130,19 @@ impl Queue {
 
     pub fn keys(&self) -> Vec<Key> {
         self.state.lock().lanes.keys().cloned().collect()
+    }
+
+    /// Drops the lanes of these buckets, and returns their keys.
+    pub fn remove(&self, buckets: Buckets) -> Vec<Key> {
+        let mut keys = self.keys();
+        keys.retain(|key| buckets.cover(key));
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        for key in &keys {
+            state.lanes.entry(key.clone()).or_default().lane = Lane::default();
+            self.reposition(&mut state, key, now);
+        }
+        self.changed.notify_one();
+        keys
     }
 
     /// Shows each lane to `visit`, which must leave its jobs as they are.
@@ -190,7 +209,7 @@ impl Queue {
         }
     }
 
-    fn take(&self, work: &impl Work) -> Option<(Key, Job)> {
+    fn take(&self, work: &impl Work) -> Option<(Key, Job, Stay)> {
         let (state, now) = (&mut *self.state.lock(), Instant::now());
         loop {
             let is_urgent = state.backlog.is_empty() || !state.urgent.is_empty() && state.turn != 0;
@@ -201,16 +220,16 @@ impl Queue {
                 _ => continue,
             };
             state.depth -= 1;
-            if !work.may_start(&key) {
+            let Some(stay) = self.share.tenure(&key).enter().filter(|_| work.may_start(&key)) else {
                 entry.position = Position::Parked;
                 state.parked.push(key);
                 continue;
-            }
+            };
             entry.position = Position::Idle;
             if let Some(job) = entry.lane.start(&self.rules, now) {
                 state.turn = (state.turn + 1) % BACKLOG_SHARE;
                 self.metrics.queue_time.get_or_create(&self.label("name")).observe((now - since).as_secs_f64());
-                return Some((key, job));
+                return Some((key, job, stay));
             }
             self.reposition(state, &key, now);
         }
@@ -238,14 +257,14 @@ impl Queue {
             let alarm = self.wake_sleepers(Instant::now());
             while running.len() < workers.saturating_add(slow_jobs.count().min(slow))
                 && !stopping
-                && let Some((key, job)) = self.take(&*work)
+                && let Some((key, job, stay)) = self.take(&*work)
             {
                 let tasks = if job.kind == JobKind::Section { &mut sections } else { &mut running };
                 let effort = Effort::new(&slow_jobs);
                 let (run, began) = (work.clone().run(key.clone(), job, effort.clone()), Instant::now());
                 tasks.spawn(async move {
                     let (job, done) = run.await;
-                    Finished { key, job, done: Done { requests: effort.requests(), ..done }, began }
+                    Finished { key, job, done: Done { requests: effort.requests(), ..done }, began, stay }
                 });
             }
             active.set(running.len() as i64);
@@ -263,12 +282,13 @@ impl Queue {
         }
     }
 
-    fn finish(&self, Finished { key, job, done, began }: Finished) {
+    fn finish(&self, Finished { key, job, done, began, stay }: Finished) {
         self.metrics.work_time.get_or_create(&self.label("name")).observe(began.elapsed().as_secs_f64());
         if matches!(done.next, Next::Retry(When::Backoff | When::After(_))) {
             self.metrics.queue_retries.get_or_create(&self.label("name")).inc();
         }
         self.update(&key, |lane, now| lane.finish(job, done, &self.rules, now));
+        drop(stay);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use futures::{FutureExt, StreamExt, future::join_all};
+use futures::{FutureExt, StreamExt, future::join_all, stream::select_all};
 use tracing::{Instrument, Span};
 
 use super::{
@@ -11,6 +11,7 @@ use super::{
     daemons::section,
     lane::{Job, JobKind, Lane},
     out_of_scope::look_after,
+    outbox::Wakeup,
     pass::pass,
     queue::{Concurrency, Work},
     schedule::{Done, Next},
@@ -25,6 +26,8 @@ use crate::{
     failure::When,
     object::Key,
 };
+
+const LONGEST_NAME: usize = 253;
 
 /// Reconciles until the controller is told to stop, and then lets running handlers and daemons finish.
 ///
@@ -55,7 +58,9 @@ impl Work for Worker {
             controller.primaries.caches().all(|cache| cache.is_current(reach))
                 && !controller.caches_in_use().iter().any(|cache| cache.is_awaited(reach))
         };
-        (!controller.primaries.cover(key) || can_see()) && controller.tasks.relays.have_caught_up()
+        (!controller.primaries.cover(key) || can_see())
+            && controller.tasks.relays.have_caught_up()
+            && !self.permit.has_lapsed()
     }
 
     fn run(
@@ -66,7 +71,10 @@ impl Work for Worker {
     ) -> impl Future<Output = (Job, Done)> + Send + 'static {
         let (isolation, span) = (self.controller.shared.isolation, span(&self.controller, &key, &job));
         let applier = self.controller.applier(&self.permit, &key);
+        // An aborted job may go on for a moment on a blocking thread.
+        let stay = applier.premise.tenure.stay();
         let run = async move {
+            let _stay = stay;
             let done = AssertUnwindSafe(self.dispatch(applier, &key, &mut job)).catch_unwind().await;
             (job, done.unwrap_or(Done::retry(When::Backoff)))
         };
@@ -120,6 +128,7 @@ async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
     let listers = controller.dependents.listers().map(|(node, lister)| list_periodically(&controller, node, lister));
     let listers: Vec<_> = listers.collect();
     tokio::join!(
+        read_polls(&controller),
         read_streams(&controller),
         controller.events.publish(&permit),
         join_all(listers),
@@ -132,10 +141,23 @@ async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
     );
 }
 
-async fn read_streams(controller: &Controller) {
-    let mut keys = futures::stream::select_all(std::mem::take(&mut *controller.settings.streams.lock()));
+/// Every replica polls for itself.
+async fn read_polls(controller: &Controller) {
+    let mut keys = select_all(std::mem::take(&mut *controller.settings.polls.lock()));
     while let Some(key) = keys.next().await {
-        controller.queue.trigger(&key, true);
+        controller.trigger(&key);
+    }
+}
+
+/// A stream may yield a key to only one replica, and not to the one that serves it.
+async fn read_streams(controller: &Controller) {
+    let mut keys = select_all(std::mem::take(&mut *controller.settings.streams.lock()));
+    while let Some(key) = keys.next().await {
+        if controller.shared.share().serves(&key) {
+            controller.trigger(&key);
+        } else if key.name().len() <= LONGEST_NAME && key.check().is_ok() {
+            controller.shared.outbox.post(Wakeup { kind: controller.kind().qualified(), key }).await;
+        }
     }
 }
 
@@ -178,6 +200,7 @@ async fn announce_first_list(controller: &Controller, permit: &Permit) {
             && permit.for_job(&caches).has_fresh_caches()
             && !controller.primaries.selected.is_unserved()
     };
+    shared.share().has_settled.until(|has_settled| has_settled).await;
     shared.clusters.until(is_listed).await;
     let caught_up = tasks.relays.next_catch_up();
     if !tasks.relays.have_caught_up() {
@@ -198,6 +221,6 @@ async fn follow_served_kinds(controller: &Controller) {
     loop {
         let before = changes();
         controller.shared.clusters.until(|| changes() != before).await;
-        controller.queue.keys().iter().for_each(|key| controller.queue.trigger(key, false));
+        controller.trigger_all();
     }
 }

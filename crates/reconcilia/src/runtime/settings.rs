@@ -58,6 +58,7 @@ pub(crate) struct Settings {
     pub sources: Vec<Source>,
     /// Streams of primaries to reconcile. The lock is taken once, to take them out.
     pub streams: Mutex<Vec<BoxStream<'static, Key>>>,
+    pub polls: Mutex<Vec<BoxStream<'static, Key>>>,
     pub indexes: Vec<IndexSpec>,
     pub mistakes: Vec<String>,
 }
@@ -103,6 +104,7 @@ impl Default for Settings {
             daemon_deadline: Duration::from_secs(3),
             sources: Vec::new(),
             streams: Mutex::default(),
+            polls: Mutex::default(),
             indexes: Vec::new(),
             mistakes: Vec::new(),
         }

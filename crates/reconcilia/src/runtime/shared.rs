@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 
-use super::{isolation::Isolation, retry_budget::RetryBudget};
+use super::{isolation::Isolation, outbox::Outbox, retry_budget::RetryBudget};
 use crate::{
-    cluster::Clusters,
+    cluster::{Clusters, Share},
     environment::Environment,
     metrics::Metrics,
     object::{Namespaces, Selector},
@@ -27,6 +27,7 @@ pub(crate) struct Shared {
     pub retry_budget: Arc<RetryBudget>,
     /// This is held from the sending of an Event until the next may be sent.
     pub publishing: tokio::sync::Mutex<()>,
+    pub outbox: Outbox,
     /// Where primaries are reconciled. More may be watched, in order to release finalizers there. No other lock is
     /// taken under this one.
     pub active: RwLock<Namespaces>,
@@ -35,6 +36,10 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn environment(&self) -> &Environment {
         &self.clusters.settings.environment
+    }
+
+    pub fn share(&self) -> &Arc<Share> {
+        &self.clusters.settings.share
     }
 
     pub fn metrics(&self) -> &Metrics {

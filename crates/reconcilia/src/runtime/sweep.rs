@@ -47,9 +47,7 @@ pub(super) async fn sweep(job: &JobContext, owner: &Key) -> Done {
 pub(super) async fn look_for_orphans(controller: &Controller) {
     loop {
         tokio::time::sleep(controller.shared.orphan_grace.max(Duration::from_secs(10))).await;
-        for owner in controller.owned().owners().into_iter().chain(controller.dependents.listed.owners()) {
-            suspect(controller, &owner, false);
-        }
+        controller.owners().for_each(|owner| controller.suspect(&owner, false));
     }
 }
 
@@ -61,17 +59,11 @@ pub(super) async fn list_periodically(controller: &Controller, node: usize, list
             list_things(&controller.dependents, node, lister, |owner, uid| controller.primaries.lack(owner, uid));
         match tokio::time::timeout(controller.settings.timeout, list).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(owners) => owners.iter().for_each(|owner| {
-                suspect(controller, owner, true);
+                controller.suspect(owner, true);
                 controller.queue.trigger(owner, false);
             }),
             Err(error) => tracing::warn!("cannot list {}: {error:#}", controller.dependents.declared.nodes[node].name),
         }
         tokio::time::sleep(lister.period).await;
-    }
-}
-
-fn suspect(controller: &Controller, owner: &Key, newcomer: bool) {
-    if controller.primaries.cover(owner) {
-        controller.queue.update(owner, |lane, now| lane.suspect(controller.shared.orphan_grace, newcomer, now));
     }
 }

@@ -24,10 +24,18 @@ pub(super) fn listen(controller: &Arc<Controller>) {
     let Controller { primaries, settings, dependents, .. } = &**controller;
     let asks_author = primaries.has_filter() || !settings.trigger_tests.is_empty();
     let route = if asks_author { relayed } else { direct };
-    let listener = controller.tasks.on_primary.get_or_init(|| route(controller, Box::new(on_primary))).clone();
+    let listener = controller
+        .tasks
+        .on_primary
+        .get_or_init(|| if_served(controller, route(controller, Box::new(on_primary))))
+        .clone();
     primaries.selected.listen(move |change| listener(change));
     if let Some(held) = &primaries.held {
-        let listener = route(controller, Box::new(on_held));
+        let listener = controller
+            .tasks
+            .on_held
+            .get_or_init(|| if_served(controller, route(controller, Box::new(on_held))))
+            .clone();
         held.listen(move |change| listener(change));
     }
     let weak = Arc::downgrade(controller);
@@ -66,6 +74,16 @@ fn direct(controller: &Arc<Controller>, on_change: OnChange) -> Listener {
 fn relayed(controller: &Arc<Controller>, on_change: OnChange) -> Listener {
     let (listener, tasks) = (direct(controller, on_change), &controller.tasks);
     Arc::new(tasks.relays.spawn(controller.shared.isolation, &tasks.abort, move |change| listener(change)))
+}
+
+/// A listener that hears only of the primaries that this replica serves at the time of their change.
+fn if_served(controller: &Controller, listener: Listener) -> Listener {
+    let share = controller.shared.share().clone();
+    Arc::new(move |change| {
+        if change.states().next().is_some_and(|primary| share.serves(&primary.key)) {
+            listener(change);
+        }
+    })
 }
 
 fn trigger(controller: &Controller, change: &Change, primaries: Vec<Key>) {

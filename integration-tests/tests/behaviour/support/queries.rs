@@ -19,3 +19,8 @@ pub fn queried_metrics() -> BTreeSet<String> {
 pub fn is_about_webhooks(metric: &str) -> bool {
     metric.contains("webhook") || metric.contains("unmigrated")
 }
+
+/// Only a sharded replica has these.
+pub fn is_about_shards(metric: &str) -> bool {
+    metric.contains("buckets") || metric.contains("handover")
+}

@@ -138,24 +138,31 @@ impl Arena {
         }
     }
 
-    fn proc(&self, file: &str) -> anyhow::Result<String> {
-        let operator = self.operator.as_ref().context("no contender runs")?;
-        anyhow::ensure!(operator.status().is_none(), "the contender ended:\n{}", operator.stderr());
-        Ok(fs::read_to_string(format!("/proc/{}/{file}", operator.id()))?)
+    fn running(&self) -> anyhow::Result<&Process> {
+        self.operator.as_ref().context("no contender runs")
     }
 
     /// User and system time, in seconds. The kernel counts them in hundredths.
     pub fn cpu(&self) -> anyhow::Result<f64> {
-        let stat = self.proc("stat")?;
+        let stat = proc(self.running()?, "stat")?;
         let fields = Vec::from_iter(stat.rsplit_once(')').context("stat names no program")?.1.split_whitespace());
         let times = fields.get(11..13).context("stat has no CPU times")?;
         times.iter().map(|ticks| Ok(ticks.parse::<f64>()? / 100.0)).sum()
     }
 
-    /// `VmRSS` or its peak `VmHWM`, in MiB.
     pub fn memory(&self, field: &str) -> anyhow::Result<f64> {
-        let status = self.proc("status")?;
-        let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
-        Ok(line.split_whitespace().nth(1).context("the field has no value")?.parse::<f64>()? / 1024.0)
+        memory_of(self.running()?, field)
     }
+}
+
+fn proc(process: &Process, file: &str) -> anyhow::Result<String> {
+    anyhow::ensure!(process.status().is_none(), "the contender ended:\n{}", process.stderr());
+    Ok(fs::read_to_string(format!("/proc/{}/{file}", process.id()))?)
+}
+
+/// `VmRSS` or its peak `VmHWM`, in MiB.
+pub fn memory_of(process: &Process, field: &str) -> anyhow::Result<f64> {
+    let status = proc(process, "status")?;
+    let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
+    Ok(line.split_whitespace().nth(1).context("the field has no value")?.parse::<f64>()? / 1024.0)
 }

@@ -1,6 +1,7 @@
 //! What `mirror` costs beside its peers, on a real control plane. docs/performance.md gives the method.
 
 mod arena;
+mod shards;
 mod webhooks;
 mod workloads;
 
@@ -41,6 +42,10 @@ enum Workload {
     Timers,
     /// What admission and conversion add to a request, in `valkey`
     Webhooks,
+    /// Four shards beside one process, where each pass waits
+    ShardThroughput,
+    /// The same for memory, with ten dependents for each primary
+    ShardMemory,
 }
 
 #[derive(Parser)]
@@ -100,6 +105,7 @@ async fn main() -> anyhow::Result<()> {
     let (programs, only): (&[&str], _) = match workload {
         Workload::Timers => (&["mirror", "reaper"], only),
         Workload::Webhooks => (&["mirror", "valkey"], vec![Contender::Reconcilia]),
+        Workload::ShardThroughput | Workload::ShardMemory => (&["mirror", "parcels"], vec![Contender::Reconcilia]),
         _ => (&["mirror", "peer"], only),
     };
     let builds = if built.is_empty() { vec![tools::build(programs)?] } else { built };
@@ -124,6 +130,8 @@ async fn main() -> anyhow::Result<()> {
                 Workload::Churn => arena.churn(n).await,
                 Workload::Timers => arena.timers(n, &built.join("reaper")).await,
                 Workload::Webhooks => arena.webhooks(n, &built.join("valkey")).await,
+                Workload::ShardThroughput => arena.shard_throughput(n, &built.join("parcels")).await,
+                Workload::ShardMemory => arena.shard_memory(n, &built.join("parcels")).await,
             }?;
             eprintln!("run {run}, {}: {measured:.3?}", title(&columns[column]));
             names = measured.iter().map(|(name, _)| *name).collect();

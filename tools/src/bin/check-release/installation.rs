@@ -22,7 +22,12 @@ pub struct Installation {
 impl Installation {
     /// Applies the CRDs and the RBAC that `released` prints with `flags`, and waits until they are in force.
     pub async fn new(cluster: &Cluster, released: &Path, flags: &[String]) -> anyhow::Result<Self> {
-        let (client, namespace) = (cluster.client().await?, cluster.namespace().await?);
+        Self::at(cluster, cluster.namespace().await?, released, flags).await
+    }
+
+    /// The same in a namespace that may have an earlier installation.
+    pub async fn at(cluster: &Cluster, namespace: String, released: &Path, flags: &[String]) -> anyhow::Result<Self> {
+        let client = cluster.client().await?;
         let mut command = Command::new(released);
         let printed = command.args(["manifests", "--image=none", "--namespace", &namespace]).args(flags).output()?;
         ensure!(printed.status.success(), "`manifests` failed: {}", String::from_utf8_lossy(&printed.stderr));

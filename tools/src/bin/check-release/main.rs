@@ -71,7 +71,8 @@ async fn check_takeover(cluster: &Cluster, release: &Release) -> bool {
             return false;
         }
     }
-    true
+    let rollout = takeover::through_shards(cluster, &released, &release.todays_mirror).await;
+    report("today's mirror takes over as shards, and hands back", rollout)
 }
 
 fn report(check: &str, result: anyhow::Result<()>) -> bool {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::{
     installation::Installation,
     object::{CONFIG_MAP, Kind, MIRROR, Object},
+    operator::Operator,
 };
 
 const LEASE: Kind = Kind { api_version: "coordination.k8s.io/v1", name: "Lease" };
@@ -70,7 +71,39 @@ pub async fn run(cluster: &Cluster, released: &Path, successor: &Path) -> anyhow
     contents.check_only_the_retained_is_left().await
 }
 
+/// Today's `mirror` takes over as two shards and hands back, each time beside a released one that is running.
+pub async fn through_shards(cluster: &Cluster, released: &Path, todays: &Path) -> anyhow::Result<()> {
+    let elected = Installation::new(cluster, released, &[]).await?;
+    let leader = elected.start(released).await?;
+    let contents = leader.during(Contents::fill(cluster)).await.context("filling the cluster")?;
+    let sharded = Installation::at(cluster, elected.namespace.clone(), todays, &["--shard".into()]).await?;
+    let shards = [sharded.start(todays).await?, sharded.start(todays).await?];
+    leader.during(contents.edit("under the leader")).await?;
+    shards.iter().try_for_each(Operator::check_no_writes).context("beside the leader")?;
+
+    leader.stop().await?;
+    shards[0].during(contents.edit("under the shards")).await?;
+    let standby = elected.start(released).await?;
+    shards[0].stop().await?;
+    shards[1].during(contents.edit("under the last shard")).await?;
+    standby.check_no_writes().context("beside the shards")?;
+
+    shards[1].stop().await?;
+    standby.during(contents.edit("under the next leader")).await?;
+    standby.stop().await
+}
+
 impl Contents {
+    async fn edit(&self, text: &str) -> anyhow::Result<()> {
+        for Mirror { object, copies, .. } in &self.mirrors {
+            object.patch(json!({"spec": {"data": {"name": text}}})).await?;
+            for copy in copies {
+                copy.has("/data/name", json!(text)).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn fill(cluster: &Cluster) -> anyhow::Result<Self> {
         let client = cluster.client().await?;
         let namespaces = [cluster.namespace().await?, cluster.namespace().await?, cluster.namespace().await?];

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{ArgMatches, Args, CommandFactory, Parser, parser::ValueSource};
 use humantime::parse_duration;
 
-use super::{logging::LogFormat, webhook_flags};
+use super::{added_flags, logging::LogFormat, webhook_flags};
 use crate::operator::{
     Options,
     commands::{self, Fate},
@@ -65,6 +65,19 @@ pub(super) enum Command {
         /// The primary's namespace [default: the kubeconfig's]
         #[arg(long, short)]
         namespace: Option<String>,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Show which replica has which primaries, under --shard
+    Shards {
+        /// Show only this primary, as NAME or NAMESPACE/NAME
+        name: Option<String>,
+        /// The primary's namespace [default: the kubeconfig's]
+        #[arg(long, short)]
+        namespace: Option<String>,
+        /// Where the Leases are [default: look everywhere]
+        #[arg(long, value_name = "NS")]
+        lease_namespace: Option<String>,
         #[command(flatten)]
         scope: Scope,
     },
@@ -181,7 +194,7 @@ pub(super) fn grammar(name: &str, has_webhooks: bool, add_own: fn(clap::Command)
             let own: Vec<_> = command.get_arguments().skip(ours).map(|arg| arg.get_id().clone()).collect();
             command = command.mut_args(|arg| if own.contains(arg.get_id()) { arg.required(false) } else { arg });
         }
-        webhook_flags::add(command, has_webhooks).mut_args(|arg| {
+        webhook_flags::add(added_flags::add_shard(command), has_webhooks).mut_args(|arg| {
             match arg.get_long().filter(|_| arg.get_env().is_none()) {
                 Some(flag) => {
                     let variable = format!("RECONCILIA_{}", flag.to_uppercase().replace('-', "_"));

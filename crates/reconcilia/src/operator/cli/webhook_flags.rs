@@ -6,15 +6,12 @@ use anyhow::bail;
 use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource, value_parser};
 use humantime::parse_duration;
 
+use super::added_flags::{self, SHARD};
 use crate::operator::options::Options;
 
-/// It keeps their ids apart from those of the author's flags.
-const PREFIX: &str = "reconcilia:";
-
 fn flags_of(command: &str) -> Vec<Arg> {
-    let flag = |long: &'static str, value: &'static str, help: &'static str| {
-        Arg::new(format!("{PREFIX}{long}")).long(long).value_name(value).help(help)
-    };
+    let flag =
+        |long: &'static str, value: &'static str, help: &'static str| added_flags::flag(long, help).value_name(value);
     let certs = flag(
         "webhook-certs",
         "DIR",
@@ -48,13 +45,8 @@ fn flags_of(command: &str) -> Vec<Arg> {
 
 /// They are parsed even if they are not `shown`, since the author may yet add a webhook once their own flags are known.
 pub(super) fn add(command: Command, shown: bool) -> Command {
-    let is_free = |flag: &Arg| {
-        let mut taken =
-            command.get_arguments().flat_map(|own| own.get_all_aliases().into_iter().flatten().chain(own.get_long()));
-        cfg!(feature = "webhooks") && taken.all(|long| Some(long) != flag.get_long())
-    };
-    let flags = Vec::from_iter(flags_of(command.get_name()).into_iter().filter(is_free).map(|flag| flag.hide(!shown)));
-    command.args(flags)
+    let flags = if cfg!(feature = "webhooks") { flags_of(command.get_name()) } else { Vec::new() };
+    added_flags::add(command, flags.into_iter().map(|flag| flag.hide(!shown)))
 }
 
 #[derive(Default)]
@@ -63,7 +55,7 @@ pub(super) struct WebhookFlags(ArgMatches);
 impl WebhookFlags {
     pub fn read(matches: &ArgMatches, has_webhooks: bool) -> anyhow::Result<Self> {
         let is_given = |id: &&clap::Id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
-        match matches.ids().filter(is_given).find_map(|id| id.as_str().strip_prefix(PREFIX)) {
+        match matches.ids().filter(is_given).filter_map(added_flags::long_of).find(|long| *long != SHARD) {
             _ if has_webhooks => Ok(Self(matches.clone())),
             Some(long) => bail!("unexpected argument '--{long}': this operator has no webhooks"),
             None => Ok(Self::default()),
@@ -71,7 +63,7 @@ impl WebhookFlags {
     }
 
     pub fn get<T: Clone + Send + Sync + 'static>(&self, long: &str) -> Option<T> {
-        self.0.try_get_one(&format!("{PREFIX}{long}")).ok()?.cloned()
+        added_flags::get(&self.0, long)
     }
 
     pub fn laid_onto(&self, options: Options) -> Options {

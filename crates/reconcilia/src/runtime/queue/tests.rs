@@ -165,7 +165,10 @@ fn rules() -> Rules {
 
 /// Runs a queue for as long as `script` does.
 async fn drive(rules: Rules, workers: usize, world: &Arc<World>, script: impl AsyncFnOnce(&Queue)) {
-    let (queue, stop) = (Queue::new(rules, Arc::new(Metrics::new()), String::new()), CancellationToken::new());
+    let (queue, stop) = (
+        Queue::new(rules, Arc::new(Share::new(false)), Arc::new(Metrics::new()), String::new()),
+        CancellationToken::new(),
+    );
     let script = script(&queue).map(|()| stop.cancel());
     tokio::join!(
         queue.run(world.clone(), Concurrency { workers, slow: 0 }, crate::signal::Signal::new(()).changes(), &stop),
