@@ -58,6 +58,8 @@ pub struct World {
     are_controllers_due: bool,
     /// The last write that the operator has sent, but for those to a Lease.
     pub last_write: Option<(Millis, Request)>,
+    /// Whether a process may have a reason to lose its Lease.
+    is_disturbed: bool,
 }
 
 enum Event {
@@ -95,6 +97,7 @@ impl World {
             lead: LEAD.start,
             are_controllers_due: false,
             last_write: None,
+            is_disturbed: false,
         }
     }
 
@@ -108,7 +111,9 @@ impl World {
         self.cluster.api.policy = None;
     }
 
+    /// No fault may be left.
     pub fn restart_all(&mut self) {
+        self.is_disturbed = false;
         self.fleet.alive().into_iter().for_each(|process| self.terminate(process, 1));
     }
 
@@ -201,6 +206,7 @@ impl World {
     }
 
     fn take(&mut self, step: Step) -> Checked {
+        self.is_disturbed |= !matches!(step, Step::User { .. } | Step::BackUp);
         match step {
             Step::User { site, pick, moves } => {
                 let site = Address::new(Kind::Site, SITES[site].0, SITES[site].1);
@@ -265,6 +271,9 @@ impl World {
                 let effect = self.traps.spring_on_request(&request);
                 self.launch(Flight { sender, request, answer, effect });
                 Ok(())
+            }
+            Message::Exit(Err(error)) if !self.is_disturbed => {
+                Rule::NoCrash.broken(None, format!("process {process} fails although there is no fault: {error}"))
             }
             Message::Exit(Ok(()) | Err(reconcilia::Error::LostLease(_) | reconcilia::Error::Connect(_))) => {
                 self.cluster.tell(Topic::Cause, format!("process {process} exits"));

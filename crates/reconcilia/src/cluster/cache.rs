@@ -163,6 +163,16 @@ impl Cache {
         self.store.read().index_values(index)
     }
 
+    /// Starts to record how reads change, and returns the number of that record.
+    pub fn track(&self) -> usize {
+        self.store.write().add_tracker()
+    }
+
+    /// How reads have changed since the last call. Unlike a listener, it hears of our own writes at once.
+    pub fn take_tracked(&self, tracker: usize) -> Vec<Change> {
+        self.store.write().take_tracked(tracker)
+    }
+
     /// Reports what the cache holds as arrivals, and every change from then on.
     pub fn listen(&self, listener: impl Fn(&Change) + Send + Sync + 'static) {
         let mut listeners = self.listeners.lock();

@@ -23,7 +23,12 @@ impl Bucket {
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        Buckets::ALL.iter().find(|bucket| bucket.to_string() == text)
+        let number = text.parse().ok().filter(|number| *number < Self::COUNT as u8);
+        number.map(Self).filter(|bucket| bucket.to_string() == text)
+    }
+
+    pub fn number(self) -> u8 {
+        self.0
     }
 }
 
@@ -64,11 +69,7 @@ impl Buckets {
 
     /// Reads what `Display` writes. Whatever is no bucket is passed over.
     pub fn parse(text: &str) -> Self {
-        text.split(',')
-            .filter_map(|number| number.parse().ok())
-            .filter(|it| *it < Bucket::COUNT as u8)
-            .map(Bucket)
-            .collect()
+        text.split(',').filter_map(Bucket::parse).collect()
     }
 }
 

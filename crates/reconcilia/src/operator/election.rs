@@ -119,7 +119,9 @@ impl Election {
 
     /// The Lease as far as we know it, if it names us.
     pub fn ours(&self) -> Option<Arc<Object>> {
-        self.cache.get(&self.key).filter(|lease| holder(lease).as_ref() == Some(&self.identity))
+        // The cache shows a new Lease only once the watch has.
+        let known = self.cache.get(&self.key).or_else(|| self.held.lock().clone());
+        known.filter(|lease| holder(lease).as_ref() == Some(&self.identity))
     }
 
     /// Whether this process has brought that state about. Of the shards, that one shows as the leader in the metrics.
@@ -233,7 +235,11 @@ impl Election {
 
     /// Asks the server, and brings the cache up to the answer.
     pub async fn read(&self) -> Result<Option<Arc<Object>>, ApiError> {
-        self.clusters.home().refresh(&self.cache.spec.kind, &self.key).await
+        let lease = self.clusters.home().refresh(&self.cache.spec.kind, &self.key).await?;
+        if self.cache.get(&self.key).is_none() {
+            self.held.lock().clone_from(&lease);
+        }
+        Ok(lease)
     }
 
     /// Says whether the Lease still names us.

@@ -46,8 +46,7 @@ async fn read_roster(inspection: &Inspection) -> anyhow::Result<Roster> {
         by_namespace.entry(lease.key.namespace().unwrap_or_default().into()).or_default().push(lease);
     }
     let read = |(namespace, leases)| {
-        let mut roster = Roster::default();
-        roster.update(&names, leases);
+        let roster = Roster::of(&names, leases);
         (!roster.is_empty()).then_some((namespace, roster))
     };
     let (namespaces, mut rosters): (Vec<String>, Vec<_>) = by_namespace.into_iter().filter_map(read).unzip();

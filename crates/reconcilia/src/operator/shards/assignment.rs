@@ -2,10 +2,9 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use crate::{
-    json::digest,
-    object::{Bucket, Buckets},
-};
+use ring::digest::{SHA512, digest};
+
+use crate::object::{Bucket, Buckets};
 
 /// Each member's due, given what each `holds`. The dues are equal to within one, and as few buckets move as that allows.
 ///
@@ -20,14 +19,19 @@ pub(super) fn dues<'a>(holds: &BTreeMap<&'a str, Buckets>) -> BTreeMap<&'a str, 
     let mut dues = holds.clone();
     for (member, due) in dues.iter_mut().filter(|(member, due)| due.len() > quotas[*member]) {
         let mut held = Vec::from_iter(due.iter());
-        held.sort_by_cached_key(|bucket| Reverse(weight(member, *bucket)));
+        let weight = weights(member);
+        held.sort_by_key(|bucket| Reverse(weight(*bucket)));
         *due = held.into_iter().take(quotas[member]).collect();
     }
     let mut spare = dues.values().fold(Buckets::ALL, |spare, due| spare - *due);
     let with_room = dues.iter().filter(|(member, due)| due.len() < quotas[*member]).map(|(member, _)| *member);
-    let mut pairs = Vec::from_iter(with_room.flat_map(|member| spare.iter().map(move |bucket| (member, bucket))));
-    pairs.sort_by_cached_key(|(member, bucket)| Reverse(weight(member, *bucket)));
-    for (member, bucket) in pairs {
+    let pairs_of = |member: &'a str| {
+        let weight = weights(member);
+        spare.iter().map(move |bucket| (Reverse(weight(bucket)), member, bucket))
+    };
+    let mut pairs = Vec::from_iter(with_room.flat_map(pairs_of));
+    pairs.sort_unstable();
+    for (_, member, bucket) in pairs {
         if let Some(due) = dues.get_mut(member).filter(|due| spare.contain(bucket) && due.len() < quotas[member]) {
             (*due, spare) = (*due | bucket.into(), spare - bucket.into());
         }
@@ -35,8 +39,10 @@ pub(super) fn dues<'a>(holds: &BTreeMap<&'a str, Buckets>) -> BTreeMap<&'a str, 
     dues
 }
 
-fn weight(member: &str, bucket: Bucket) -> String {
-    digest(format!("{member} {bucket}").as_bytes())
+/// How strongly a member draws each bucket. The replicas of two releases should agree on it, or buckets move in vain.
+fn weights(member: &str) -> impl Fn(Bucket) -> u8 + use<> {
+    let hash = digest(&SHA512, member.as_bytes());
+    move |bucket| hash.as_ref()[usize::from(bucket.number())]
 }
 
 #[cfg(test)]

@@ -13,7 +13,6 @@ use super::{assignment::dues, holdings::Holdings, leases::Leases, roster::Roster
 use crate::{
     cluster::ApiError,
     object::{Bucket, Buckets, Object},
-    operator::election::duration_of,
     signal::Signal,
 };
 
@@ -58,9 +57,11 @@ impl<'a> Balancer<'a> {
         clusters.until(|| cache.is_filled()).await;
         let (rewinds, mut lease_changes, mut holding_changes) =
             (cache.rewinds(), changed.changes(), self.holdings.changes());
-        let (mut busy, mut moves) = (BTreeSet::new(), FuturesUnordered::new());
+        let (tracker, mut busy, mut moves) = (cache.track(), BTreeSet::new(), FuturesUnordered::new());
         loop {
-            self.roster.update(names, cache.all());
+            for change in cache.take_tracked(tracker) {
+                change.states().take(1).for_each(|lease| self.roster.update(names, &lease.key, change.new.as_ref()));
+            }
             if cache.rewinds() != rewinds {
                 return "the cluster has gone back in time";
             }
@@ -149,7 +150,7 @@ impl<'a> Balancer<'a> {
     fn member_moves(&self, now: Instant) -> Vec<(String, Move)> {
         let mut moves = Vec::new();
         for (name, member) in self.roster.members.iter().filter(|(name, _)| **name != self.own_name) {
-            if member.identity.is_some() && member.since + duration_of(&member.lease) <= now {
+            if member.identity.is_some() && member.expiry <= now {
                 moves.push((name.clone(), Move::Revoke(member.lease.clone())));
             } else if member.identity.is_none() && !member.lease.deleting && self.roster.buckets_of(name).is_empty() {
                 moves.push((name.clone(), Move::Tidy(member.lease.clone())));
@@ -162,7 +163,7 @@ impl<'a> Balancer<'a> {
     }
 
     fn expiries(&self) -> impl Iterator<Item = Instant> {
-        let silent = self.roster.living().map(|(_, member)| member.since + duration_of(&member.lease));
+        let silent = self.roster.living().map(|(_, member)| member.expiry);
         silent.chain(self.absent.values().map(|since| *since + self.leases.times.0))
     }
 }

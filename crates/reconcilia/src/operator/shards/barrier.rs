@@ -100,7 +100,6 @@ pub(super) async fn lower(election: &Election, leases: &Leases) -> Result<(), Ap
     election.read().await?;
     let Some(lease) = election.ours() else { return Ok(()) };
     let query = Query::new(&leases.cache.spec.kind, lease.key.namespace());
-    let mut roster = Roster::default();
-    roster.update(&leases.names, leases.clusters.home().list(&query).await?);
+    let roster = Roster::of(&leases.names, leases.clusters.home().list(&query).await?);
     if roster.living().next().is_some() { Ok(()) } else { election.vacate(lease).await }
 }

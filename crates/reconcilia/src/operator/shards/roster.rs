@@ -6,8 +6,8 @@ use tokio::time::Instant;
 
 use crate::{
     json::digest,
-    object::{Bucket, Buckets, Object, Selector},
-    operator::election::holder,
+    object::{Bucket, Buckets, Key, Object, Selector},
+    operator::election::{duration_of, holder},
 };
 
 /// A label on each of them, with the operator's name. No Lease is written or deleted that lacks it.
@@ -34,12 +34,16 @@ impl Names {
     }
 
     /// What the name of a Lease of this installation's has after the dot.
-    fn role_of<'a>(&self, lease: &'a Object) -> Option<&'a str> {
-        lease.key.name().strip_prefix(&self.installation)?.strip_prefix('.')
+    fn role_of<'a>(&self, lease: &'a Key) -> Option<&'a str> {
+        lease.name().strip_prefix(&self.installation)?.strip_prefix('.')
     }
 
-    pub(super) fn is_member(&self, lease: &Object) -> bool {
+    pub(super) fn is_member(&self, lease: &Key) -> bool {
         self.role_of(lease).is_some_and(|role| role.starts_with("member-"))
+    }
+
+    fn bucket_of(&self, lease: &Key) -> Option<Bucket> {
+        Bucket::parse(self.role_of(lease)?.strip_prefix("bucket-")?)
     }
 
     pub fn selector(&self) -> Selector {
@@ -57,8 +61,8 @@ pub(in crate::operator) struct Member {
     pub identity: Option<String>,
     pub is_leaving: bool,
     pub(super) buckets: Buckets,
-    /// Since when this process has seen the Lease as it is.
-    pub(super) since: Instant,
+    /// When this process will have seen the Lease as it is for its whole duration.
+    pub(super) expiry: Instant,
 }
 
 pub(super) struct Claim {
@@ -75,23 +79,25 @@ pub(in crate::operator) struct Roster {
 }
 
 impl Roster {
-    /// Takes in all the Leases of a namespace. Only those that have changed are parsed.
-    pub fn update(&mut self, names: &Names, leases: Vec<Arc<Object>>) {
-        let mut earlier = std::mem::take(self);
-        let mut claims = BTreeMap::from_iter(earlier.claims.into_iter().map(|it| (it.1.lease.key.clone(), it)));
-        for lease in leases {
-            let name = lease.key.name().to_owned();
-            if names.is_member(&lease) {
-                let is_same = |it: &Member| Arc::ptr_eq(&it.lease, &lease) || it.lease.is_same_state(&lease);
-                let member = match earlier.members.remove(&name).filter(is_same) {
-                    Some(same) => Some(Member { lease, ..same }),
-                    None => names.has_label(&lease).then(|| Member::read(lease)),
-                };
-                self.members.extend(member.map(|member| (name, member)));
-            } else {
-                let same = claims.remove(&lease.key).filter(|(_, claim)| Arc::ptr_eq(&claim.lease, &lease));
-                self.claims.extend(same.or_else(|| Claim::read(names, lease)));
-            }
+    /// From all the Leases of a namespace.
+    pub fn of(names: &Names, leases: Vec<Arc<Object>>) -> Self {
+        let mut roster = Self::default();
+        leases.iter().for_each(|lease| roster.update(names, &lease.key, Some(lease)));
+        roster
+    }
+
+    /// Takes in the state of any Lease of its namespace, or that it is gone.
+    pub(super) fn update(&mut self, names: &Names, key: &Key, lease: Option<&Arc<Object>>) {
+        let ours = || lease.filter(|lease| names.has_label(lease)).cloned();
+        if names.is_member(key) {
+            let same =
+                self.members.remove(key.name()).filter(|it| lease.is_some_and(|lease| it.lease.is_same_state(lease)));
+            let member = same.or_else(|| ours().map(Member::read));
+            self.members.extend(member.map(|member| (key.name().into(), member)));
+        } else if let Some(bucket) = names.bucket_of(key) {
+            self.claims.remove(&bucket);
+            let claim = |lease: Arc<Object>| Claim { member: holder(&lease).map(|it| names.member(&it)), lease };
+            self.claims.extend(ours().map(|lease| (bucket, claim(lease))));
         }
     }
 
@@ -125,17 +131,9 @@ impl Member {
             identity: holder(&lease),
             is_leaving: meta.annotation(LEAVING) == Some("true"),
             buckets: Buckets::parse(meta.annotation(BUCKETS).unwrap_or_default()),
-            since: Instant::now(),
+            expiry: Instant::now() + duration_of(&lease),
             lease,
         }
-    }
-}
-
-impl Claim {
-    fn read(names: &Names, lease: Arc<Object>) -> Option<(Bucket, Self)> {
-        let bucket = Bucket::parse(names.role_of(&lease)?.strip_prefix("bucket-")?)?;
-        let member = holder(&lease).map(|identity| names.member(&identity));
-        names.has_label(&lease).then_some((bucket, Self { lease, member }))
     }
 }
 
@@ -167,8 +165,7 @@ mod tests {
             lease("db-blue.bucket-09", "db", Some("pod_2")),
             lease("db-blue.bucket-64", "db", Some("pod_1")),
         ];
-        let mut roster = Roster::default();
-        roster.update(&Names { operator: "db".into(), installation: "db-blue".into() }, leases);
+        let roster = Roster::of(&Names { operator: "db".into(), installation: "db-blue".into() }, leases);
         let living = Vec::from_iter(roster.living().map(|(name, it)| (name, it.is_leaving, it.buckets.to_string())));
         assert_eq!((living, roster.members.len()), (vec![(member, true, "07,08".into())], 2));
         assert_eq!((roster.buckets_of(member).to_string(), roster.unheld().len()), ("07".into(), 63));
