@@ -18,6 +18,7 @@ mod index;
 mod limiter;
 mod page;
 mod permit;
+mod portion;
 mod reader;
 mod reflector;
 mod schemas;
@@ -31,7 +32,7 @@ mod watch;
 mod write;
 
 pub(crate) use self::{
-    cache::{Cache, CacheSpec, Content, Reach, Scope, Sharing},
+    cache::{Cache, CacheSpec, Content, Reach, Scope},
     cache_set::{CacheSet, IndexSpec, Origin},
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
@@ -40,6 +41,7 @@ pub(crate) use self::{
     effort::{Effort, SlowJobs},
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Premise, Term},
+    portion::Sharing,
     reader::Objects,
     share::Share,
     store::{Change, Writer},

@@ -199,7 +199,7 @@ async fn a_key_from_a_stream_reaches_the_replica_that_serves_it() {
     let t = World::new().await;
     let (keys, stream) = mpsc::unbounded();
     let (stream, theirs) = (std::sync::Mutex::new(Some(stream)), Journal::default());
-    let reader = t.script().with(move |setup| drop(stream.lock().unwrap().take().map(|stream| setup.stream(stream))));
+    let reader = t.script().with(move |setup| _ = stream.lock().unwrap().take().map(|stream| setup.stream(stream)));
     let _reader = t.start(operator(reader), sharded(&t, LONG)).await;
     let _other = t.start(operator(Script::<Widget>::new(&theirs)), sharded(&t, LONG)).await;
     shares_become(&t, &[32, 32]).await;
@@ -214,6 +214,32 @@ async fn a_key_from_a_stream_reaches_the_replica_that_serves_it() {
         until("it has had another pass", async || passes(name) > before).await;
     }
     assert_eq!(t.journal.count(&format!("pass {name}")), 0);
+}
+
+#[tokio::test]
+async fn a_reader_sees_the_dependents_of_another_replicas_primaries() {
+    let t = World::new().await;
+    let reader = |journal: &Journal| {
+        Script::<Widget>::new(journal).flow(|flow| _ = flow.many("copies", copies)).pass(|journal, widget, cx| {
+            Box::pin(async move {
+                if widget.spec.flag {
+                    let key = |number| Key::new(&widget.spec.targets[0], &format!("w{number:02}"));
+                    let found = (0..20).filter_map(|number| cx.cache().get::<ConfigMap>(&key(number)).transpose());
+                    journal.note(format!("found {}", found.collect::<Result<Vec<_>, _>>()?.len()));
+                    journal.note(format!("listed {}", cx.cache().keys::<ConfigMap>()?.len()));
+                }
+                Ok(Outcome::done())
+            })
+        })
+    };
+    let _first = t.start(operator(reader(&t.journal)), sharded(&t, LONG)).await;
+    let names = Vec::from_iter((0..20).map(|number| format!("w{number:02}")));
+    let widgets = join_all(names.iter().map(|name| t.copied(WIDGET, name))).await;
+    let _second = t.start(operator(reader(&t.journal)), sharded(&t, LONG)).await;
+    shares_become(&t, &[32, 32]).await;
+    join_all(widgets.iter().map(|(widget, _)| widget.set_spec(json!({"flag": true})))).await;
+    t.journal.reaches("listed", 20).await;
+    assert!(t.journal.lines("found").iter().chain(&t.journal.lines("listed")).all(|line| line.ends_with(" 20")));
 }
 
 #[tokio::test]

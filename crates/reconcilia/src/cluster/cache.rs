@@ -14,15 +14,14 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{
     health::{Absence, Activity, Epoch, Health, Sight},
+    portion::{Portion, Sharing},
     share::Share,
     store::{ALL_NAMESPACES, Change, Indexer, Store},
     timeline::{Rewinds, Timeline},
 };
 use crate::{
     failure::Retry,
-    object::{Address, Buckets, ClusterId, Key, Kind, Namespaces, Object, Selector},
-    ownership::{Marker, Reading},
-    plan::named_primary,
+    object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
 };
 
 /// What a cache holds. Those who ask a cluster for the same get the same cache.
@@ -76,16 +75,6 @@ pub(crate) enum Content {
     ObjectAndManagedFields,
 }
 
-/// Which of the objects a sharded replica keeps. One that names no primary is kept by all.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sharing {
-    Whole,
-    /// Those whose marker names a primary in one of its buckets.
-    ByMarker,
-    /// Those whose Pod template has named such a primary.
-    ByPodTemplate,
-}
-
 /// Some of a cache's watches. Without a namespace, either takes in all of them.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Reach<'a> {
@@ -112,7 +101,7 @@ pub(crate) struct Cache {
     /// The health of each watch, by its namespace. Only the timeline's locks are taken under this one.
     watches: RwLock<BTreeMap<String, Health>>,
     pub(super) timeline: Arc<Timeline>,
-    pub(super) share: Arc<Share>,
+    pub(super) portion: Portion,
     served_changes: AtomicU64,
     pub(super) retry: Notify,
 }
@@ -121,12 +110,12 @@ impl Cache {
     pub(super) fn new(cluster: ClusterId, spec: CacheSpec, timeline: Arc<Timeline>, share: Arc<Share>) -> Self {
         Self {
             cluster,
+            portion: Portion::new(share, spec.sharing),
             spec,
             listeners: Mutex::default(),
             store: RwLock::default(),
             watches: RwLock::default(),
             timeline,
-            share,
             served_changes: AtomicU64::new(0),
             retry: Notify::new(),
         }
@@ -317,22 +306,22 @@ impl Cache {
 
     /// Whether an object belongs in this replica's share of the cache.
     pub(super) fn keeps(&self, object: &Object) -> bool {
-        let buckets = self.share.cached();
-        let primary = match self.spec.sharing {
-            _ if buckets == Buckets::ALL => None,
-            Sharing::Whole => None,
-            Sharing::ByMarker => match Marker::read(&self.spec.kind, &object.key, &object.meta()) {
-                Reading::Marked(marker) => Some(marker.owner.id.key()),
-                Reading::Unmarked | Reading::Unreadable(_) => None,
-            },
-            Sharing::ByPodTemplate => named_primary(&object.meta()).map(|(_, key)| key),
-        };
-        primary.is_none_or(|primary| buckets.cover(&primary))
+        self.portion.admits(&self.spec.kind, object)
+    }
+
+    /// Fails if other replicas keep what an author asks for: one object, or else all. A later try finds it here too.
+    pub(super) fn check_has(&self, key: Option<&Key>) -> anyhow::Result<()> {
+        let is_here = key.is_some_and(|key| self.get(key).is_some() || !self.portion.may_have_passed_over(key));
+        if is_here || self.is_listed_since(self.portion.make_whole()) {
+            Ok(())
+        } else {
+            Err(Retry::stale(self.still_listing()))
+        }
     }
 
     /// Drops what belongs to buckets that this replica has given up.
     pub fn evict(&self) {
-        let all = if self.spec.sharing == Sharing::Whole { Vec::new() } else { self.all() };
+        let all = if self.portion.keeps_all() { Vec::new() } else { self.all() };
         for object in all.into_iter().filter(|object| !self.keeps(object)) {
             self.edit(|store| store.evict(&object));
         }

@@ -72,7 +72,7 @@ impl Premise {
             primaries: primaries.clone(),
             primary: primary.clone(),
             rewinds,
-            tenure: primaries.share.tenure(primary),
+            tenure: primaries.portion.share.tenure(primary),
             failed_read: Mutex::default(),
         })
     }
@@ -83,7 +83,12 @@ impl Premise {
 
     /// Fails unless the author may read these watches of a cache.
     pub fn check_read(&self, cache: &Cache, reach: Reach) -> anyhow::Result<()> {
-        cache.check_current(reach).inspect_err(|error| _ = self.failed_read.lock().get_or_insert(Failure::of(error)))
+        self.note(cache.check_current(reach))
+    }
+
+    /// Takes note of a read if it has failed.
+    pub(super) fn note<T>(&self, read: anyhow::Result<T>) -> anyhow::Result<T> {
+        read.inspect_err(|error| _ = self.failed_read.lock().get_or_insert(Failure::of(error)))
     }
 
     pub fn check_reads(&self) -> anyhow::Result<()> {

@@ -31,11 +31,15 @@ pub(crate) trait Objects: Send + Sync {
 
 impl Objects for CacheSet {
     fn get(&self, origin: Origin, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>> {
-        Ok(self.of(origin, kind)?.iter().find_map(|cache| cache.get(key)))
+        let caches = self.of(origin, kind)?;
+        caches.iter().try_for_each(|cache| cache.check_has(Some(key)))?;
+        Ok(caches.iter().find_map(|cache| cache.get(key)))
     }
 
     fn all(&self, origin: Origin, kind: &Kind) -> anyhow::Result<Vec<Arc<Object>>> {
-        Ok(self.of(origin, kind)?.iter().flat_map(|cache| cache.all()).collect())
+        let caches = self.of(origin, kind)?;
+        caches.iter().try_for_each(|cache| cache.check_has(None))?;
+        Ok(caches.iter().flat_map(|cache| cache.all()).collect())
     }
 
     fn indexed(&self, origin: Origin, kind: &Kind, index: &str, value: &str) -> anyhow::Result<Vec<Arc<Object>>> {
@@ -52,7 +56,10 @@ struct CurrentOnly {
 impl CurrentOnly {
     fn check_all(&self, origin: Origin, kind: &Kind) -> anyhow::Result<()> {
         let reach = Reach::PrimaryIn(self.premise.home());
-        self.caches.of(origin, kind)?.iter().try_for_each(|cache| self.premise.check_read(cache, reach))
+        self.caches.of(origin, kind)?.iter().try_for_each(|cache| {
+            self.premise.check_read(cache, reach)?;
+            self.premise.note(cache.check_has(None))
+        })
     }
 }
 
@@ -63,6 +70,7 @@ impl Objects for CurrentOnly {
             if let Some(found) = cache.get(key) {
                 return Ok(Some(found));
             }
+            self.premise.note(cache.check_has(Some(key)))?;
         }
         Ok(None)
     }

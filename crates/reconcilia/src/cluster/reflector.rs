@@ -179,6 +179,7 @@ impl Reflector {
                     });
                 }
                 WatchEvent::Removed(object) => {
+                    self.cache.portion.note_departure(&object.key);
                     let last = Arc::new(self.cache.trim(&object).unwrap_or(object).packed_if_large());
                     self.cache.edit(|store| {
                         advance(store);
@@ -222,7 +223,9 @@ impl Reflector {
                 return cache.note_progress(&self.namespace);
             }
             // The cache has passed over the objects of a bucket that is new to it.
-            if is_belied && (cache.get(&object.key).is_some() || !cache.share.has_widened_since(before.listed_in)) {
+            if is_belied
+                && (cache.get(&object.key).is_some() || !cache.portion.share.has_widened_since(before.listed_in))
+            {
                 cache.timeline.rewind(rewinds, format_args!("{} is older than it was", cache.address(&object.key)));
             }
             if cache.rewinds() == rewinds {

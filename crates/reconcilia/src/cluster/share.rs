@@ -19,11 +19,14 @@ pub(crate) struct Share {
     pub served: Signal<Buckets>,
     /// Whether it has ever served all the buckets that were its due.
     pub has_settled: Signal<bool>,
+    /// Whether a cache waits for a list, in order to have all of its kind.
+    pub wants_list: Signal<bool>,
 }
 
 #[derive(Default)]
 struct State {
     cached: Buckets,
+    epoch: Epoch,
     /// A list from before this lacks some of what is now to be cached.
     widened_in: Epoch,
     tenures: BTreeMap<Bucket, Arc<Tenure>>,
@@ -37,6 +40,7 @@ impl Share {
             state: RwLock::new(State { cached: buckets, ..State::default() }),
             served: Signal::new(buckets),
             has_settled: Signal::new(!is_sharded),
+            wants_list: Signal::default(),
         }
     }
 
@@ -77,9 +81,20 @@ impl Share {
 
     pub(super) fn widen(&self, buckets: Buckets, epoch: Epoch) {
         let mut state = self.state.write();
+        state.epoch = epoch;
         if !buckets.is_empty() {
             (state.cached, state.widened_in) = (state.cached | buckets, epoch);
         }
+    }
+
+    /// Returns the epoch that the list will be of.
+    pub(super) fn ask_for_list(&self) -> Epoch {
+        let mut state = self.state.write();
+        state.widened_in = Epoch(state.epoch.0 + 1);
+        let epoch = state.widened_in;
+        drop(state);
+        self.wants_list.change(|wants_list| *wants_list = true);
+        epoch
     }
 
     pub(super) fn has_widened_since(&self, listed_in: Option<Epoch>) -> bool {

@@ -24,7 +24,7 @@ pub(crate) struct Tenure {
 struct Writes {
     is_fenced: bool,
     in_flight: usize,
-    /// When the latest was sent whose answer never came, so that it may yet be carried out.
+    /// When the latest was given up whose answer never came, so that it may yet be carried out.
     unanswered: Option<Instant>,
 }
 
@@ -70,8 +70,8 @@ impl Tenure {
         self.work.wait().await;
         self.fence();
         let writes = self.writes.until(|writes| writes.in_flight == 0).await;
-        if let Some(sent) = writes.unanswered {
-            tokio::time::sleep_until(sent + patience).await;
+        if let Some(given_up) = writes.unanswered {
+            tokio::time::sleep_until(given_up + patience).await;
         }
     }
 
@@ -80,7 +80,7 @@ impl Tenure {
             writes.in_flight += usize::from(!writes.is_fenced);
             !writes.is_fenced
         });
-        is_allowed.then(|| Flight { tenure: Some(self.clone()), unanswered: Some(Instant::now()) }).ok_or(HANDED_OVER)
+        is_allowed.then(|| Flight { tenure: Some(self.clone()), is_answered: false }).ok_or(HANDED_OVER)
     }
 }
 
@@ -88,12 +88,12 @@ impl Tenure {
 #[derive(Default)]
 pub(crate) struct Flight {
     tenure: Option<Arc<Tenure>>,
-    unanswered: Option<Instant>,
+    is_answered: bool,
 }
 
 impl Flight {
     pub fn answered(mut self) {
-        self.unanswered = None;
+        self.is_answered = true;
     }
 
     /// A gateway that gives up says nothing about what the server behind it goes on to do.
@@ -109,7 +109,7 @@ impl Drop for Flight {
         if let Some(tenure) = &self.tenure {
             tenure.writes.change(|writes| {
                 writes.in_flight -= 1;
-                writes.unanswered = writes.unanswered.max(self.unanswered);
+                writes.unanswered = writes.unanswered.max((!self.is_answered).then(Instant::now));
             });
         }
     }

@@ -129,16 +129,15 @@ impl BindingKeeper {
         // In a namespace that stays, somebody is revoking our rights, and nothing may hold that up.
         if cluster.get(&Kind::of::<Namespace>(), &Key::named(namespace)).await?.is_some_and(|it| it.deleting) {
             let share = self.shared.share();
-            let served = share.served.get();
-            let tenures = Vec::from_iter(served.iter().map(|bucket| (bucket, share.tenure_of(bucket))));
+            let tenures = Vec::from_iter(share.served.get().iter().map(|bucket| (bucket, share.tenure_of(bucket))));
+            let held = || tenures.iter().filter(|(_, tenure)| !tenure.is_ending()).map(|(bucket, _)| *bucket).collect();
             for controller in &self.controllers {
-                let progress = namespace_teardown::finish(controller, cluster, permit, (namespace, served)).await?;
+                let progress = namespace_teardown::finish(controller, cluster, permit, (namespace, &held)).await?;
                 if !progress.is_done() {
                     return Ok(progress);
                 }
             }
-            let own = tenures.iter().filter(|(_, tenure)| !tenure.is_ending()).map(|(bucket, _)| *bucket).collect();
-            let recorded = TeardownBinding::finished(binding);
+            let (own, recorded) = (held(), TeardownBinding::finished(binding));
             if recorded | own != Buckets::ALL {
                 if recorded | own != recorded {
                     self.binding.record_finished(cluster, permit, binding, recorded | own).await?;

@@ -19,12 +19,12 @@ const PATIENCE: Duration = Duration::from_secs(300);
 /// It is done once `namespace` has no primary of this controller, and nothing anywhere is marked for one that it had.
 ///
 /// The namespace must be terminating. No primary can then be made in it, so what is done stays done. Of the orphans, it
-/// speaks only for those in `buckets`.
+/// speaks only for those in the buckets that are still `held`, as they have been since before it was called.
 pub(super) async fn finish(
     controller: &Controller,
     cluster: &Cluster,
     permit: &Permit,
-    (namespace, buckets): (&str, Buckets),
+    (namespace, held): (&str, &(dyn Fn() -> Buckets + Sync)),
 ) -> anyhow::Result<Progress> {
     let kind = controller.kind();
     let is_watched = controller.primaries.selected.covers(Some(namespace));
@@ -39,7 +39,7 @@ pub(super) async fn finish(
     if let Some(primary) = left.first() {
         return Ok(Progress::Waiting(format!("{kind} {}", primary.key)));
     }
-    if is_watched { sweep(controller, permit, namespace, buckets).await } else { Ok(Progress::Done) }
+    if is_watched { sweep(controller, permit, namespace, held).await } else { Ok(Progress::Done) }
 }
 
 async fn primaries(cluster: &Cluster, kind: &Kind, namespace: &str) -> anyhow::Result<Vec<Arc<Object>>> {
@@ -55,9 +55,9 @@ async fn sweep(
     controller: &Controller,
     permit: &Permit,
     namespace: &str,
-    buckets: Buckets,
+    held: &(dyn Fn() -> Buckets + Sync),
 ) -> anyhow::Result<Progress> {
-    let is_ours = |owner: &Key| owner.namespace() == Some(namespace) && buckets.cover(owner);
+    let is_ours = |owner: &Key| owner.namespace() == Some(namespace) && held().cover(owner);
     if !sees_all_dependents(controller, permit, namespace) {
         return Ok(Progress::Waiting(format!("a list of the dependents of its {}", controller.kind().resource())));
     }

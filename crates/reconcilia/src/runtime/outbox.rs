@@ -1,6 +1,9 @@
 //! The keys that an author's stream has yielded for primaries that another replica serves.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use parking_lot::Mutex;
 
@@ -21,27 +24,31 @@ pub(crate) struct Wakeup {
 pub(crate) struct Outbox {
     /// No other lock is taken under this one.
     waiting: Mutex<BTreeSet<Wakeup>>,
+    is_sending: AtomicBool,
     pub changed: Signal,
 }
 
 impl Outbox {
     pub(super) async fn post(&self, wakeup: Wakeup) {
         self.changed.until(|()| self.waiting.lock().len() < CAPACITY).await;
-        self.put_back([wakeup]);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.waiting.lock().is_empty()
-    }
-
-    pub fn take(&self, most: usize) -> Vec<Wakeup> {
-        let taken = Vec::from_iter(self.waiting.lock().extract_if(.., |_| true).take(most));
+        self.waiting.lock().insert(wakeup);
         self.changed.raise();
-        taken
     }
 
-    pub fn put_back(&self, wakeups: impl IntoIterator<Item = Wakeup>) {
-        self.waiting.lock().extend(wakeups);
+    /// Whether none waits, and none is on its way.
+    pub fn is_empty(&self) -> bool {
+        self.waiting.lock().is_empty() && !self.is_sending.load(SeqCst)
+    }
+
+    pub fn begin_sending(&self, most: usize) -> Vec<Wakeup> {
+        let mut waiting = self.waiting.lock();
+        self.is_sending.store(!waiting.is_empty(), SeqCst);
+        waiting.extract_if(.., |_| true).take(most).collect()
+    }
+
+    pub fn end_sending(&self, unsent: impl IntoIterator<Item = Wakeup>) {
+        self.waiting.lock().extend(unsent);
+        self.is_sending.store(false, SeqCst);
         self.changed.raise();
     }
 }

@@ -3,11 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use serde_json::json;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{assignment::dues, holdings::Holdings, leases::Leases, roster::Roster};
 use crate::{
@@ -34,6 +35,8 @@ enum Move {
 enum Finding {
     Claimed(Bucket),
     Absent,
+    /// It is to be tried again after so long.
+    Failed(Duration),
     Nothing,
 }
 
@@ -44,11 +47,20 @@ pub(super) struct Balancer<'a> {
     own_name: String,
     /// The members whose Leases somebody has deleted, and since when the server has said so. They may not know yet.
     absent: BTreeMap<String, Instant>,
+    /// The Leases whose last move has failed, and until when they are left alone.
+    paused: BTreeMap<String, Instant>,
 }
 
 impl<'a> Balancer<'a> {
     pub fn new(leases: &'a Leases, holdings: &'a Signal<Holdings>) -> Self {
-        Self { leases, holdings, roster: Roster::default(), own_name: leases.own_name(), absent: BTreeMap::new() }
+        Self {
+            leases,
+            holdings,
+            roster: Roster::default(),
+            own_name: leases.own_name(),
+            absent: BTreeMap::new(),
+            paused: BTreeMap::new(),
+        }
     }
 
     /// Ends with the reason if what it knows of the Leases can no longer be trusted.
@@ -66,8 +78,9 @@ impl<'a> Balancer<'a> {
                 return "the cluster has gone back in time";
             }
             let (now, holdings) = (Instant::now(), self.revise_holdings());
-            for (name, next) in self.bucket_moves(holdings, now).into_iter().chain(self.member_moves(now)) {
-                if busy.len() < MOST_AT_ONCE && busy.insert(name.clone()) {
+            self.paused.retain(|_, until| *until > now);
+            for (name, next) in self.member_moves(now).into_iter().chain(self.bucket_moves(holdings, now)) {
+                if busy.len() < MOST_AT_ONCE && !self.paused.contains_key(&name) && busy.insert(name.clone()) {
                     moves.push(make(self.leases, name, next));
                 }
             }
@@ -90,6 +103,7 @@ impl<'a> Balancer<'a> {
         match finding {
             Finding::Claimed(bucket) => self.holdings.change(|it| it.claimed = it.claimed | bucket.into()),
             Finding::Absent => drop(self.absent.insert(name, Instant::now())),
+            Finding::Failed(pause) => drop(self.paused.insert(name, Instant::now() + pause)),
             Finding::Nothing => {}
         }
     }
@@ -164,11 +178,12 @@ impl<'a> Balancer<'a> {
 
     fn expiries(&self) -> impl Iterator<Item = Instant> {
         let silent = self.roster.living().map(|(_, member)| member.expiry);
-        silent.chain(self.absent.values().map(|since| *since + self.leases.times.0))
+        silent
+            .chain(self.absent.values().map(|since| *since + self.leases.times.0))
+            .chain(self.paused.values().copied())
     }
 }
 
-/// A move that fails takes its time to end, so that it is not tried again at once.
 async fn make(leases: &Leases, name: String, next: Move) -> (String, Finding) {
     let period = leases.times.retry_period();
     let attempt = async {
@@ -176,27 +191,24 @@ async fn make(leases: &Leases, name: String, next: Move) -> (String, Finding) {
             Err(error) if error.is_outdated() => match leases.read(&name).await? {
                 Some(lease) if !leases.names.has_label(&lease) => {
                     tracing::warn!("the lease {} lacks our label, so it is left alone; delete it", lease.key);
-                    Ok((Finding::Nothing, leases.times.0))
+                    Ok(Finding::Failed(leases.times.0))
                 }
-                _ => Ok((Finding::Nothing, period / 50)),
+                _ => Ok(Finding::Failed(period / 50)),
             },
-            sent => sent.map(|finding| (finding, Default::default())),
+            sent => sent,
         }
     };
-    let (finding, pause) = match timeout(period * 2, attempt).await {
-        Ok(Ok(ended)) => ended,
+    let finding = match timeout(period * 2, attempt).await {
+        Ok(Ok(finding)) => finding,
         Ok(Err(error)) => {
             tracing::warn!("{error}");
-            (Finding::Nothing, period / 2)
+            Finding::Failed(period / 2)
         }
         Err(_) => {
             tracing::warn!("a request for the lease {} got no answer", leases.key(&name));
-            (Finding::Nothing, period / 50)
+            Finding::Failed(period / 50)
         }
     };
-    if !pause.is_zero() {
-        sleep(pause).await;
-    }
     (name, finding)
 }
 

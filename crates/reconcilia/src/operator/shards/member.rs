@@ -46,7 +46,7 @@ impl<'a> Membership<'a> {
         let mut complaint = String::new();
         loop {
             let (sent, said) = (Instant::now(), holdings.change(Holdings::begin_renewal));
-            let wakeups = outbox.take(wakeups::MOST_AT_ONCE);
+            let wakeups = outbox.begin_sending(wakeups::MOST_AT_ONCE);
             let failure = match timeout(period * 2, self.renew(said, &wakeups)).await {
                 Ok(Ok(Ok(version))) => {
                     renewed.change(|renewal| *renewal = Some(Renewal { sent, version }));
@@ -61,11 +61,12 @@ impl<'a> Membership<'a> {
                 if std::mem::replace(&mut complaint, failure) != complaint {
                     tracing::warn!("{complaint}");
                 }
-                outbox.put_back(wakeups);
+                outbox.end_sending(wakeups);
                 sleep(period / 2).await;
                 continue;
             }
             complaint.clear();
+            outbox.end_sending([]);
             let is_news = |now: Holdings| {
                 now.listed() != said.listed() || now.is_leaving != said.is_leaving || now.claimed != now.granted
             };
@@ -111,6 +112,7 @@ impl<'a> Membership<'a> {
             None if known.is_none() => Ok(()),
             None => Err("it was deleted"),
             Some(live) if holder(&live).as_ref() != Some(&self.leases.identity) => Err("it was revoked"),
+            Some(live) if !self.leases.names.has_label(&live) => Err("it has lost its label"),
             // Our claims may have been undone with it.
             Some(live) if known.is_some_and(|known| live.uid != known.uid || live.version < known.version) => {
                 Err("the cluster has gone back in time")

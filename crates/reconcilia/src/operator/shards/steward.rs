@@ -16,6 +16,8 @@ use crate::{
 /// Buckets whose dependents are being listed.
 struct Intake {
     buckets: Buckets,
+    /// Whether a read has failed for lack of this list. If a mapper made it, a trigger is lost.
+    was_wanted: bool,
     permit: Permit,
     since: Instant,
 }
@@ -71,6 +73,9 @@ impl Steward<'_> {
                 () = sleep_until(next_list.unwrap_or_else(Instant::now) + patience), if next_list.is_some() => {
                     intake = Some(self.list(waiting_since.take().unwrap_or_else(Instant::now)).await);
                 }
+                _ = share.wants_list.until(|wants_list| wants_list), if intake.is_none() => {
+                    intake = Some(self.list(Instant::now()).await);
+                }
             }
         }
     }
@@ -81,11 +86,13 @@ impl Steward<'_> {
             holdings.in_use = holdings.in_use | new;
             new
         });
+        let was_wanted = self.controllers.shared.share().wants_list.change(std::mem::take);
         let epoch = self.controllers.shared.clusters.relist_with(buckets).await;
-        Intake { buckets, permit: self.controllers.permit.granted_in(epoch), since }
+        Intake { buckets, was_wanted, permit: self.controllers.permit.granted_in(epoch), since }
     }
 
-    fn take_up(&self, Intake { buckets, since, .. }: &Intake) -> Buckets {
+    fn take_up(&self, Intake { buckets, was_wanted, since, .. }: &Intake) -> Buckets {
+        self.controllers.all.iter().filter(|_| *was_wanted).for_each(|controller| controller.trigger_all());
         if !buckets.is_empty() {
             self.controllers.shared.share().serve(*buckets);
             self.controllers.all.iter().for_each(|controller| controller.take_up(*buckets));
