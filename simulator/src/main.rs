@@ -5,6 +5,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use simulator::{Campaign, Run, Scenario, shrink};
 
+/// With the system's allocator, a fifth of a run's time goes to allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs the operator through the faults of each seed, and checks the guarantees.
 #[derive(Parser)]
 #[command(bin_name = "cargo simulate")]

@@ -1,5 +1,7 @@
 //! Builds and finds the example operators, for the demo, the tests and the benchmark.
 
+pub mod probes;
+
 use std::{
     path::{Path, PathBuf},
     process::Command,

@@ -4,6 +4,7 @@
 
 mod cache;
 mod cache_set;
+mod change;
 mod client;
 mod cluster;
 mod clusters;
@@ -15,6 +16,7 @@ mod effort;
 mod error;
 mod health;
 mod index;
+mod index_entries;
 mod limiter;
 mod page;
 mod permit;
@@ -34,6 +36,7 @@ mod write;
 pub(crate) use self::{
     cache::{Cache, CacheSpec, Content, Reach, Scope},
     cache_set::{CacheSet, IndexSpec, Origin},
+    change::{Change, Writer},
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
     collection::Query,
@@ -44,7 +47,6 @@ pub(crate) use self::{
     portion::Sharing,
     reader::Objects,
     share::Share,
-    store::{Change, Writer},
     tenure::Stay,
     timeline::Rewinds,
     warnings::Told,

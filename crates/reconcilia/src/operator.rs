@@ -12,6 +12,7 @@ mod election;
 mod error;
 mod extension;
 mod host;
+mod lease;
 mod lease_runtime;
 mod listener;
 mod manifests;

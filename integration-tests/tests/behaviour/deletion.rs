@@ -95,7 +95,7 @@ async fn a_primary_that_leaves_keeps_its_dependents_and_is_still_finalised() {
     }
 }
 
-struct Witness(Journal);
+pub struct Witness(pub Journal);
 
 impl Reconciler for Witness {
     type Primary = Widget;

@@ -3,11 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
+use futures::future::join_all;
 use parking_lot::Mutex;
 use reconcilia::{Claim, External, Found, ListExternal};
 use reconcilia_test::{Checker, Scenario, Subject};
 
-use crate::support::*;
+use crate::{
+    sharding::{LONG, sharded, shares_become},
+    support::*,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Thing {
@@ -172,6 +176,32 @@ async fn the_sweep_covers_listed_things_and_spares_the_retained() {
     t.here(WIDGET, "orphan").wrench_out().await;
     let _operator = t.run_sweeping(things(&t, &cloud, true)).await;
     cloud.holds(&["retained 0", "alive 0"]).await;
+}
+
+#[tokio::test]
+async fn each_shard_sweeps_the_things_of_its_own_buckets() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let earlier = t.run(things(&t, &cloud, true)).await;
+    let names = Vec::from_iter((0..21).map(|number| format!("w{number:02}")));
+    let widgets = join_all(names.iter().map(|name| t.widget(name, json!({"targets": [name]})))).await;
+    join_all(widgets.iter().map(Obj::ready)).await;
+    earlier.kill().await;
+    join_all(widgets[1..].iter().map(Obj::wrench_out)).await;
+
+    // Nothing can be removed until the buckets are shared out.
+    let views = [(); 2].map(|()| Cloud(cloud.0.clone(), Journal::default()));
+    views.iter().for_each(|view| view.1.set("down", true));
+    let sweeping = |options: &mut Options| {
+        sharded(&t, LONG)(options);
+        options.orphan_grace = MS * 100;
+    };
+    let _replicas = join_all(views.iter().map(|view| t.start(operator(things(&t, view, true)), sweeping))).await;
+    shares_become(&t, &[32, 32]).await;
+    views.iter().for_each(|view| view.1.set("down", false));
+
+    cloud.holds(&["w00 0"]).await;
+    let deletes = views.map(|view| view.1.count("delete"));
+    assert!(deletes.iter().sum::<usize>() == 20 && !deletes.contains(&0), "{deletes:?}");
 }
 
 #[tokio::test]

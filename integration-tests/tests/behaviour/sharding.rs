@@ -1,16 +1,18 @@
 //! Replicas share the primaries.
 
+use std::collections::BTreeSet;
+
 use futures::{channel::mpsc, future::join_all};
 use reconcilia_test::Proxy;
 
-use crate::{daemons::follow, support::*};
+use crate::{daemons::follow, deletion::Witness, support::*};
 
 const LEASE: Type = ("coordination.k8s.io/v1", "Lease", "leases");
 
 /// Far longer than a test waits, so nothing that happens is due to an expiry.
-const LONG: Duration = Duration::from_secs(120);
+pub const LONG: Duration = Duration::from_secs(120);
 
-fn sharded(t: &World, duration: Duration) -> impl Fn(&mut Options) {
+pub fn sharded(t: &World, duration: Duration) -> impl Fn(&mut Options) {
     move |options| {
         (options.shard, options.lease_namespace, options.lease_duration) = (true, Some(t.home.clone()), duration)
     }
@@ -47,7 +49,7 @@ async fn shares(t: &World<'_>) -> Vec<usize> {
     shares
 }
 
-async fn shares_become(t: &World<'_>, wanted: &[usize]) {
+pub async fn shares_become(t: &World<'_>, wanted: &[usize]) {
     until(&format!("the members hold {wanted:?} buckets"), async || shares(t).await == wanted).await;
 }
 
@@ -217,6 +219,79 @@ async fn a_key_from_a_stream_reaches_the_replica_that_serves_it() {
 }
 
 #[tokio::test]
+async fn a_key_that_is_still_to_be_passed_on_survives_a_shutdown() {
+    let t = World::new().await;
+    let (keys, stream) = mpsc::unbounded();
+    let (stream, theirs) = (std::sync::Mutex::new(Some(stream)), Journal::default());
+    let reader = t.script().with(move |setup| {
+        _ = stream.lock().unwrap().take().map(|stream| setup.stream(stream));
+    });
+    let reader = t.start(operator(reader), sharded(&t, LONG)).await;
+    let _other = t.start(operator(Script::<Widget>::new(&theirs)), sharded(&t, LONG)).await;
+    shares_become(&t, &[32, 32]).await;
+    let names = Vec::from_iter((0..40).map(|number| format!("w{number:02}")));
+    join_all(names.iter().map(async |name| t.widget(name, json!({})).await.ready().await)).await;
+
+    let passes = |name: &String| theirs.count(&format!("pass {name}"));
+    let name = names.iter().find(|name| passes(name) > 0).unwrap();
+    let before = passes(name);
+    keys.unbounded_send(Key::new(&t.home, name)).unwrap();
+    until("the key has been read", async || keys.is_empty()).await;
+    reader.stop().await.unwrap();
+    until("it has had another pass", async || passes(name) > before).await;
+}
+
+#[tokio::test]
+async fn each_replica_polls_and_acts_on_its_own_primaries() {
+    let (t, theirs) = (World::new().await, Journal::default());
+    let names = Vec::from_iter((0..20).map(|number| format!("w{number:02}")));
+    let poller = |journal: &Journal| {
+        let keys = Vec::from_iter(names.iter().map(|name| Key::new(&t.home, name)));
+        Script::<Widget>::new(journal)
+            .with(move |setup| {
+                let keys = keys.clone();
+                setup.poll(MS * 20, move |this| {
+                    std::future::ready(Ok(keys.iter().map(|key| (key.clone(), this.journal.is("news"))).collect()))
+                });
+            })
+            .pass(|journal, widget, _| {
+                journal.is("news").then(|| journal.note(format!("heard {}", widget.name_any())));
+                Box::pin(async { Ok(Outcome::done()) })
+            })
+    };
+    let _first = t.start(operator(poller(&t.journal)), sharded(&t, LONG)).await;
+    let _second = t.start(operator(poller(&theirs)), sharded(&t, LONG)).await;
+    shares_become(&t, &[32, 32]).await;
+    join_all(names.iter().map(async |name| t.widget(name, json!({})).await.ready().await)).await;
+
+    let journals = [&t.journal, &theirs];
+    journals.iter().for_each(|journal| journal.set("news", true));
+    let hearers = |name: &String| journals.iter().filter(|it| it.count(&format!("heard {name}")) > 0).count();
+    until("each has heard the news", async || names.iter().all(|name| hearers(name) > 0)).await;
+    assert!(names.iter().all(|name| hearers(name) == 1) && journals.iter().all(|it| it.count("heard") > 0));
+}
+
+#[tokio::test]
+async fn each_replica_calls_synced_once_after_its_own_primaries_and_with_all_in_its_reader() {
+    let (t, theirs) = (World::new().await, Journal::default());
+    join_all((0..20).map(async |number| t.widget(&format!("w{number:02}"), json!({})).await)).await;
+    let first = t.start(operator(Witness(t.journal.clone())), sharded(&t, LONG)).await;
+    t.journal.reaches("synced", 1).await;
+    assert_eq!(BTreeSet::from_iter(t.journal.lines("").into_iter().take_while(|it| it != "synced 20")).len(), 20);
+
+    let _second = t.start(operator(Witness(theirs.clone())), sharded(&t, LONG)).await;
+    theirs.reaches("synced", 1).await;
+    let own = BTreeSet::from_iter(theirs.lines("").into_iter().take_while(|it| it != "synced 20"));
+    assert!((1..20).contains(&own.len()) && own == BTreeSet::from_iter(theirs.lines("pass")), "{own:?}");
+
+    first.stop().await.unwrap();
+    until("it has had them all", async || BTreeSet::from_iter(theirs.lines("pass")).len() == 20).await;
+    for journal in [&t.journal, &theirs] {
+        assert_eq!((journal.lines("synced"), journal.count("gone")), (vec!["synced 20".to_owned()], 0));
+    }
+}
+
+#[tokio::test]
 async fn a_reader_sees_the_dependents_of_another_replicas_primaries() {
     let t = World::new().await;
     let reader = |journal: &Journal| {
@@ -298,6 +373,34 @@ async fn a_deleted_bucket_lease_is_made_again_and_a_strangers_is_left_alone() {
     t.here(LEASE, &name("08")).delete().await;
     shares_become(&t, &[64]).await;
     hold_all_buckets(&[&replica]).await;
+}
+
+#[tokio::test]
+async fn a_member_whose_lease_loses_its_label_stops_and_another_takes_its_buckets() {
+    let t = World::new().await;
+    let first = spawn(&t, "8s").await;
+    hold_all_buckets(&[&first]).await;
+    let name = leases(&t, ".member-").await[0]["metadata"]["name"].clone();
+    let second = spawn(&t, "8s").await;
+    hold_all_buckets(&[&first, &second]).await;
+
+    t.here(LEASE, name.as_str().unwrap()).label("reconcilia.dev/shards-of", ()).await;
+    assert!(!first.process.exited().await.unwrap().success());
+    assert_has(&first.process.stderr(), &["it has lost its label"]);
+    hold_all_buckets(&[&second]).await;
+}
+
+#[tokio::test]
+async fn claims_that_keep_failing_hold_up_neither_the_others_nor_a_revocation() {
+    let t = World::new().await;
+    let is_early = |name: &str| name.contains(".bucket-0") || name.contains(".bucket-1");
+    let _refusal = t.proxy.inject(Fault::Refuse(403), move |it| it.is_write() && is_early(&it.name));
+    let killed = spawn(&t, "8s").await;
+    killed.metric_reaches("reconcilia_held_buckets", "", 44.0).await;
+    let survivor = spawn(&t, "8s").await;
+    drop(killed);
+    survivor.metric_reaches("reconcilia_held_buckets", "", 44.0).await;
+    assert_eq!(survivor.metric("reconcilia_unheld_buckets", "").await, 20.0);
 }
 
 #[tokio::test]

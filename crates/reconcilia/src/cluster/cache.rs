@@ -13,10 +13,12 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
+    change::Change,
     health::{Absence, Activity, Epoch, Health, Sight},
+    index_entries::Indexer,
     portion::{Portion, Sharing},
     share::Share,
-    store::{ALL_NAMESPACES, Change, Indexer, Store},
+    store::{ALL_NAMESPACES, Store},
     timeline::{Rewinds, Timeline},
 };
 use crate::{

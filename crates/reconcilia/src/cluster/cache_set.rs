@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use super::{
     cache::{Cache, Content},
     index::Index,
-    store::Indexer,
+    index_entries::Indexer,
 };
 use crate::object::{ClusterId, Kind};
 

@@ -13,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     cache::{Cache, CacheSpec},
+    change::Writer,
     client::Client,
     collection::{self, Query},
     discovery,
@@ -22,7 +23,7 @@ use super::{
     reflector::Reflector,
     schemas::Schemas,
     share::Share,
-    store::{ALL_NAMESPACES, Known, Tick, Writer},
+    store::{ALL_NAMESPACES, Known, Tick},
     timeline::{Rewinds, Timeline, goes_back},
     write::{self, Answer, Mode, Write, Written},
 };

@@ -8,50 +8,15 @@ use std::{
     sync::Arc,
 };
 
-use super::timeline::goes_back;
+use super::{
+    change::{Change, Writer},
+    index_entries::{IndexEntries, Indexer},
+    timeline::goes_back,
+};
 use crate::object::{Key, Object};
 
 /// Watches are named by their namespace, and this names the watch across all of them.
 pub(super) const ALL_NAMESPACES: &str = "";
-
-/// The lane that sent a write. Its echo still triggers every other lane that cares.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Writer {
-    pub controller: usize,
-    pub lane: Key,
-}
-
-/// One step in the life of one uid. A replaced object is a departure and then an arrival.
-#[derive(Debug, Clone)]
-pub(crate) struct Change {
-    /// The state before; for a departure, the last known one.
-    pub old: Option<Arc<Object>>,
-    pub new: Option<Arc<Object>>,
-    pub writer: Option<Writer>,
-    /// Whether it comes from the first list.
-    pub initial: bool,
-    /// Whether its new state comes from any list, so that states before it may have been missed.
-    pub listed: bool,
-    /// Whether it is a departure only in that the watch has ended, which says nothing about the object.
-    pub unwatched: bool,
-    /// Whether it comes from the list after the cluster went back in time, so that its old state may never have been.
-    /// That list reports every object, changed or not.
-    pub rewound: bool,
-}
-
-impl Change {
-    fn new(old: Option<Arc<Object>>, new: Option<Arc<Object>>) -> Self {
-        Self { old, new, writer: None, initial: false, listed: false, unwatched: false, rewound: false }
-    }
-
-    pub fn changes_nothing(&self) -> bool {
-        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|(old, new)| Arc::ptr_eq(old, new))
-    }
-
-    pub fn states(&self) -> impl Iterator<Item = &Arc<Object>> {
-        self.new.iter().chain(&self.old)
-    }
-}
 
 /// What an answer showed.
 #[derive(Debug, Clone)]
@@ -64,20 +29,6 @@ pub(super) enum Known {
         uid: Box<str>,
         version: u64,
     },
-}
-
-pub(crate) type Indexer = Arc<dyn Fn(&Object) -> Vec<String> + Send + Sync>;
-
-/// A value of an index, and an object that has it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct IndexEntry {
-    value: Box<str>,
-    key: Key,
-}
-
-struct StoreIndex {
-    indexer: Indexer,
-    entries: BTreeSet<IndexEntry>,
 }
 
 /// The store's own clock, which advances when a list begins and when it ends.
@@ -142,7 +93,7 @@ pub(super) struct Store {
     pending: BTreeMap<Key, Pending>,
     /// The version that each watch has reached, by its namespace.
     progress: BTreeMap<String, u64>,
-    indexes: Vec<StoreIndex>,
+    indexes: Vec<IndexEntries>,
     /// For each tracker, how reads have changed since it last asked.
     trackers: Vec<BTreeMap<Key, Change>>,
     clock: Tick,
@@ -183,19 +134,18 @@ impl Store {
     }
 
     pub fn add_index(&mut self, indexer: Indexer) -> usize {
-        let entries = self.all().iter().flat_map(|object| entries(&indexer, object)).collect();
-        self.indexes.push(StoreIndex { indexer, entries });
+        let mut index = IndexEntries::new(indexer);
+        self.all().iter().for_each(|object| index.replace(None, Some(object)));
+        self.indexes.push(index);
         self.indexes.len() - 1
     }
 
     pub fn indexed(&self, index: usize, value: &str) -> Vec<Arc<Object>> {
-        keys_with(&self.indexes[index].entries, value).filter_map(|key| self.get(key)).collect()
+        self.indexes[index].keys_with(value).filter_map(|key| self.get(key)).collect()
     }
 
     pub fn index_values(&self, index: usize) -> Vec<String> {
-        let mut values: Vec<&str> = self.indexes[index].entries.iter().map(|entry| &*entry.value).collect();
-        values.dedup();
-        values.into_iter().map(str::to_owned).collect()
+        self.indexes[index].values()
     }
 
     /// Starts to record how reads change, with all that they show now as arrivals.
@@ -409,12 +359,7 @@ impl Store {
     }
 
     fn reindex(&mut self, key: &Key, before: Option<Arc<Object>>, after: Option<Arc<Object>>) {
-        for index in &mut self.indexes {
-            for entry in before.iter().flat_map(|object| entries(&index.indexer, object)) {
-                index.entries.remove(&entry);
-            }
-            index.entries.extend(after.iter().flat_map(|object| entries(&index.indexer, object)));
-        }
+        self.indexes.iter_mut().for_each(|index| index.replace(before.as_deref(), after.as_deref()));
         for tracker in &mut self.trackers {
             match tracker.entry(key.clone()) {
                 btree_map::Entry::Vacant(free) => drop(free.insert(Change::new(before.clone(), after.clone()))),
@@ -454,15 +399,6 @@ impl Store {
         }
         changes
     }
-}
-
-pub(super) fn entries(indexer: &Indexer, object: &Object) -> Vec<IndexEntry> {
-    indexer(object).into_iter().map(|value| IndexEntry { value: value.into(), key: object.key.clone() }).collect()
-}
-
-pub(super) fn keys_with<'a>(index: &'a BTreeSet<IndexEntry>, value: &'a str) -> impl Iterator<Item = &'a Key> {
-    let from = index.range(IndexEntry { value: value.into(), key: Key::named("") }..);
-    from.take_while(move |entry| *entry.value == *value).map(|entry| &entry.key)
 }
 
 #[cfg(test)]

@@ -10,11 +10,8 @@ use anyhow::{Context, ensure};
 use futures::try_join;
 use reconcilia_test::{Process, is_ready};
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::sleep,
-};
+use tokio::time::sleep;
+use tools::probes::{fetch, sum};
 
 use crate::{
     arena::{Arena, memory_of},
@@ -35,19 +32,13 @@ impl Fleet {
         Ok(Self((0..replicas).map(|_| Process::start(&mut command)).collect::<Result<_, _>>()?))
     }
 
-    /// The sum of a metric's samples, for each process.
+    /// The sum of a metric's samples, for each process. It is zero for one that does not serve it yet.
     async fn metric(&self, name: &str) -> anyhow::Result<Vec<f64>> {
         let mut sums = Vec::new();
         for process in &self.0 {
-            let (log, mut answer) = (process.stderr(), String::new());
-            ensure!(process.status().is_none(), "a replica ended:\n{log}");
-            if let Some((address, _)) = log.split_once("listening on ").and_then(|(_, rest)| rest.split_once('\n')) {
-                let mut stream = TcpStream::connect(address).await?;
-                stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
-                stream.read_to_string(&mut answer).await?;
-            }
-            let samples = answer.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
-            sums.push(samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum());
+            ensure!(process.status().is_none(), "a replica ended:\n{}", process.stderr());
+            let served = fetch(process, "/metrics").await.and_then(|metrics| sum(&metrics, name, |_| true));
+            sums.push(served.unwrap_or_default());
         }
         Ok(sums)
     }

@@ -2,12 +2,9 @@
 
 use std::process::Command;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use reconcilia_test::{Process, Proxy, Request, eventually};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tools::probes::{fetch, sum};
 
 pub struct Operator {
     pub process: Process,
@@ -18,7 +15,9 @@ impl Operator {
     /// Returns once the operator is ready, as a leader or as a standby.
     pub async fn start(command: &mut Command, proxy: Proxy) -> anyhow::Result<Self> {
         let operator = Self { process: Process::start(command)?, proxy };
-        operator.during(eventually("it is ready", async || operator.fetch("/readyz").await.map(|_| true))).await?;
+        operator
+            .during(eventually("it is ready", async || fetch(&operator.process, "/readyz").await.map(|_| true)))
+            .await?;
         Ok(operator)
     }
 
@@ -49,7 +48,7 @@ impl Operator {
             if self.check_no_writes().is_err() {
                 return Ok(true);
             }
-            let metrics = self.fetch("/metrics").await?;
+            let metrics = fetch(&self.process, "/metrics").await?;
             let has_succeeded = |sample: &str| sample.contains(r#""success""#) || sample.contains(r#""requeue_after""#);
             Ok(sum(&metrics, "controller_runtime_reconcile_total", has_succeeded)? >= passes as f64
                 && sum(&metrics, "workqueue_depth", |_| true)? == 0.0
@@ -79,24 +78,4 @@ impl Operator {
     fn with_log<T>(&self, result: anyhow::Result<T>) -> anyhow::Result<T> {
         result.map_err(|error| anyhow!("{error:#}. The operator's log:\n{}", self.process.stderr()))
     }
-
-    async fn fetch(&self, path: &str) -> anyhow::Result<String> {
-        let log = self.process.stderr();
-        let address = log.split_once("listening on ").and_then(|(_, rest)| rest.split_once('\n'));
-        let mut stream = TcpStream::connect(address.context("it has not said where it listens")?.0).await?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer).await?;
-        ensure!(answer.split(' ').nth(1) == Some("200"), "{path} answers {answer}");
-        Ok(answer)
-    }
-}
-
-/// Adds up the selected samples of the metric `name`. A metric that is absent is an error, and not zero.
-fn sum(metrics: &str, name: &str, select: impl Fn(&str) -> bool) -> anyhow::Result<f64> {
-    let samples = metrics.lines().filter(|line| line.split(['{', ' ']).next() == Some(name) && select(line));
-    let values: Vec<f64> =
-        samples.filter_map(|line| line.rsplit(' ').next()).map(str::parse).collect::<Result<_, _>>()?;
-    ensure!(!values.is_empty(), "/metrics has no such sample of {name}");
-    Ok(values.iter().sum())
 }

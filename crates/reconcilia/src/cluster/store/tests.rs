@@ -90,8 +90,7 @@ fn reads_see_our_writes_and_only_our_writes_are_echoes() {
                 _ => world.deliver(),
             }
             let shown = world.store.get(&key).map(|object| object.version.to_string());
-            let indexed: Vec<_> =
-                world.store.indexes[index].entries.iter().map(|entry| entry.value.to_string()).collect();
+            let indexed: Vec<_> = world.store.index_values(index);
             assert_eq!(indexed, Vec::from_iter(shown), "seed {seed}");
         }
         (0..world.wire.len()).for_each(|_| world.deliver());

@@ -2,14 +2,16 @@
 
 use std::{io::Write, sync::Arc};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 
 use crate::{
     cluster::{Protocol, Term, connect, find_cluster},
+    object::{Key, Object},
     operator::{
         controllers::Controllers, definition::Definition, extension::Extension, host::Host,
         namespaces::NamespaceFollower, options::Options,
     },
+    runtime::Controller,
 };
 
 /// An operator whose caches are filled for the scope that `run` would have, and whose queues do not run.
@@ -36,6 +38,22 @@ impl Inspection {
             bail!("{}{}", cache.problems().join("; "), if extension.is_some() { hint } else { "" });
         }
         Ok(Self { controllers, extension, options, default_namespace: server.config.default_namespace })
+    }
+
+    /// The primaries, of any kind, that `NAME` or `NAMESPACE/NAME` stands for. It fails if there is none.
+    pub(super) fn find(&self, name: &str, namespace: Option<&str>) -> anyhow::Result<Vec<(&Controller, Arc<Object>)>> {
+        let given = Key::parse(name);
+        let namespace = given.namespace().or(namespace).unwrap_or(&self.default_namespace);
+        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        for controller in &self.controllers.all {
+            let key = Key::at(controller.kind().is_namespaced().then_some(namespace), given.name());
+            match controller.primaries.selected.get(&key) {
+                Some(primary) => found.push((&**controller, primary)),
+                None => missing.push(format!("{} {key}", controller.kind())),
+            }
+        }
+        ensure!(!found.is_empty(), "found no {}", missing.join(" or "));
+        Ok(found)
     }
 }
 

@@ -9,9 +9,9 @@ use k8s_openapi::api::coordination::v1::Lease;
 use super::inspection::{Inspection, say};
 use crate::{
     cluster::Query,
-    object::{Bucket, Buckets, Key, Kind, Object},
+    object::{Bucket, Buckets, Kind, Object},
     operator::{
-        election::duration_of,
+        lease::duration_of,
         shards::{Names, Roster},
     },
 };
@@ -89,21 +89,12 @@ fn list(inspection: &Inspection, rows: &[Row]) -> anyhow::Result<()> {
 }
 
 fn locate(inspection: &Inspection, rows: &[Row], name: &str, namespace: Option<String>) -> anyhow::Result<()> {
-    let given = Key::parse(name);
-    let namespace = given.namespace().or(namespace.as_deref()).unwrap_or(&inspection.default_namespace);
-    let mut missing = Vec::new();
-    for controller in &inspection.controllers.all {
-        let (kind, key) =
-            (controller.kind(), Key::at(controller.kind().is_namespaced().then_some(namespace), given.name()));
-        let bucket = Bucket::of(&key);
-        match rows.iter().find(|row| row.buckets.contain(bucket)) {
-            Some(Row { member, state, .. }) if controller.primaries.selected.get(&key).is_some() => {
-                let state = if matches!(&**state, "alive" | "-") { String::new() } else { format!(" ({state})") };
-                say(format_args!("{kind} {key} is in bucket {bucket}, which {member}{state} holds"))?;
-            }
-            _ => missing.push(format!("{kind} {key}")),
+    for (controller, primary) in inspection.find(name, namespace.as_deref())? {
+        let (kind, key, bucket) = (controller.kind(), &primary.key, Bucket::of(&primary.key));
+        for Row { member, state, .. } in rows.iter().filter(|row| row.buckets.contain(bucket)) {
+            let state = if matches!(&**state, "alive" | "-") { String::new() } else { format!(" ({state})") };
+            say(format_args!("{kind} {key} is in bucket {bucket}, which {member}{state} holds"))?;
         }
     }
-    ensure!(missing.len() < inspection.controllers.all.len(), "there is no {} in scope", missing.join(" or "));
     Ok(())
 }

@@ -1,32 +1,19 @@
 //! `tree`: a live primary's dependents, across namespaces.
 
-use anyhow::ensure;
-
 use super::{
     graph::describe,
     inspection::{Inspection, say},
 };
 use crate::{
     apply::Sort,
-    object::{Key, Object},
+    object::Object,
     ownership::{Inventory, Owned},
     plan::{Progress, readiness},
     runtime::Controller,
 };
 
 pub(in crate::operator) fn tree(inspection: &Inspection, name: &str, namespace: Option<String>) -> anyhow::Result<()> {
-    let given = Key::parse(name);
-    let namespace = given.namespace().or(namespace.as_deref()).unwrap_or(&inspection.default_namespace);
-    let mut missing = Vec::new();
-    for controller in &inspection.controllers.all {
-        let key = Key::at(controller.kind().is_namespaced().then_some(namespace), given.name());
-        match controller.primaries.selected.get(&key) {
-            Some(primary) => draw(controller, &primary)?,
-            None => missing.push(format!("{} {key}", controller.kind())),
-        }
-    }
-    ensure!(missing.len() < inspection.controllers.all.len(), "found no {}", missing.join(" or "));
-    Ok(())
+    inspection.find(name, namespace.as_deref())?.iter().try_for_each(|(controller, primary)| draw(controller, primary))
 }
 
 fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {

@@ -10,8 +10,8 @@ use crate::{
     cluster::{Permit, Query},
     object::{Kind, Object},
     operator::{
-        election::{duration_of, holder},
         extension::{Chore, Removal},
+        lease::{duration_of, holder},
         site::Site,
         teardown_binding::TeardownBinding,
     },

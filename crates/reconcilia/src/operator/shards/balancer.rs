@@ -14,6 +14,7 @@ use super::{assignment::dues, holdings::Holdings, leases::Leases, roster::Roster
 use crate::{
     cluster::ApiError,
     object::{Bucket, Buckets, Object},
+    operator::lease::{LeaseApi, next_transition},
     signal::Signal,
 };
 
@@ -65,7 +66,7 @@ impl<'a> Balancer<'a> {
 
     /// Ends with the reason if what it knows of the Leases can no longer be trusted.
     pub async fn run(mut self) -> &'static str {
-        let Leases { clusters, cache, changed, names, .. } = self.leases;
+        let Leases { api: LeaseApi { clusters, cache, .. }, changed, names, .. } = self.leases;
         clusters.until(|| cache.is_filled()).await;
         let (rewinds, mut lease_changes, mut holding_changes) =
             (cache.rewinds(), changed.changes(), self.holdings.changes());
@@ -110,7 +111,7 @@ impl<'a> Balancer<'a> {
 
     /// Works out our due, and tells the steward to stop work on the rest.
     fn revise_holdings(&mut self) -> Holdings {
-        let (roster, before, settings) = (&self.roster, self.holdings.get(), &self.leases.clusters.settings);
+        let (roster, before, settings) = (&self.roster, self.holdings.get(), &self.leases.api.clusters.settings);
         self.absent.retain(|member, _| !roster.members.contains_key(member) && !roster.buckets_of(member).is_empty());
         let staying = roster.living().filter(|(_, member)| !member.is_leaving);
         let dues = dues(&staying.map(|(name, _)| (name, roster.buckets_of(name))).collect());
@@ -188,7 +189,7 @@ async fn make(leases: &Leases, name: String, next: Move) -> (String, Finding) {
     let period = leases.times.retry_period();
     let attempt = async {
         match send(leases, &name, next).await {
-            Err(error) if error.is_outdated() => match leases.read(&name).await? {
+            Err(error) if error.is_outdated() => match leases.api.read(&name).await? {
                 Some(lease) if !leases.names.has_label(&lease) => {
                     tracing::warn!("the lease {} lacks our label, so it is left alone; delete it", lease.key);
                     Ok(Finding::Failed(leases.times.0))
@@ -205,7 +206,7 @@ async fn make(leases: &Leases, name: String, next: Move) -> (String, Finding) {
             Finding::Failed(period / 2)
         }
         Err(_) => {
-            tracing::warn!("a request for the lease {} got no answer", leases.key(&name));
+            tracing::warn!("a request for the lease {} got no answer", leases.api.key(&name));
             Finding::Failed(period / 50)
         }
     };
@@ -216,20 +217,19 @@ async fn send(leases: &Leases, name: &str, next: Move) -> Result<Finding, ApiErr
     match next {
         Move::Claim(bucket, lease) => {
             // The count makes it a change, and so a new version, even where the Lease names us already.
-            let transitions = lease.as_ref().and_then(|lease| lease.value()["spec"]["leaseTransitions"].as_i64());
-            let transitions = transitions.map_or(0, |count| count.saturating_add(1) % i64::from(i32::MAX));
-            let spec = json!({"holderIdentity": leases.identity, "acquireTime": leases.now(), "leaseTransitions": transitions});
+            let transitions = next_transition(lease.as_deref());
+            let spec = json!({"holderIdentity": leases.identity, "acquireTime": leases.api.now(), "leaseTransitions": transitions});
             leases.write(name, lease.as_deref(), json!({"spec": spec})).await?;
             return Ok(Finding::Claimed(bucket));
         }
-        Move::Release(lease) => leases.vacate(&lease).await?,
+        Move::Release(lease) => leases.api.vacate(&lease).await?,
         Move::Revoke(lease) => {
-            leases.vacate(&lease).await?;
+            leases.api.vacate(&lease).await?;
             tracing::info!("revoked the lease {} of a member that has fallen silent", lease.key);
         }
-        Move::Tidy(lease) => leases.delete(&lease).await?,
+        Move::Tidy(lease) => leases.api.delete(&lease).await?,
         Move::LookFor => {
-            if leases.read(name).await?.is_none_or(|lease| !leases.names.has_label(&lease)) {
+            if leases.api.read(name).await?.is_none_or(|lease| !leases.names.has_label(&lease)) {
                 return Ok(Finding::Absent);
             }
         }

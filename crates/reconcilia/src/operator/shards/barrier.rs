@@ -52,7 +52,9 @@ impl<'a> Barrier<'a> {
         loop {
             let Some(lease) = self.election.ours() else { return "the election's lease was deleted or taken" };
             self.extend(Some(&lease), permit);
-            let due = self.proof + if self.election.has_written(&lease) { period } else { patience };
+            let is_renewer = self.election.has_written(&lease);
+            self.election.report_leading(is_renewer);
+            let due = self.proof + if is_renewer { period } else { patience };
             tokio::select! {
                 biased;
                 () = sleep_until(due) => self.renew(lease).await,
@@ -99,7 +101,7 @@ impl<'a> Barrier<'a> {
 pub(super) async fn lower(election: &Election, leases: &Leases) -> Result<(), ApiError> {
     election.read().await?;
     let Some(lease) = election.ours() else { return Ok(()) };
-    let query = Query::new(&leases.cache.spec.kind, lease.key.namespace());
-    let roster = Roster::of(&leases.names, leases.clusters.home().list(&query).await?);
-    if roster.living().next().is_some() { Ok(()) } else { election.vacate(lease).await }
+    let query = Query::new(&leases.api.cache.spec.kind, lease.key.namespace());
+    let roster = Roster::of(&leases.names, leases.api.clusters.home().list(&query).await?);
+    if roster.living().next().is_some() { Ok(()) } else { leases.api.vacate(&lease).await }
 }

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     cluster::ApiError,
     object::Object,
-    operator::election::holder,
+    operator::lease::holder,
     runtime::{Outbox, Wakeup},
     signal::Signal,
 };
@@ -99,14 +99,14 @@ impl<'a> Membership<'a> {
             self.batches += 1;
             annotations[WAKEUPS] = json!(wakeups::encode(self.batches, wakeups));
         }
-        let spec = json!({"holderIdentity": identity, "leaseDurationSeconds": times.seconds(), "renewTime": self.leases.now()});
+        let spec = json!({"holderIdentity": identity, "leaseDurationSeconds": times.seconds(), "renewTime": self.leases.api.now()});
         let body = json!({"metadata": {"annotations": annotations}, "spec": spec});
         let written = self.leases.write(&self.leases.own_name(), self.lease.as_deref(), body).await?;
         Ok(written.map_or(0, |written| self.lease.insert(written).version))
     }
 
     async fn reread(&mut self) -> Result<Result<(), &'static str>, ApiError> {
-        let (live, known) = (self.leases.read(&self.leases.own_name()).await?, self.lease.as_ref());
+        let (live, known) = (self.leases.api.read(&self.leases.own_name()).await?, self.lease.as_ref());
         Ok(match live {
             // Its namespace may be yet to come.
             None if known.is_none() => Ok(()),
@@ -123,18 +123,19 @@ impl<'a> Membership<'a> {
             }
         })
     }
+}
 
-    /// Frees all our buckets at once, so no work on any may be left.
-    pub async fn resign(&mut self) -> Result<(), ApiError> {
+/// Frees all our buckets at once, so no work on any may be left.
+pub(super) async fn resign(leases: &Leases) -> Result<(), ApiError> {
+    let is_ours =
+        |lease: &Arc<Object>| holder(lease).as_ref() == Some(&leases.identity) && leases.names.has_label(lease);
+    let vacate = async || match leases.api.read(&leases.own_name()).await?.filter(is_ours) {
+        Some(lease) => leases.api.vacate(&lease).await,
+        None => Ok(()),
+    };
+    match vacate().await {
         // A renewal that was cut off may land at any moment, but only one.
-        for is_last_try in [false, true] {
-            let is_ours = self.reread().await?.is_ok();
-            let Some(lease) = self.lease.as_ref().filter(|_| is_ours) else { break };
-            match self.leases.vacate(lease).await {
-                Err(error) if error.is_outdated() && !is_last_try => {}
-                vacated => return vacated,
-            }
-        }
-        Ok(())
+        Err(error) if error.is_outdated() => vacate().await,
+        vacated => vacated,
     }
 }

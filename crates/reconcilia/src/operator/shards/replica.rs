@@ -10,7 +10,7 @@ use super::{
     barrier::{self, ALL_MEMBERS, Barrier},
     holdings::Holdings,
     leases::Leases,
-    member::Membership,
+    member::{self, Membership},
     steward::Steward,
     wakeups,
 };
@@ -55,7 +55,7 @@ impl Replica {
 
     /// The clusters through which the Leases are watched.
     pub fn clusters(&self) -> [Arc<Cluster>; 2] {
-        [self.keeper.leases.clusters.home(), self.keeper.election.cluster()]
+        [self.keeper.leases.api.clusters.home(), self.keeper.election.cluster()]
     }
 
     /// Joins once its caches are filled, works on its buckets, and hands them on at `shutdown`.
@@ -118,7 +118,7 @@ impl Keeper {
         let (renewed, mut membership) = (Signal::default(), Membership::new(leases, holdings, &shared.outbox));
         let share = async {
             let mut barrier = Barrier::raise(election, leases, &renewed, permit).await;
-            tracing::info!("sharing the primaries, with the lease {}", leases.key(&leases.own_name()));
+            tracing::info!("sharing the primaries, with the lease {}", leases.own_key());
             let _ = joined.send(());
             tokio::select! {
                 biased;
@@ -133,18 +133,18 @@ impl Keeper {
             why = share => why,
         };
         permit.set_term(Term::Revoked(NOT_LEADER));
-        format!("{}: {why}", leases.key(&leases.own_name()))
+        format!("{}: {why}", leases.own_key())
     }
 
     /// If a write may still land, the others have to wait for our Lease to expire.
     async fn resign(&self) {
-        let Self { leases, election, holdings, shared, .. } = self;
+        let Self { leases, election, holdings, .. } = self;
         let in_use = holdings.get().in_use;
         if !in_use.is_empty() {
             return tracing::warn!("the work on the buckets {in_use} has not surely ended, so they are left to expire");
         }
         let resign = async {
-            Membership::new(leases, holdings, &shared.outbox).resign().await?;
+            member::resign(leases).await?;
             barrier::lower(election, leases).await
         };
         match timeout(leases.times.0 / 3, resign).await {

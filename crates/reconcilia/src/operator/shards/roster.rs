@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{
     json::digest,
     object::{Bucket, Buckets, Key, Object, Selector},
-    operator::election::{duration_of, holder},
+    operator::lease::{duration_of, holder},
 };
 
 /// A label on each of them, with the operator's name. No Lease is written or deleted that lacks it.

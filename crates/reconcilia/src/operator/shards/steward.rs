@@ -9,7 +9,7 @@ use super::holdings::Holdings;
 use crate::{
     cluster::Permit,
     object::Buckets,
-    operator::{controllers::Controllers, election::LeaseTimes},
+    operator::{controllers::Controllers, lease::LeaseTimes},
     signal::Signal,
 };
 

@@ -36,7 +36,7 @@ fn read(lease: Option<&Arc<Object>>) -> Batch {
 /// Triggers the primaries that any member names from now on.
 pub(super) fn listen(leases: &Leases, controllers: &[Arc<Controller>]) {
     let (names, controllers) = (leases.names.clone(), Vec::from_iter(controllers.iter().map(Arc::downgrade)));
-    leases.cache.listen(move |change: &Change| {
+    leases.api.cache.listen(move |change: &Change| {
         let batch = read(change.new.as_ref().filter(|lease| !change.initial && names.is_member(&lease.key)));
         if batch.primaries.is_empty() {
             return;
