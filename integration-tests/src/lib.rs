@@ -14,6 +14,7 @@ pages! {
     readme: "README.md",
     first_operator: "docs/first-operator.md",
     dependents: "docs/dependents.md",
+    mixed_kinds: "docs/mixed-kinds.md",
     lifecycle: "docs/lifecycle.md",
     stateful: "docs/stateful.md",
     api_changes: "docs/api-changes.md",

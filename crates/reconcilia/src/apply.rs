@@ -26,9 +26,12 @@ mod items;
 mod listed;
 mod live;
 mod managed;
+mod mixed;
+mod mixed_observer;
 mod object;
 mod observed;
 mod observer;
+mod on_demand;
 mod operation;
 mod owned_objects;
 mod pass;
@@ -36,6 +39,7 @@ mod pods;
 mod prepare;
 mod primary;
 mod prune;
+mod recorded_kinds;
 mod records;
 mod recreation;
 mod refusal;
@@ -56,7 +60,8 @@ mod workflow;
 pub(crate) use self::{
     applier::Applier,
     declaration::{
-        Declaration, Desires, Gate, Generator, Held, Managed, NodeSpec, Observed, RunSpec, Sort, StepSpec, Steps,
+        Declaration, Desires, Gate, Generator, Held, Managed, Mixed, Names, NodeSpec, Observed, RunSpec, Sort,
+        StepSpec, Steps,
     },
     dependents::Dependents,
     dry_run::{DryRun, Planned, Subject, Verb},
@@ -64,6 +69,7 @@ pub(crate) use self::{
     hook::{Call, Env, Hook, StepEnd, Test, call},
     inbox::{Inbox, Subscription},
     live::Live,
+    observer::Observer,
     owned_objects::OwnedObjects,
     pass::{Notice, Output, Pass},
     prepare::prepare,

@@ -65,10 +65,10 @@ pub use self::{
     apply::{Check, Claim, External, Found, ListExternal, NodeState, Report},
     cluster::{Reader, Watch},
     failure::Retry,
-    object::{Key, Kind, KubeObject},
+    object::{Allowance, Key, Kind, KubeObject},
     operator::{Error, Operator, Options},
     ownership::{Operation, Run, RunState},
-    plan::{from_yaml, meta, quantity_in_bytes},
+    plan::{Manifests, from_yaml, meta, quantity_in_bytes},
     reconciler::{
         Context, Daemon, Declared, Fixtures, Handler, Keys, NodeName, Outcome, Reconciler, Rendered, Section, Setup,
         Step, Timer, Workflow, sort,

@@ -1,6 +1,7 @@
 //! Kinds, addresses and objects: the vocabulary of every other layer. Nothing here does I/O.
 
 mod address;
+mod allowance;
 mod bucket;
 mod key;
 mod kind;
@@ -8,6 +9,7 @@ mod namespaces;
 mod object;
 mod selector;
 mod text;
+mod type_name;
 
 pub(crate) use self::{
     address::{Address, ClusterId},
@@ -18,8 +20,10 @@ pub(crate) use self::{
     object::{DecodeError, Meta, Object},
     selector::Selector,
     text::Packer,
+    type_name::TypeName,
 };
 pub use self::{
+    allowance::Allowance,
     key::Key,
     kind::{Kind, KubeObject},
 };

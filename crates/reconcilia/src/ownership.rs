@@ -5,6 +5,7 @@
 mod finalizer;
 mod identity;
 mod inventory;
+mod kinds_record;
 mod marker;
 mod owned;
 mod record;
@@ -14,6 +15,7 @@ pub(crate) use self::{
     finalizer::Finalizer,
     identity::{CLAIM_TEMPLATE, FORMER_OWNER, Identity, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID, asks_to_retain},
     inventory::{Inventory, RecordedRun, RecordedThing},
+    kinds_record::KindsRecord,
     marker::{Marker, ObjectId, Owner, Reading},
     owned::Owned,
     record::{GeneratedKeys, HeldValue, IgnoredValues, Ledger, Record, Request, TickRecord},

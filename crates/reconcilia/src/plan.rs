@@ -5,6 +5,7 @@
 mod action;
 mod claim_template;
 mod desired;
+pub(crate) mod documents;
 mod drift;
 mod field_set;
 mod fields;
@@ -13,6 +14,7 @@ mod fight;
 mod fixtures;
 mod generated;
 pub(crate) mod keyed_run;
+mod manifests;
 mod nulls;
 mod plan;
 mod pod_template;
@@ -29,17 +31,19 @@ mod shares;
 mod target;
 mod thing;
 mod update;
+mod wave;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use self::pointer::{set_at, steps};
 pub(crate) use self::{
     action::{Action, Operation, Propagation},
     claim_template::{REQUEST, Set, Size, fit_templates, growth, ignored_values, restore_ignored},
-    desired::{Desired, ROTATED, yaml_options},
+    desired::{Desired, ROTATED},
     drift::{Drift, Undoing, drift},
     fields::Fields,
     fight::Fight,
     generated::Generation,
+    manifests::{MOST_KINDS, Manifest},
     nulls::{Schema, has_null_fields, to_json_without_nones},
     plan::{Ending, Plan, PlannedNode},
     pod_template::{Input, PODS_OF, PRIMARY, label_pods, named_primary, note_inputs, primary_reference, revision},
@@ -51,8 +55,10 @@ pub(crate) use self::{
     target::{ObjectRules, Ownership, Recreate, Target},
     thing::{ThingAction, thing_removal, thing_updates},
     update::Update,
+    wave::{is_container, wave_of},
 };
 pub use self::{
     desired::{from_yaml, meta},
+    manifests::Manifests,
     quantity::quantity_in_bytes,
 };

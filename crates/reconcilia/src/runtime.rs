@@ -39,6 +39,7 @@ mod teardown;
 mod tick;
 mod triggers;
 mod typed_status;
+mod watches;
 
 pub(crate) use self::{
     backend::Backend,
@@ -55,7 +56,7 @@ pub(crate) use self::{
     retry_budget::RetryBudget,
     run::run,
     schedule::{RateLimit, Timing},
-    settings::{DaemonSpec, Mapper, Settings, Source, TimerSpec},
+    settings::{DaemonSpec, Mapper, MixedSource, Settings, Source, TimerSpec},
     shared::Shared,
     status_edit::{RUNTIME_CONDITIONS, StatusEdit, preview},
     typed_status::Readable,

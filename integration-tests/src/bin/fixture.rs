@@ -1,14 +1,15 @@
 //! An operator on `Operator::main`, for the behaviour tests that need what no example does.
 //!
 //! It copies each Widget to its targets. If `FIXTURE_NAMESPACES` is set, it follows the sets of namespaces that
-//! this gives as JSON, such as `[["a"], ["a", "b"]]`, and its stream ends after the last.
+//! this gives as JSON, such as `[["a"], ["a", "b"]]`, and its stream ends after the last. If `FIXTURE_MIXED` is set, it
+//! also keeps the objects of any kinds in each Widget's manifest.
 
 use std::{collections::BTreeSet, path::Path, process::ExitCode, time::Duration};
 
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::client::Body;
-use reconcilia::prelude::*;
+use reconcilia::{Allowance, Manifests, prelude::*};
 use tokio::io::AsyncReadExt;
 
 /// The fields of the tests' Widget that this operator reads.
@@ -17,6 +18,7 @@ use tokio::io::AsyncReadExt;
 #[serde(default)]
 struct WidgetSpec {
     targets: Vec<String>,
+    manifest: String,
 }
 
 struct Widgets;
@@ -30,6 +32,11 @@ impl Reconciler for Widgets {
                 |target: &String| ConfigMap { metadata: meta(target, &widget.name_any()), ..ConfigMap::default() };
             widget.spec.targets.iter().map(copy).collect()
         });
+        if std::env::var_os("FIXTURE_MIXED").is_some() {
+            let objects =
+                async |_: &Self, widget: &Widget, _: &Context<Widget>| Manifests::from_yaml(&widget.spec.manifest);
+            flow.mixed("objects", Allowance::any(), objects).recreate_if_immutable();
+        }
     }
 
     /// Blocks its thread for as long as the file exists that the annotation `block-while` names, and runs a command in

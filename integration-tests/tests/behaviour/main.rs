@@ -30,6 +30,8 @@ mod kit;
 mod manifests;
 mod migration;
 mod mirror;
+mod mixed;
+mod mixed_reads;
 mod namespace_deletion;
 mod operations;
 mod orphans;

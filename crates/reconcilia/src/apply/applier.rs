@@ -29,13 +29,15 @@ impl Applier {
         &self.dependents.owned
     }
 
-    /// Fails if a dependent that no cache shows could tell that `owner` was deleted with `--cascade=orphan`.
-    ///
-    /// That evidence is a lost ownerReference, so it lies in the owner's namespace.
+    /// Fails if a dependent that no cache shows could tell that `owner` was deleted with `--cascade=orphan`. This is for the
+    /// sweep, which knows only what the whole installation may have made.
     pub(crate) fn check_evidence_is_visible(&self, owner: &Key) -> anyhow::Result<()> {
-        let can_hold_evidence = |cache: &&Arc<Cache>| owner.namespace().is_none() || cache.spec.kind.is_namespaced();
-        let (caches, home) = (self.owned().caches(), Reach::Namespace(owner.namespace()));
-        caches.iter().filter(can_hold_evidence).try_for_each(|cache| cache.check_current(home))
+        let on_demand = self.dependents.on_demand.as_ref();
+        on_demand.map_or(Ok(()), |on_demand| on_demand.check_surveyed(self.owned(), owner))?;
+        let mut caches = self.owned().caches();
+        caches
+            .retain(|cache| !cache.spec.is_on_demand || on_demand.is_some_and(|it| it.may_have_made(&cache.spec.kind)));
+        check_evidence_in(&caches, owner)
     }
 
     /// Carries out an action on an object of ours. `None` means that the object is no longer as it was read.
@@ -78,6 +80,15 @@ impl Applier {
         }
         bail!("cannot remove {address}: it keeps changing")
     }
+}
+
+/// The evidence of `--cascade=orphan` is a lost ownerReference, so it lies in the owner's namespace.
+pub(super) fn check_evidence_in(caches: &[Arc<Cache>], owner: &Key) -> anyhow::Result<()> {
+    let can_hold_evidence = |cache: &&Arc<Cache>| owner.namespace().is_none() || cache.spec.kind.is_namespaced();
+    caches
+        .iter()
+        .filter(can_hold_evidence)
+        .try_for_each(|cache| cache.check_current(Reach::Namespace(owner.namespace())))
 }
 
 fn terminating(owned: &Owned) -> Progress {

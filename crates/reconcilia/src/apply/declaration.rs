@@ -12,9 +12,9 @@ use super::{
 use crate::{
     cluster::Watch,
     failure::guarded,
-    object::{ClusterId, Key, Kind, Object},
+    object::{Allowance, ClusterId, Key, Kind, Object, TypeName},
     ownership::{Ledger, Owned, Request},
-    plan::{ObjectRules, PlannedNode, Progress, Recreate, readiness},
+    plan::{Manifest, Manifests, ObjectRules, PlannedNode, Progress, Recreate, is_container, readiness},
 };
 
 const FALSE_CONDITION: &str = "its condition is false";
@@ -46,6 +46,7 @@ impl Declaration {
                 "the value waits for nothing; add `until`",
             );
             refuse(matches!(&node.sort, Sort::Operation(it) if it.steps.is_empty()), "the operation has no `step`");
+            refuse(node.optional_kind && node.kind().is_none(), "the node has no one kind; say `may_be_absent`");
             let Some(Managed { generators, rules, claims, .. }) = node.managed() else { continue };
             refuse(
                 rules.create_only && (!generators.is_empty() || claims.is_some()),
@@ -67,7 +68,8 @@ impl Declaration {
         let planned = |node: &NodeSpec| PlannedNode {
             name: node.name.clone(),
             parents: node.parents.clone(),
-            makes: node.managed().map(|managed| managed.kind.clone()),
+            makes: node.makes(),
+            is_mixed: node.mixed().is_some(),
             keeps_claims: node.keeps_claims(),
         };
         self.nodes.iter().map(planned).collect()
@@ -75,6 +77,12 @@ impl Declaration {
 
     pub fn managed(&self) -> impl Iterator<Item = &Managed> {
         self.nodes.iter().filter_map(NodeSpec::managed)
+    }
+
+    /// What the mixed nodes together may make, if there are any.
+    pub fn mixed_allowance(&self) -> Option<Allowance> {
+        let each = self.nodes.iter().filter_map(NodeSpec::mixed).map(|mixed| mixed.allowance.clone());
+        each.reduce(|all, one| all.union(&one))
     }
 
     /// Each external node, with its number.
@@ -86,6 +94,7 @@ impl Declaration {
     pub fn needs_finalizer(&self) -> bool {
         !self.kinds_to_record().is_empty()
             || self.externals().next().is_some()
+            || self.mixed_allowance().is_some()
             || self.nodes.iter().any(|node| node.ledger().is_some())
             || self.managed().any(|node| !node.generators.is_empty())
     }
@@ -108,7 +117,7 @@ impl Declaration {
                 marker.retainable
                     && spec.retain_when.is_some()
                     && !spec.keeps_claims()
-                    && spec.kind() == Some(&owned.address.kind)
+                    && spec.makes().is_some_and(|makes| makes.allows_kind(&owned.address.kind))
             }
         };
         (0..self.nodes.len()).filter(move |&node| named.map_or_else(|| may_be_it(&self.nodes[node]), |it| it == node))
@@ -186,14 +195,31 @@ impl NodeSpec {
         if let Sort::Managed(managed) = &self.sort { Some(managed) } else { None }
     }
 
+    pub fn mixed(&self) -> Option<&Mixed> {
+        if let Sort::Mixed(mixed) = &self.sort { Some(mixed) } else { None }
+    }
+
+    /// The kinds of the objects that it may make, if it makes any.
+    pub fn makes(&self) -> Option<Allowance> {
+        let one = || self.managed().map(|managed| Allowance::only([managed.kind.clone()]));
+        self.mixed().map(|mixed| mixed.allowance.clone()).or_else(one)
+    }
+
+    /// Whether it retains its objects of this kind, whatever it does with the rest.
+    pub fn retains_kind(&self, kind: &Kind) -> bool {
+        self.mixed()
+            .is_some_and(|mixed| is_container(kind) && !mixed.deleted_containers.iter().any(|it| it.is_same(kind)))
+    }
+
     pub fn external(&self) -> Option<&ExternalNode> {
         if let Sort::External(external) = &self.sort { Some(external) } else { None }
     }
 
     pub fn kind(&self) -> Option<&Kind> {
         match &self.sort {
-            Sort::Managed(Managed { kind, .. }) | Sort::Observed(Observed { kind, .. }) => Some(kind),
-            Sort::External(_) | Sort::Held(_) | Sort::Operation(_) => None,
+            Sort::Managed(Managed { kind, .. })
+            | Sort::Observed(Observed { names: Names::OfKind { kind, .. }, .. }) => Some(kind),
+            Sort::Mixed(_) | Sort::Observed(_) | Sort::External(_) | Sort::Held(_) | Sort::Operation(_) => None,
         }
     }
 
@@ -203,7 +229,7 @@ impl NodeSpec {
             Sort::Managed(managed) if managed.is_run() => Some(Ledger::Runs),
             Sort::Held(_) => Some(Ledger::Held),
             Sort::Operation(_) => Some(Ledger::Operations),
-            Sort::Managed(_) | Sort::Observed(_) | Sort::External(_) => None,
+            Sort::Managed(_) | Sort::Mixed(_) | Sort::Observed(_) | Sort::External(_) => None,
         }
     }
 
@@ -213,7 +239,7 @@ impl NodeSpec {
             Sort::Managed(managed) if !managed.generators.is_empty() => Some(Request::Rotate),
             Sort::Managed(managed) if managed.is_run() => Some(Request::Rerun),
             Sort::Operation(_) => Some(Request::Rerun),
-            Sort::Managed(_) | Sort::Observed(_) | Sort::External(_) | Sort::Held(_) => None,
+            Sort::Managed(_) | Sort::Mixed(_) | Sort::Observed(_) | Sort::External(_) | Sort::Held(_) => None,
         }
     }
 
@@ -253,7 +279,7 @@ impl NodeSpec {
 
     pub fn readiness_of(&self, kind: &Kind, object: &Object) -> anyhow::Result<Progress> {
         let built_in = || readiness(kind, &if object.has_status { object.value() } else { Value::Null });
-        self.readiness(|| object.value(), built_in)
+        self.readiness(|| object.value_with_kind(kind), built_in)
     }
 
     /// Judges a live object or state by the author's test of readiness, or by `built_in` if there is none.
@@ -279,6 +305,7 @@ pub(crate) enum Gate {
 
 pub(crate) enum Sort {
     Managed(Managed),
+    Mixed(Mixed),
     Observed(Observed),
     External(ExternalNode),
     Held(Held),
@@ -309,6 +336,21 @@ impl Managed {
         let rules = ObjectRules { create_only, ..ObjectRules::default() };
         let (cluster, generators) = (ClusterId::HOME, Vec::new());
         Self { cluster, kind, desires, rules, generators, rolls: false, watches_pods: false, claims: None }
+    }
+}
+
+pub(crate) struct Mixed {
+    pub allowance: Allowance,
+    pub desired: Hook<Manifests>,
+    pub rules: ObjectRules,
+    /// Of CRDs and Namespaces, those that it does not retain.
+    pub deleted_containers: Vec<Kind>,
+}
+
+impl Mixed {
+    /// All that it desires, in order, or else nothing.
+    pub async fn manifests(&self, env: &Env) -> anyhow::Result<Vec<Manifest>> {
+        call(&self.desired, env).await?.in_order(&self.allowance)
     }
 }
 
@@ -356,8 +398,13 @@ pub(crate) enum Desires {
 }
 
 pub(crate) struct Observed {
-    pub kind: Kind,
-    pub keys: Hook<Vec<Key>>,
+    pub names: Names,
     pub watch: Watch,
     pub may_be_absent: bool,
+}
+
+/// How an observed node says which objects it reads.
+pub(crate) enum Names {
+    OfKind { kind: Kind, keys: Hook<Vec<Key>> },
+    Mixed { allowance: Allowance, references: Hook<Vec<(TypeName, Key)>> },
 }

@@ -1,15 +1,17 @@
 //! A declaration, joined to the caches that it needs.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::anyhow;
 use reconcilia_workflow::Graph;
 
 use super::{
-    declaration::{Declaration, Observed, Sort},
+    declaration::{Declaration, Names, Observed, Sort},
     external::Lister,
     listed::Listed,
+    mixed_observer::MixedObserver,
     observer::Observer,
+    on_demand::OnDemand,
     owned_objects::OwnedObjects,
     pods::Pods,
     stripping::Stripping,
@@ -26,10 +28,13 @@ pub(super) const CONCURRENCY: usize = 8;
 pub(crate) struct Dependents {
     pub declared: Declaration,
     pub owned: OwnedObjects,
-    /// For each node, its observer if it is an observed one.
-    pub observers: Vec<Option<Arc<Observer>>>,
+    /// By the number of each observed node of one kind, and of each other.
+    pub observers: BTreeMap<usize, Arc<Observer>>,
+    pub mixed_observers: BTreeMap<usize, MixedObserver>,
     /// It is there if any node watches its Pods.
     pub pods: Option<Pods>,
+    /// It is there if any node is mixed.
+    pub on_demand: Option<OnDemand>,
     pub listed: Listed,
     pub(super) stripping: Stripping,
     /// Whether the operator's RBAC lets it patch its primaries.
@@ -39,31 +44,40 @@ pub(crate) struct Dependents {
 }
 
 impl Dependents {
-    pub fn new(declared: Declaration, owned: OwnedObjects, may_write_primaries: bool) -> anyhow::Result<Self> {
+    /// `namespace` is the operator's own.
+    pub fn new(
+        declared: Declaration,
+        owned: OwnedObjects,
+        may_write_primaries: bool,
+        namespace: &str,
+    ) -> anyhow::Result<Self> {
         for managed in declared.managed() {
             owned.watch(managed.cluster, &managed.kind);
         }
         for kind in &declared.former {
             owned.watch(ClusterId::HOME, kind);
         }
-        let (mut graph, mut observers) = (Graph::default(), Vec::new());
-        for node in &declared.nodes {
+        let (mut graph, mut observers, mut mixed_observers) = (Graph::default(), BTreeMap::new(), BTreeMap::new());
+        for (number, node) in declared.nodes.iter().enumerate() {
             graph.add(&node.parents);
-            observers.push(match &node.sort {
-                Sort::Observed(Observed { kind, watch, .. }) => {
-                    let cache = watch.open(kind, &owned.clusters).map_err(|error| anyhow!("{}: {error}", node.line))?;
-                    Some(Arc::new(Observer::new(cache)))
-                }
-                _ => None,
-            });
+            let Sort::Observed(Observed { names, watch, .. }) = &node.sort else { continue };
+            let mistake = |error: String| anyhow!("{}: {error}", node.line);
+            if let Names::OfKind { kind, .. } = names {
+                observers.insert(number, Arc::new(Observer::new(watch.open(kind, &owned.clusters).map_err(mistake)?)));
+            } else {
+                watch.check().map_err(mistake)?;
+                mixed_observers.insert(number, MixedObserver::new(watch, watch.connect(&owned.clusters)));
+            }
         }
         let planned_nodes = declared.planned();
         let pods = declared.managed().any(|node| node.watches_pods).then(|| Pods::watch(&owned));
         Ok(Self {
             pods,
+            on_demand: declared.mixed_allowance().map(|allowance| OnDemand::new(allowance, &owned, namespace)),
             declared,
             owned,
             observers,
+            mixed_observers,
             listed: Listed::default(),
             stripping: Stripping::default(),
             may_write_primaries,
@@ -85,12 +99,19 @@ impl Dependents {
     pub(super) fn cache_of(&self, node: usize) -> Option<Arc<Cache>> {
         match self.declared.nodes[node].managed() {
             Some(managed) => self.owned.cache(managed.cluster, &managed.kind),
-            None => self.observers[node].as_ref().map(|observer| observer.cache.clone()),
+            None => self.observers.get(&node).map(|observer| observer.cache.clone()),
         }
+    }
+
+    /// Those that a node has now. Only an observed one has any.
+    pub(super) fn observers_of(&self, node: usize) -> Vec<Arc<Observer>> {
+        let mixed = self.mixed_observers.get(&node).into_iter().flat_map(MixedObserver::all);
+        mixed.chain(self.observers.get(&node).cloned()).collect()
     }
 
     /// Ends a primary's interest in what it has observed.
     pub fn stop_observing(&self, primary: &Key) {
-        self.observers.iter().flatten().for_each(|observer| observer.set_interests(primary, &[]));
+        let all = (0..self.declared.nodes.len()).flat_map(|node| self.observers_of(node));
+        all.for_each(|observer| observer.set_interests(primary, &[]));
     }
 }

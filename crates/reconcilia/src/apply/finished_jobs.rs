@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{declaration::NodeSpec, pass::Pass};
 use crate::{
     failure::shorten,
-    object::{Address, Object},
+    object::{Address, ClusterId, Kind, Object},
     ownership::{Inventory, RecordedRun},
     plan::{Progress, Target, has_finished, has_ttl, written_hash},
 };
@@ -61,10 +61,11 @@ pub(super) async fn record(
 
 /// Forgets the runs of Jobs that are no longer desired.
 pub(super) async fn forget(pass: &Pass, is_dropped: impl Fn(&Address) -> bool) -> anyhow::Result<()> {
-    let Some(jobs) = pass.dependents().declared.managed().find(|node| node.kind.is_job() && !node.is_run()) else {
+    let (jobs, is_run) = (Kind::jobs(), |node: &NodeSpec| node.managed().is_some_and(|managed| managed.is_run()));
+    if !pass.nodes().iter().any(|node| !is_run(node) && node.makes().is_some_and(|makes| makes.allows_kind(&jobs))) {
         return Ok(());
-    };
-    let is_kept = |run: &RecordedRun| !is_dropped(&Address::new(jobs.cluster, &jobs.kind, &run.key()));
+    }
+    let is_kept = |run: &RecordedRun| !is_dropped(&Address::new(ClusterId::HOME, &jobs, &run.key()));
     pass.primary
         .edit_inventory(&pass.owned().identity, |inventory: &mut Inventory| inventory.retain_runs(is_kept))
         .await?;

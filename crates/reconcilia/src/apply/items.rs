@@ -15,7 +15,7 @@ use super::{
 use crate::{
     failure::{Retry, guarded},
     json::{map_at, remove_at},
-    object::{Key, Kind},
+    object::{ClusterId, Key, Kind},
     ownership::Run,
     plan::{Desired, has_null_fields},
 };
@@ -57,7 +57,7 @@ pub(super) async fn items(pass: &Pass, node: usize, managed: &Managed, env: &Env
     match &managed.desires {
         Desires::Whole(objects) => {
             for body in call(objects, env).await? {
-                items.push(Item::Whole(prepared(pass, managed, body).await?));
+                items.push(Item::Whole(prepared(pass, managed.cluster, &managed.kind, body).await?));
             }
         }
         Desires::Run(_) => {
@@ -83,7 +83,7 @@ pub(super) async fn desired<'a>(
     match item {
         Item::Whole(desired) => Ok(Cow::Borrowed(desired)),
         Item::Named(key) => {
-            let desired = prepared(pass, managed, body_for_key(managed, env, key)?).await?;
+            let desired = prepared(pass, managed.cluster, &managed.kind, body_for_key(managed, env, key)?).await?;
             check_named(&managed.kind, key, desired).map(Cow::Owned)
         }
     }
@@ -108,11 +108,10 @@ pub(super) fn check_named(kind: &Kind, key: &Key, desired: Desired) -> anyhow::R
     Err(Retry::never(anyhow!("the object for {kind} {key} is named {}; leave its name and namespace out", desired.key)))
 }
 
-pub(super) async fn prepared(pass: &Pass, managed: &Managed, mut body: Value) -> anyhow::Result<Desired> {
-    let kind = &managed.kind;
+pub(super) async fn prepared(pass: &Pass, cluster: ClusterId, kind: &Kind, mut body: Value) -> anyhow::Result<Desired> {
     remove_at(&mut body, "/status");
     let schema = match !kind.is_built_in() && has_null_fields(&body) {
-        true => Some(Box::pin(pass.owned().clusters.get(managed.cluster).schema(kind)).await?),
+        true => Some(Box::pin(pass.owned().clusters.get(cluster).schema(kind)).await?),
         false => None,
     };
     let desired = Desired::new(kind, &pass.primary.owner(), body, schema.as_deref())?;

@@ -76,28 +76,42 @@ impl NodeRun<'_> {
     ) -> anyhow::Result<(Option<Arc<Object>>, anyhow::Result<Progress>)> {
         let Self { pass, node, managed, env } = *self;
         // The address comes first, so that no object is computed for a key that cannot be used.
-        pass.check_address(managed, address)?;
+        pass.check_address(&managed.rules, address)?;
         let desired = desired(pass, managed, env, item).await?;
         let (target, fitting) = (pass.target(node, managed, &desired)?, Fitting { pass, node, managed, env });
         let applied = match managed.claims {
             Some(node) => Box::pin(apply_set(fitting, Claims { pass, node, set: &target })).await?,
             None => apply_fitted(fitting, &target).await?,
         };
-        Ok(match applied {
-            Applied::Terminating(why) => (None, Ok(Progress::Waiting(why))),
-            Applied::Finished(run) => (Some(Arc::new(target.finished_job(&run)?)), result_of(&target, run)),
-            Applied::Live(object) => {
-                pass.secrets.note(&address.kind, || object.value());
-                if !managed.generators.is_empty() {
-                    Box::pin(generated::record(pass, &managed.generators, address, &object)).await?;
-                }
-                let progress = progress_of(pass, node, &target, &object);
-                (Some(object), progress)
-            }
-            Applied::Braked(why) => (as_cached(pass, address), Ok(Progress::Waiting(why))),
-            Applied::Absent(_) => (None, Ok(Progress::Waiting(format!("{address} does not exist")))),
-        })
+        if let Applied::Live(object) = &applied
+            && !managed.generators.is_empty()
+        {
+            pass.secrets.note(&address.kind, || object.value());
+            Box::pin(generated::record(pass, &managed.generators, address, object)).await?;
+        }
+        judge(pass, node, &target, applied)
     }
+}
+
+/// What there is of an object that has been applied, and how far it has come.
+pub(super) fn judge(
+    pass: &Pass,
+    node: usize,
+    target: &Target,
+    applied: Applied,
+) -> anyhow::Result<(Option<Arc<Object>>, anyhow::Result<Progress>)> {
+    let address = &target.address;
+    Ok(match applied {
+        Applied::Terminating(why) => (None, Ok(Progress::Waiting(why))),
+        Applied::Finished(run) => (Some(Arc::new(target.finished_job(&run)?)), result_of(target, run)),
+        Applied::Live(object) => {
+            pass.secrets.note(&address.kind, || object.value());
+            let progress = progress_of(pass, node, target, &object);
+            (Some(object), progress)
+        }
+        Applied::Braked(why) => (as_cached(pass, address), Ok(Progress::Waiting(why))),
+        Applied::Absent(_) => (None, Ok(Progress::Waiting(format!("{address} does not exist")))),
+    })
 }
 
 /// Applies a StatefulSet with the sizes that it has, so that it is repaired and scaled whether or not it can grow.
@@ -142,7 +156,7 @@ fn result_of(target: &Target, run: RecordedRun) -> anyhow::Result<Progress> {
 }
 
 /// What there is of an object that could not be written.
-fn as_cached(pass: &Pass, address: &Address) -> Option<Arc<Object>> {
+pub(super) fn as_cached(pass: &Pass, address: &Address) -> Option<Arc<Object>> {
     let owned = pass.owned().owned(address.clone(), pass.owned().cached(address)?)?;
     (owned.marker.owner == pass.primary.owner()).then_some(owned.object)
 }

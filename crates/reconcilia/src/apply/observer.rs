@@ -50,6 +50,10 @@ impl Observer {
         self.interests.lock().readers.get(object).into_iter().flatten().cloned().collect()
     }
 
+    pub(super) fn is_unread(&self) -> bool {
+        self.interests.lock().by_primary.is_empty()
+    }
+
     /// Replaces the objects that a primary reads. This must come before the read, so that no change falls between.
     pub(super) fn set_interests(&self, primary: &Key, objects: &[Key]) {
         let Interests { by_primary, readers } = &mut *self.interests.lock();

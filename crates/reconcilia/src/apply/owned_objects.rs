@@ -1,8 +1,9 @@
-//! All that the primaries of one kind own, as the caches show it. A kind, in any cluster, can be added at any time.
+//! All that the primaries of one kind own, as the caches show it. A kind, in any cluster, can come and go at any time.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 
 use crate::{
     cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Reach, Scope, Sharing},
@@ -20,7 +21,7 @@ pub(crate) struct OwnedObjects {
     pub targets: Option<BTreeSet<String>>,
     /// The kinds that the author has an index on.
     indexed: Vec<Kind>,
-    /// This lock is held while a kind is added, so that each subscriber hears of each cache once. It comes first.
+    /// This lock is held while a kind is added or dropped, so that each subscriber hears of each cache once. It comes first.
     subscribers: Mutex<Vec<Subscriber>>,
     /// Only a store's lock is taken under this one.
     watched: RwLock<Vec<WatchedKind>>,
@@ -30,6 +31,20 @@ struct WatchedKind {
     cache: Arc<Cache>,
     /// The number of the cache's index by owner.
     by_owner: usize,
+    /// When it was last asked for. Each [`Hold`] has a copy.
+    asked_at: Arc<Mutex<Instant>>,
+}
+
+/// A watch is not closed while this exists.
+pub(crate) struct Hold {
+    pub cache: Arc<Cache>,
+    _asked_at: Arc<Mutex<Instant>>,
+}
+
+impl WatchedKind {
+    fn is(&self, cluster: ClusterId, kind: &Kind) -> bool {
+        self.cache.cluster == cluster && self.cache.spec.kind == *kind
+    }
 }
 
 impl OwnedObjects {
@@ -62,22 +77,50 @@ impl OwnedObjects {
         if is_sharded && !self.indexed.contains(kind) { otherwise } else { Sharing::Whole }
     }
 
-    /// Starts to watch our objects of `kind`, unless they are watched already.
+    /// Starts to watch our objects of `kind` for good, unless they are watched already.
     pub fn watch(&self, cluster: ClusterId, kind: &Kind) {
+        self.open(cluster, kind, false);
+    }
+
+    /// The same, until [`close_idle`](Self::close_idle) finds that they no longer need to be.
+    pub fn watch_on_demand(&self, cluster: ClusterId, kind: &Kind) -> Hold {
+        self.open(cluster, kind, true)
+    }
+
+    fn open(&self, cluster: ClusterId, kind: &Kind, is_on_demand: bool) -> Hold {
         let subscribers = self.subscribers.lock();
-        if self.cache(cluster, kind).is_some() {
-            return;
+        if let Some(WatchedKind { cache, asked_at, .. }) = self.watched.read().iter().find(|it| it.is(cluster, kind)) {
+            *asked_at.lock() = Instant::now();
+            return Hold { cache: cache.clone(), _asked_at: asked_at.clone() };
         }
         let spec = CacheSpec::new(kind, self.identity.dependents(), self.scope());
         let (content, sharing) = (Content::ObjectAndManagedFields, self.sharing(kind, Sharing::ByMarker));
-        let cache = self.clusters.get(cluster).cache(CacheSpec { content, sharing, ..spec });
+        let cache = self.clusters.get(cluster).cache(CacheSpec { content, sharing, is_on_demand, ..spec });
         let (operator, primary_kind, kind) = (self.identity.operator.clone(), self.primary_kind.clone(), kind.clone());
         let by_owner = cache.add_index(Arc::new(move |object| {
             let marker = Marker::read(&kind, &object.key, &object.meta()).ours(&operator, &primary_kind);
             Vec::from_iter(marker.map(|marker| marker.owner.id.key().to_string()))
         }));
-        self.watched.write().push(WatchedKind { cache: cache.clone(), by_owner });
+        let asked_at = Arc::new(Mutex::new(Instant::now()));
+        self.watched.write().push(WatchedKind { cache: cache.clone(), by_owner, asked_at: asked_at.clone() });
         subscribers.iter().for_each(|subscriber| subscriber(&cache));
+        Hold { cache, _asked_at: asked_at }
+    }
+
+    /// Closes each watch on demand that nobody has held for `rest`, if `may_close` says so. That is told whether the
+    /// cache shows anything of ours.
+    pub fn close_idle(&self, rest: Duration, may_close: impl Fn(&Cache, bool) -> bool) {
+        let _alone = self.subscribers.lock();
+        let is_idle = |it: &&WatchedKind| {
+            it.cache.spec.is_on_demand && Arc::strong_count(&it.asked_at) == 1 && it.asked_at.lock().elapsed() >= rest
+        };
+        let idle = Vec::from_iter(self.watched.read().iter().filter(is_idle).map(|it| (it.cache.clone(), it.by_owner)));
+        for (cache, by_owner) in idle {
+            if may_close(&cache, !cache.is_index_empty(by_owner)) {
+                self.watched.write().retain(|it| !Arc::ptr_eq(&it.cache, &cache));
+                self.clusters.get(cache.cluster).close_cache(&cache);
+            }
+        }
     }
 
     /// Calls `subscriber` with each cache that there is, and with each that is added later.
@@ -92,8 +135,20 @@ impl OwnedObjects {
     }
 
     pub fn cache(&self, cluster: ClusterId, kind: &Kind) -> Option<Arc<Cache>> {
-        let is_it = |watched: &&WatchedKind| watched.cache.cluster == cluster && watched.cache.spec.kind == *kind;
-        self.watched.read().iter().find(is_it).map(|watched| watched.cache.clone())
+        self.watched.read().iter().find(|it| it.is(cluster, kind)).map(|watched| watched.cache.clone())
+    }
+
+    /// The kind of a cache that passes `test` and whose watches work, so that the server need not be asked about it.
+    pub fn served(&self, cluster: ClusterId, test: impl Fn(&Kind) -> bool) -> Option<Kind> {
+        let mut caches = self.caches().into_iter().filter(|cache| cache.cluster == cluster);
+        Some(caches.find(|cache| test(&cache.spec.kind) && cache.problems().is_empty())?.spec.kind.clone())
+    }
+
+    /// The same address, at an API version that is watched if its own is not.
+    pub fn as_watched(&self, address: &Address) -> Address {
+        let other = || self.served(address.cluster, |kind| kind.is_same(&address.kind));
+        let kind = self.cache(address.cluster, &address.kind).is_none().then(other).flatten();
+        kind.map_or_else(|| address.clone(), |kind| Address { kind, ..address.clone() })
     }
 
     /// The object at `address`, if it is cached. That it has our label does not yet make it ours.
@@ -130,12 +185,15 @@ impl OwnedObjects {
     /// The same, without the cost of reading the markers of objects that are left out.
     pub fn owned_by_except(&self, owner: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
         let (owner, mut found) = (owner.to_string(), Vec::new());
-        for WatchedKind { cache, by_owner } in self.watched.read().iter() {
+        for WatchedKind { cache, by_owner, .. } in self.watched.read().iter() {
             found.extend(
                 cache.indexed(*by_owner, &owner).into_iter().map(|object| (cache.address(&object.key), object)),
             );
         }
         found.retain(|(address, _)| !is_left_out(address));
+        // A kind may be watched at two versions. Then the later state counts.
+        found.sort_by(|(a, a_state), (b, b_state)| a.cmp(b).then(b_state.version.cmp(&a_state.version)));
+        found.dedup_by(|(a, _), (b, _)| a == b);
         found.into_iter().filter_map(|(address, object)| self.owned(address, object)).collect()
     }
 

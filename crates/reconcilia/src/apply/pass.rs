@@ -15,22 +15,22 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use super::{
-    applier::Applier,
-    declaration::{Managed, NodeSpec, UNDECODABLE},
+    applier::{Applier, check_evidence_in},
+    declaration::{Managed, NodeSpec, Sort, UNDECODABLE},
     dependents::Dependents,
     hook::Env,
     inbox::Inbox,
-    owned_objects::OwnedObjects,
+    owned_objects::{Hold, OwnedObjects},
     primary::Primary,
     secrets::Secrets,
     trouble::{Trouble, Troubles},
 };
 use crate::{
-    cluster::Reach,
+    cluster::{Cache, Reach},
     failure::{Failure, Retry, guarded},
     object::{Address, Key, Kind, Object},
     ownership::{Inventory, Marker, ObjectId, Owned},
-    plan::{Desired, Input, Plan, Target},
+    plan::{Desired, Input, ObjectRules, Plan, Target},
 };
 
 /// How often something is looked at whose end no watch reports.
@@ -40,7 +40,18 @@ pub(super) const POLL: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(crate) enum Output {
     Objects(Kind, Vec<Arc<Object>>),
+    Mixed(Vec<(Kind, Arc<Object>)>),
     States(Vec<Value>),
+}
+
+impl Output {
+    pub fn note_secrets(&self, secrets: &Secrets) {
+        match self {
+            Self::Objects(kind, objects) => objects.iter().for_each(|object| secrets.note(kind, || object.value())),
+            Self::Mixed(objects) => objects.iter().for_each(|(kind, object)| secrets.note(kind, || object.value())),
+            Self::States(_) => {}
+        }
+    }
 }
 
 /// Something that is no failure, and that the log and an Event should tell once.
@@ -86,6 +97,12 @@ struct Results {
     inputs: Vec<NotedInput>,
     /// How soon the next pass has to come, even if this one fails and would back off.
     next_within: Option<Duration>,
+    /// The watches that are not to close while this job runs.
+    holds: Vec<Hold>,
+    /// The kinds in the inventory of which the server has not said whether it serves them, and why.
+    unfound_kinds: BTreeMap<String, Failure>,
+    /// The same by node, for a kind that it observes.
+    unreadable: BTreeMap<usize, Failure>,
 }
 
 impl Pass {
@@ -107,6 +124,9 @@ impl Pass {
                 retention: BTreeMap::new(),
                 inputs: Vec::new(),
                 next_within: None,
+                holds: Vec::new(),
+                unfound_kinds: BTreeMap::new(),
+                unreadable: BTreeMap::new(),
             }),
             plan_changed: Notify::new(),
             outlived: Default::default(),
@@ -175,13 +195,27 @@ impl Pass {
         managed: &'a Managed,
         desired: &'a Desired,
     ) -> anyhow::Result<Target<'a>> {
-        let (owned, address) = (self.owned(), Address::new(managed.cluster, &managed.kind, &desired.key));
-        self.check_address(managed, &address)?;
+        self.target_at(node, &managed.rules, Address::new(managed.cluster, &managed.kind, &desired.key), desired)
+    }
+
+    pub(super) fn target_at<'a>(
+        &'a self,
+        node: usize,
+        rules: &'a ObjectRules,
+        address: Address,
+        desired: &'a Desired,
+    ) -> anyhow::Result<Target<'a>> {
+        self.check_address(rules, &address)?;
+        let mut marker = self.marker(node, ObjectId::new(&address.kind, &address.key), self.retains(node)?);
+        // A namesake of the primary is to take it over again.
+        if self.nodes()[node].retains_kind(&address.kind) {
+            (marker.retain, marker.retainable) = (true, true);
+        }
         Ok(Target {
-            identity: &owned.identity,
-            primary_kind: &owned.primary_kind,
-            rules: &managed.rules,
-            marker: self.marker(node, ObjectId::new(&address.kind, &address.key), self.retains(node)?),
+            identity: &self.owned().identity,
+            primary_kind: &self.owned().primary_kind,
+            rules,
+            marker,
             is_recorded_run: address.kind.is_job() && self.dependents().may_write_primaries,
             may_create: true,
             address,
@@ -189,9 +223,47 @@ impl Pass {
         })
     }
 
-    pub(super) fn check_address(&self, managed: &Managed, address: &Address) -> anyhow::Result<()> {
-        managed.rules.check_address(address, &self.inbox().key, self.owned().targets.as_ref()).map_err(Retry::never)?;
+    pub(super) fn check_address(&self, rules: &ObjectRules, address: &Address) -> anyhow::Result<()> {
+        rules.check_address(address, &self.inbox().key, self.owned().targets.as_ref()).map_err(Retry::never)?;
         self.owned().check_current(address)
+    }
+
+    /// Keeps a watch open until the job ends.
+    pub(super) fn hold(&self, hold: Hold) -> Arc<Cache> {
+        let cache = hold.cache.clone();
+        self.results.lock().holds.push(hold);
+        cache
+    }
+
+    pub(super) fn note_unfound_kind(&self, qualified: &str, why: Option<Failure>) {
+        let unfound = &mut self.results.lock().unfound_kinds;
+        unfound.remove(qualified);
+        unfound.extend(why.map(|why| (qualified.to_owned(), why)));
+    }
+
+    /// Makes a handler's read of an observed node fail, since no watch would show that its objects are incomplete.
+    pub(super) fn note_unreadable(&self, node: usize, why: &anyhow::Error) {
+        self.results.lock().unreadable.insert(node, Failure::of(why));
+    }
+
+    pub(super) fn check_is_found(&self, qualified: &str) -> anyhow::Result<()> {
+        self.results.lock().unfound_kinds.get(qualified).cloned().map_or(Ok(()), |why| Err(why.into_error()))
+    }
+
+    /// The caches that may show a dependent of this primary. What other primaries have asked for is left out.
+    pub(super) fn caches(&self) -> Vec<Arc<Cache>> {
+        let mut caches = self.owned().caches();
+        if self.dependents().on_demand.is_some() {
+            let recorded = self.inventory().kinds;
+            caches.retain(|cache| !cache.spec.is_on_demand || recorded.contains(&cache.spec.kind.qualified()));
+        }
+        caches
+    }
+
+    /// Fails if a dependent that no cache shows could tell that the primary was deleted with `--cascade=orphan`.
+    pub(super) fn check_evidence_is_visible(&self) -> anyhow::Result<()> {
+        let unfound = self.results.lock().unfound_kinds.values().next().cloned();
+        unfound.map_or_else(|| check_evidence_in(&self.caches(), &self.inbox().key), |why| Err(why.into_error()))
     }
 
     /// Asks the spec which nodes it retains. `env` must hold the state that the job began with.
@@ -211,7 +283,9 @@ impl Pass {
 
     /// The same for an object. If its node has been renamed, any node that may be the same counts.
     pub(super) fn retains_object(&self, owned: &Owned) -> anyhow::Result<bool> {
-        self.dependents().declared.nodes_of(owned).try_fold(false, |any, node| Ok(any | self.retains(node)?))
+        let retains =
+            |node: usize| anyhow::Ok(self.nodes()[node].retains_kind(&owned.address.kind) || self.retains(node)?);
+        self.dependents().declared.nodes_of(owned).try_fold(false, |any, node| Ok(any | retains(node)?))
     }
 
     /// What is retained only because all of its primary's dependents are is handed to no namesake.
@@ -277,10 +351,11 @@ impl Pass {
 
     /// Takes note of the Secrets of every node, also of those that have not run yet.
     pub(super) fn note_all_secrets(&self) {
-        for node in (0..self.nodes().len()).filter(|&node| self.nodes()[node].kind().is_some_and(Kind::is_secret)) {
-            if let Ok(Output::Objects(kind, secrets)) = self.known_output(node) {
-                secrets.iter().for_each(|secret| self.secrets.note(&kind, || secret.value()));
-            }
+        let may_have_some = |spec: &NodeSpec| {
+            spec.kind().map_or(matches!(spec.sort, Sort::Mixed(_) | Sort::Observed(_)), Kind::is_secret)
+        };
+        for node in (0..self.nodes().len()).filter(|&node| may_have_some(&self.nodes()[node])) {
+            self.known_output(node).iter().for_each(|output| output.note_secrets(&self.secrets));
         }
     }
 
@@ -316,17 +391,39 @@ impl Pass {
             let mut records = ledger.entries(&self.owned().identity, &self.inbox().latest().meta())?;
             return Ok(Output::States(Vec::from_iter(records.remove(name))));
         }
+        if self.nodes()[node].mixed().is_some() {
+            let reach = Reach::PrimaryIn(self.inbox().key.namespace());
+            self.caches().iter().try_for_each(|cache| self.applier.premise.check_read(cache, reach))?;
+            let its_own = self.own().into_iter().filter(|owned| owned.marker.node == name);
+            return Ok(Output::Mixed(its_own.map(|owned| (owned.address.kind, owned.object)).collect()));
+        }
+        if let Some(observers) = self.dependents().mixed_observers.get(&node) {
+            let unreadable = self.results.lock().unreadable.get(&node).cloned();
+            self.applier.premise.note(unreadable.map_or(Ok(()), |why| Err(why.into_error())))?;
+            let (primary, mut objects) = (&self.inbox().key, Vec::new());
+            for observer in observers.all() {
+                let check =
+                    |key: &Key| self.applier.premise.check_read(&observer.cache, Reach::Namespace(key.namespace()));
+                observer.last_named(primary).iter().try_for_each(check)?;
+                objects
+                    .extend(observer.last_read(primary).into_iter().map(|it| (observer.cache.spec.kind.clone(), it)));
+            }
+            return Ok(Output::Mixed(objects));
+        }
         let (Some(cache), primary) = (self.dependents().cache_of(node), &self.inbox().key) else {
             return Ok(Output::States(Vec::new()));
         };
         let kind = &cache.spec.kind;
         let check = |reach: Reach| self.applier.premise.check_read(&cache, reach);
-        if let Some(observer) = &self.dependents().observers[node] {
+        if let Some(observer) = self.dependents().observers.get(&node) {
             observer.last_named(primary).iter().try_for_each(|key| check(Reach::Namespace(key.namespace())))?;
             return Ok(Output::Objects(kind.clone(), observer.last_read(primary)));
         }
-        let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind == *kind;
-        let objects: Vec<_> = self.own().into_iter().filter(is_its).map(|it| it.object).collect();
+        let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind.is_same(kind);
+        // A mixed node may watch the kind at another version too.
+        let at_its_version =
+            |it: Owned| if it.address.kind == *kind { Some(it.object) } else { cache.get(&it.address.key) };
+        let objects: Vec<_> = self.own().into_iter().filter(is_its).filter_map(at_its_version).collect();
         // A pass has shown where its objects are. Only without one could they be in any namespace.
         if objects.is_empty() || self.inbox().is_ending() {
             check(Reach::PrimaryIn(primary.namespace()))?;

@@ -12,6 +12,7 @@ use super::{
     dependents::CONCURRENCY,
     inbox::Ticket,
     pass::Pass,
+    recorded_kinds,
     removal::is_collected,
     retention::write_retention,
 };
@@ -24,6 +25,7 @@ use crate::{
 
 /// Brings all that is ours into the caches, with retention written down.
 pub(crate) async fn prepare(pass: &Pass) -> anyhow::Result<()> {
+    recorded_kinds::watch_all(pass).await?;
     confirm_all(pass).await?;
     write_retention(pass).await
 }
@@ -33,9 +35,11 @@ pub(crate) async fn prepare(pass: &Pass) -> anyhow::Result<()> {
 pub(super) async fn confirm_all(pass: &Pass) -> anyhow::Result<()> {
     let settle = async |ticket: Ticket| {
         tokio::task::coop::consume_budget().await;
-        let (address, inbox) = (&ticket.address, pass.inbox());
+        let (address, inbox) = (&pass.owned().as_watched(&ticket.address), pass.inbox());
         let is_braked = || !inbox.is_ending() && !inbox.retains() && braked(pass, address, String::new).is_some();
-        if pass.owned().check_current(address).is_err() || is_braked() {
+        let is_watched =
+            pass.check_is_found(&address.kind.qualified()).and_then(|()| pass.owned().check_current(address));
+        if is_watched.is_err() || is_braked() {
             return Ok(());
         }
         match confirm(pass, address).await? {

@@ -7,7 +7,8 @@ use anyhow::Context;
 use super::{
     hook::{Env, call},
     pass::{POLL, Pass},
-    removal::{check_nothing_hidden, is_collected, removable, remove_objects},
+    recorded_kinds::check_all_are_visible,
+    removal::{check_nothing_hidden, is_collected, removable, remove_in_waves, remove_objects},
     report::{NodeState, Report},
     things::{check_recorded_things, remove_things},
 };
@@ -29,13 +30,15 @@ pub(super) async fn remove_node(
     let spec = &pass.nodes()[node];
     let cache = spec.managed().and_then(|_| pass.dependents().cache_of(node));
     let is_complete = cache.map_or(Ok(()), |cache| check_nothing_hidden(pass, &cache));
+    // What cannot be seen may belong to a later wave.
+    spec.mixed().map_or(Ok(()), |_| check_all_are_visible(pass))?;
     let is_its = |owned: &Owned| pass.dependents().declared.remover_of(owned) == Some(node);
     let owned = removable(pass, |owned| is_its(owned) && !is_collected(pass, owned)).await?;
     let undecided = |owned: &Owned| pass.plan().undecided(&owned.address.kind, leaving).map(str::to_owned);
     if let Some(other) = owned.iter().find_map(undecided) {
         return Ok(Progress::Waiting(format!("node {other} is held up, and may want the same objects")));
     }
-    let mut progress = remove_objects(pass, &owned).await?;
+    let mut progress = remove_of(pass, &spec.name, &owned).await?;
     is_complete?;
     if let Some(external) = spec.external() {
         progress = progress.and(remove_things(pass, node, external, &BTreeSet::new()).await?);
@@ -49,10 +52,21 @@ pub(super) async fn remove_node(
         }
     }
     // The hooks of teardown may still read what the node has observed.
-    if let Some(observer) = pass.dependents().observers[node].as_ref().filter(|_| !pass.inbox().is_ending()) {
-        observer.set_interests(&pass.inbox().key, &[]);
+    if !pass.inbox().is_ending() {
+        pass.dependents().observers_of(node).iter().for_each(|observer| observer.set_interests(&pass.inbox().key, &[]));
     }
     Ok(progress)
+}
+
+/// Removes objects of the node of this name. One that is no longer declared may have been mixed.
+async fn remove_of(pass: &Pass, node: &str, owned: &[Owned]) -> Result<Progress, Failure> {
+    let dependents = pass.dependents();
+    if dependents.declared.node(node).map_or(dependents.on_demand.is_some(), |spec| spec.mixed().is_some()) {
+        check_all_are_visible(pass)?;
+        Box::pin(remove_in_waves(pass, owned)).await
+    } else {
+        remove_objects(pass, owned).await
+    }
 }
 
 /// Removes the cached objects that are `surplus`, and whatever is left of dropped kinds and dropped external nodes.
@@ -66,7 +80,7 @@ pub(super) async fn prune(pass: &Pass, surplus: impl Fn(&Owned) -> bool, report:
         Ok(mut owned) => {
             owned.sort_by(|a, b| a.marker.node.cmp(&b.marker.node));
             for of_node in owned.chunk_by(|a, b| a.marker.node == b.marker.node) {
-                note(&of_node[0].marker.node, remove_objects(pass, of_node).await);
+                note(&of_node[0].marker.node, remove_of(pass, &of_node[0].marker.node, of_node).await);
             }
         }
         Err(error) => note("markers", Err(error.into())),
@@ -79,8 +93,14 @@ pub(super) async fn prune(pass: &Pass, surplus: impl Fn(&Owned) -> bool, report:
 async fn remove_dropped_kinds(pass: &Pass) -> Result<Progress, Failure> {
     let mut dropped = pass.inventory().kinds;
     dropped.retain(|kind| !pass.dependents().declared.managed().any(|node| node.kind.qualified() == *kind));
+    if pass.dependents().on_demand.is_some() {
+        let plan = pass.plan();
+        dropped = &dropped - &plan.claimed_kinds();
+        dropped.retain(|kind| !plan.may_yet_want(kind));
+    }
     let (mut emptied, mut progress) = (BTreeSet::new(), Progress::Done);
     for kind in dropped {
+        pass.check_is_found(&kind)?;
         let is_empty =
             if let Some(cache) = pass.owned().caches().iter().find(|cache| cache.spec.kind.qualified() == kind) {
                 pass.applier.permit.has_fresh_caches()

@@ -1,5 +1,7 @@
 //! Which of a primary's objects may be removed and how, and their removal.
 
+use std::collections::BTreeMap;
+
 use anyhow::Context;
 use futures::{StreamExt, stream};
 
@@ -12,7 +14,7 @@ use crate::{
     cluster::{Cache, Reach},
     failure::Failure,
     ownership::Owned,
-    plan::{DeleteOptions, Progress, Tally},
+    plan::{DeleteOptions, Progress, Tally, wave_of},
 };
 
 /// The objects that are marked for this primary or an earlier namesake, are `wanted`, and that no node claims.
@@ -94,6 +96,20 @@ pub(super) async fn remove_object(pass: &Pass, owned: &Owned, options: DeleteOpt
 pub(super) async fn remove_objects(pass: &Pass, owned: &[Owned]) -> Result<Progress, Failure> {
     let work = stream::iter(0..owned.len()).map(|position| remove_as_declared(pass, &owned[position]));
     work.buffered(CONCURRENCY).collect::<Tally>().await.sum()
+}
+
+/// Removes the objects of a mixed node in the reverse of their order. A wave begins once the one after it is gone, so that
+/// a controller outlives the objects that it has to finalise.
+pub(super) async fn remove_in_waves(pass: &Pass, owned: &[Owned]) -> Result<Progress, Failure> {
+    let mut waves = BTreeMap::<_, Vec<Owned>>::new();
+    owned.iter().for_each(|owned| waves.entry(wave_of(owned)).or_default().push(owned.clone()));
+    while let Some((_, wave)) = waves.pop_last() {
+        let progress = remove_objects(pass, &wave).await?;
+        if !progress.is_done() {
+            return Ok(progress);
+        }
+    }
+    Ok(Progress::Done)
 }
 
 /// The options are worked out when the object's turn has come, so that retention which was asked for meanwhile counts.

@@ -2,14 +2,15 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    declaration::{Declaration, Desires, Generator, Managed, NodeSpec, Observed, Sort},
+    declaration::{Declaration, Desires, Generator, Managed, Mixed, Names, NodeSpec, Observed, Sort},
     hook::{Env, call},
     items::{body_for_key, check_named},
+    observed::by_kind,
     pass::Output,
     report::{NodeState, Report},
     secrets::Secrets,
@@ -17,9 +18,9 @@ use super::{
 use crate::{
     failure::{Failure, guarded},
     json::{map_at, remove_at},
-    object::{Address, Key, Kind, Object, group_of},
+    object::{Address, ClusterId, Key, Kind, Object, group_of},
     ownership::Owner,
-    plan::{Desired, Plan, Progress, Tally, keyed_run},
+    plan::{Desired, Manifest, ObjectRules, Plan, Progress, Tally, keyed_run},
 };
 
 /// What stands for the cluster.
@@ -122,7 +123,7 @@ impl Renderer {
         match &spec.sort {
             Sort::External(_) | Sort::Operation(_) => {}
             Sort::Held(held) => set_output(Output::States(vec![guarded(|| (held.value)(env))?])),
-            Sort::Observed(Observed { kind, keys, may_be_absent, .. }) => {
+            Sort::Observed(Observed { names: Names::OfKind { kind, keys }, may_be_absent, .. }) => {
                 for key in call(keys, env).await?.iter().map(|key| kind.place(key, self.owner.id.key().namespace())) {
                     match self.given.get(kind, &key) {
                         None if !may_be_absent => {
@@ -133,13 +134,29 @@ impl Renderer {
                 }
                 set_output(Output::Objects(kind.clone(), live));
             }
+            Sort::Observed(Observed { names: Names::Mixed { allowance, references }, may_be_absent, .. }) => {
+                let mut found = Vec::new();
+                for (type_name, keys) in by_kind(call(references, env).await?, allowance)? {
+                    // A given object that names no namespace is in any, so this finds a cluster-scoped one too.
+                    let kind = type_name.with_scope(true);
+                    for key in keys.iter().map(|key| kind.place(key, self.owner.id.key().namespace())) {
+                        match self.given.get(&kind, &key) {
+                            None if !may_be_absent => {
+                                tally.add(Ok(Progress::Waiting(format!("{kind} {key} is not given"))))
+                            }
+                            given => found.extend(given.map(|object| (kind.clone(), object))),
+                        }
+                    }
+                }
+                set_output(Output::Mixed(found));
+            }
+            Sort::Mixed(mixed) => set_output(self.run_mixed(node, spec, mixed, env, (plan, objects)).await?),
             Sort::Managed(managed) => {
                 let (kind, (desired, run)) = (&managed.kind, self.desired(spec, managed, env).await?);
                 for claimed in plan.claim(node, managed.cluster, kind, &desired) {
                     tally.add(claimed.and_then(|desired| {
                         let manifest = self.manifest(managed, desired)?;
-                        let given = self.given.get(kind, &desired.key);
-                        live.push(given.map_or_else(|| Object::parse(&manifest.to_string()).map(Arc::new), Ok)?);
+                        live.push(self.as_live(kind, desired, &manifest)?);
                         objects.push(manifest);
                         Ok(Progress::Done)
                     }));
@@ -152,6 +169,41 @@ impl Renderer {
             }
         }
         tally.sum()
+    }
+
+    /// With no server to tell a kind's scope, an object gets the primary's namespace only if the allowance or a CRD does.
+    async fn run_mixed(
+        &self,
+        node: usize,
+        spec: &NodeSpec,
+        mixed: &Mixed,
+        env: &Env,
+        (plan, objects): (&mut Plan, &mut Vec<Value>),
+    ) -> anyhow::Result<Output> {
+        let (manifests, mut desired) = (mixed.manifests(env).await?, Vec::new());
+        check_at_most(spec, manifests.len())?;
+        for Manifest { type_name, key, body, .. } in &manifests {
+            let mut allowed = mixed.allowance.kinds().unwrap_or_default().iter();
+            let known = allowed.find(|kind| kind.is(type_name.group(), type_name.name())).cloned();
+            let known = known.or_else(|| manifests.iter().find_map(|crd| crd.defines(type_name)));
+            let kind = type_name.with_scope(known.map_or(key.namespace().is_some(), |kind| kind.is_namespaced()));
+            desired.push((Desired::new(&kind, &self.owner, body.clone(), None)?, kind));
+        }
+        let mut live = Vec::new();
+        for claimed in
+            plan.claim_at(node, &desired, |(desired, kind)| Address::new(ClusterId::HOME, kind, &desired.key))
+        {
+            let (desired, kind) = claimed?;
+            let manifest = self.plain_manifest(&mixed.rules, kind, desired)?;
+            live.push((kind.clone(), self.as_live(kind, desired, &manifest)?));
+            objects.push(manifest);
+        }
+        Ok(Output::Mixed(live))
+    }
+
+    fn as_live(&self, kind: &Kind, desired: &Desired, manifest: &Value) -> anyhow::Result<Arc<Object>> {
+        let given = self.given.get(kind, &desired.key);
+        Ok(given.map_or_else(|| Object::parse(&manifest.to_string()).map(Arc::new), Ok)?)
     }
 
     /// The desired objects, and for a run the record of its success.
@@ -186,26 +238,33 @@ impl Renderer {
             }
             Desires::Claims => {}
         }
-        if all.len() > spec.max_items {
-            return Err(anyhow!("it has {} items, and its `max_items` is {}", all.len(), spec.max_items));
-        }
+        check_at_most(spec, all.len())?;
         Ok((all, record))
     }
 
     fn manifest(&self, managed: &Managed, desired: &Desired) -> anyhow::Result<Value> {
         /// "(generated)" in base64.
         const PLACEHOLDER: &str = "KGdlbmVyYXRlZCk=";
-        let address = Address::new(managed.cluster, &managed.kind, &desired.key);
-        managed.rules.check_address(&address, &self.owner.id.key(), None)?;
-        let mut manifest = desired.manifest(&managed.kind, "");
-        remove_at(&mut manifest, "/metadata/annotations/reconcilia.dev~1hash");
-        if manifest["metadata"]["annotations"] == json!({}) {
-            remove_at(&mut manifest, "/metadata/annotations");
-        }
-        self.secrets.note(&managed.kind, || manifest.clone());
+        let mut manifest = self.plain_manifest(&managed.rules, &managed.kind, desired)?;
         for key in managed.generators.iter().flat_map(|Generator { keys, .. }| keys) {
             map_at(&mut manifest, "data")[key] = json!(PLACEHOLDER);
         }
         Ok(manifest)
     }
+
+    fn plain_manifest(&self, rules: &ObjectRules, kind: &Kind, desired: &Desired) -> anyhow::Result<Value> {
+        rules.check_address(&Address::new(ClusterId::HOME, kind, &desired.key), &self.owner.id.key(), None)?;
+        let mut manifest = desired.manifest(kind, "");
+        remove_at(&mut manifest, "/metadata/annotations/reconcilia.dev~1hash");
+        if manifest["metadata"]["annotations"] == json!({}) {
+            remove_at(&mut manifest, "/metadata/annotations");
+        }
+        self.secrets.note(kind, || manifest.clone());
+        Ok(manifest)
+    }
+}
+
+fn check_at_most(spec: &NodeSpec, count: usize) -> anyhow::Result<()> {
+    ensure!(count <= spec.max_items, "it has {count} items, and its `max_items` is {}", spec.max_items);
+    Ok(())
 }

@@ -56,8 +56,7 @@ fn may_be_orphaning(pass: &Pass) -> bool {
     let inbox = pass.inbox();
     inbox.is_ending()
         && !inbox.was_deleted_plainly()
-        && (pass.applier.check_evidence_is_visible(&inbox.key).is_err()
-            || pass.own().iter().any(Owned::shows_orphaning))
+        && (pass.check_evidence_is_visible().is_err() || pass.own().iter().any(Owned::shows_orphaning))
 }
 
 /// The same for the things that the spec retains, where their node has not had its turn.

@@ -100,7 +100,7 @@ impl<'a> Runner<'a> {
         if run.state != RunState::Running {
             return Ok(None);
         }
-        self.pass.check_address(self.managed, &address)?;
+        self.pass.check_address(&self.managed.rules, &address)?;
         // The cache may not show yet that its gate has been opened, and does not show one that has been released.
         let is_released = owned.refresh(&address).await?.is_some_and(|live| owned.owned(address, live).is_none());
         let live = if is_released { None } else { self.follow(run.clone(), false).await? };
@@ -212,7 +212,7 @@ impl<'a> Runner<'a> {
     }
 
     async fn desired(&self) -> anyhow::Result<Desired> {
-        prepared(self.pass, self.managed, call(&self.spec.object, self.env).await?).await
+        prepared(self.pass, self.managed.cluster, &self.managed.kind, call(&self.spec.object, self.env).await?).await
     }
 
     fn address(&self, run: &Run) -> Address {

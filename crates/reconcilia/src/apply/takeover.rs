@@ -5,13 +5,15 @@
 
 use std::sync::Arc;
 
-use super::{pass::Pass, prepare::confirm_all};
+use super::{pass::Pass, prepare::confirm_all, recorded_kinds};
 use crate::object::Object;
 
 /// Finds the dependents that another instance made, before this one takes their primary over.
 pub(crate) async fn find_handed_over(pass: &Pass) -> anyhow::Result<()> {
     let inbox = pass.inbox();
-    for cache in pass.owned().caches().into_iter().filter(|cache| !cache.is_unserved()) {
+    recorded_kinds::watch_all(pass).await?;
+    recorded_kinds::check_all_are_visible(pass)?;
+    for cache in pass.caches().into_iter().filter(|cache| !cache.is_unserved()) {
         for owned in pass.owned().search(cache.cluster, &cache.spec.kind, &inbox.key, &inbox.uid).await? {
             inbox.post_unconfirmed(&owned.address);
         }

@@ -6,11 +6,13 @@ use super::{
     declaration::Sort,
     dependents::CONCURRENCY,
     hook::Env,
-    items::items,
+    items::{Item, items},
+    mixed::watched_addresses,
     observed::observe,
     pass::Pass,
     prepare::{confirm_all, prepare},
     prune::prune,
+    recorded_kinds,
     removal::{check_nothing_hidden, is_collected},
     report::{NodeState, Report},
     workflow::{Nodes, record},
@@ -47,7 +49,7 @@ async fn begin(pass: &Pass) -> anyhow::Result<()> {
     if inbox.retains() || inbox.was_deleted_plainly() {
         return Ok(());
     }
-    let (is_visible, own) = (pass.applier.check_evidence_is_visible(&inbox.key), pass.own());
+    let (is_visible, own) = (pass.check_evidence_is_visible(), pass.own());
     if own.iter().any(Owned::shows_orphaning) {
         inbox.retain_all();
         return prepare(pass).await;
@@ -59,7 +61,7 @@ async fn begin(pass: &Pass) -> anyhow::Result<()> {
 /// The sweep cannot find a stray, so that is waited for even when the primary is gone.
 fn check_all_is_visible(pass: &Pass) -> anyhow::Result<()> {
     let (inbox, owned) = (pass.inbox(), pass.owned());
-    owned.caches().iter().try_for_each(|cache| check_nothing_hidden(pass, cache))?;
+    pass.caches().iter().try_for_each(|cache| check_nothing_hidden(pass, cache))?;
     let is_stray = |address: &Address| inbox.histories.find(address, |it| it.stray.as_ref().map(drop)).is_some();
     inbox.histories.addresses().into_iter().filter(is_stray).try_for_each(|address| owned.check_current(&address))
 }
@@ -77,7 +79,8 @@ fn is_anything_left(pass: &Pass) -> bool {
 /// As in a pass, no function of a node is called unless the conditions of the node and of its ancestors hold. The
 /// desired state may well be past computing, so errors are passed over.
 pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
-    if !seek_unlabelled && pass.dependents().observers.iter().all(Option::is_none) {
+    let _ = recorded_kinds::watch_all(pass).await;
+    if !seek_unlabelled && !pass.nodes().iter().any(|node| matches!(node.sort, Sort::Observed(_))) {
         return;
     }
     let nodes = Nodes { pass, env: Some(env) };
@@ -92,18 +95,22 @@ pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
             _ if !is_wanted[node] => {}
             Sort::Observed(observed) => drop(observe(pass, node, observed, env).await),
             Sort::Managed(managed) if seek_unlabelled => {
-                for item in items(pass, node, managed, env).await.unwrap_or_default() {
-                    let address = Address::new(managed.cluster, &managed.kind, item.as_ref());
-                    if pass.owned().cached(&address).is_none() {
-                        pass.inbox().post_unconfirmed(&address);
-                    }
-                }
-                // A child's condition or desired function may read what is found.
-                if pass.nodes().iter().any(|child| child.parents.contains(&node)) {
-                    let _ = confirm_all(pass).await;
-                }
+                let items = items(pass, node, managed, env).await.unwrap_or_default();
+                let address = |item: &Item| Address::new(managed.cluster, &managed.kind, item.as_ref());
+                seek(pass, node, Vec::from_iter(items.iter().map(address))).await;
             }
+            Sort::Mixed(mixed) if seek_unlabelled => seek(pass, node, watched_addresses(pass, mixed, env).await).await,
             _ => {}
         }
+    }
+}
+
+async fn seek(pass: &Pass, node: usize, desired: Vec<Address>) {
+    for address in desired.iter().filter(|address| pass.owned().cached(address).is_none()) {
+        pass.inbox().post_unconfirmed(address);
+    }
+    // A child's condition or desired function may read what is found.
+    if pass.nodes().iter().any(|child| child.parents.contains(&node)) {
+        let _ = confirm_all(pass).await;
     }
 }

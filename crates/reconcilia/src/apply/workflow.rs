@@ -1,7 +1,6 @@
 //! Runs the graph of a primary's nodes, and then prunes.
 
 use anyhow::{Context, anyhow};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 
 use super::{
@@ -13,6 +12,7 @@ use super::{
     hook::Env,
     inputs,
     managed::apply_objects,
+    mixed::apply_mixed,
     observed::observe,
     operation::operate,
     pass::{POLL, Pass},
@@ -63,7 +63,7 @@ fn not_served(kind: &Kind) -> String {
 
 /// If the server lacks a node's kind although this workflow makes its CRD, this says what the node waits for.
 fn awaited_crd(pass: &Pass, node: usize) -> Option<String> {
-    let (cache, crds) = (pass.dependents().cache_of(node)?, Kind::of::<CustomResourceDefinition>());
+    let (cache, crds) = (pass.dependents().cache_of(node)?, Kind::crds());
     let kind = &cache.spec.kind;
     if !pass.plan().is_claimed(&Address::new(cache.cluster, &crds, &Key::named(&kind.resource()))) {
         return None;
@@ -183,6 +183,7 @@ impl Nodes<'_> {
                 }
                 Desires::Whole(_) | Desires::ByKey { .. } => apply_objects(pass, node, managed, env).await?,
             },
+            Sort::Mixed(mixed) => Box::pin(apply_mixed(pass, node, mixed, env)).await?,
             Sort::Held(held) => Box::pin(hold(pass, node, held, env)).await?,
             Sort::Operation(steps) => Box::pin(operate(pass, node, steps, env)).await?,
             Sort::Observed(observed) => observe(pass, node, observed, env).await?,

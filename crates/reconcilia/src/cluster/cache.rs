@@ -35,6 +35,8 @@ pub(crate) struct CacheSpec {
     pub scope: Scope,
     pub content: Content,
     pub sharing: Sharing,
+    /// Whether it is closed again once it is not needed. Such a cache is never shared.
+    pub is_on_demand: bool,
 }
 
 impl CacheSpec {
@@ -47,6 +49,7 @@ impl CacheSpec {
             scope,
             content: Content::Object,
             sharing: Sharing::Whole,
+            is_on_demand: false,
         }
     }
 }
@@ -147,6 +150,10 @@ impl Cache {
 
     pub fn indexed(&self, index: usize, value: &str) -> Vec<Arc<Object>> {
         self.store.read().indexed(index, value)
+    }
+
+    pub fn is_index_empty(&self, index: usize) -> bool {
+        self.store.read().is_index_empty(index)
     }
 
     /// Each value that an index has.

@@ -30,7 +30,7 @@ use super::{
 use crate::{
     environment::Environment,
     metrics::Metrics,
-    object::{ClusterId, Key, Kind, Namespaces, Object},
+    object::{ClusterId, Key, Kind, Namespaces, Object, TypeName},
     plan::Schema,
     signal::Signal,
 };
@@ -84,7 +84,7 @@ impl Cluster {
     /// The cache for `spec`. A new one starts to fill at once, if it is known where primaries are watched.
     pub fn cache(&self, spec: CacheSpec) -> Arc<Cache> {
         let mut watches = self.watches.lock();
-        if let Some(open) = self.caches.read().iter().find(|cache| cache.spec == spec) {
+        if let Some(open) = self.caches.read().iter().find(|cache| cache.spec == spec && !spec.is_on_demand) {
             return open.clone();
         }
         let cache = Arc::new(Cache::new(self.id, spec, self.timeline.clone(), self.settings.share.clone()));
@@ -92,6 +92,15 @@ impl Cluster {
         watches.tasks.push(BTreeMap::new());
         self.run_watches(&mut watches);
         cache
+    }
+
+    /// Ends the watches of a cache for good. Its listeners hear that its objects are no longer watched.
+    pub fn close_cache(&self, cache: &Arc<Cache>) {
+        let mut watches = self.watches.lock();
+        let Some(position) = self.caches().iter().position(|open| Arc::ptr_eq(open, cache)) else { return };
+        self.caches.write().remove(position);
+        watches.tasks.remove(position);
+        cache.set_watches(&BTreeSet::new());
     }
 
     pub fn caches(&self) -> Vec<Arc<Cache>> {
@@ -156,6 +165,11 @@ impl Cluster {
         }
     }
 
+    /// How often it has gone back in time.
+    pub fn rewinds(&self) -> Rewinds {
+        self.timeline.past().rewinds
+    }
+
     /// The client that authors get. Its writes end with `permit`.
     pub fn authors_client(&self, permit: &Permit) -> kube::Client {
         permit.restrict(self.client.inner.clone())
@@ -174,6 +188,11 @@ impl Cluster {
     /// Finds a kind such as `Deployment.apps` at any version. `None` means that the server said it serves none.
     pub async fn discover(&self, qualified: &str) -> Result<Option<Kind>, ApiError> {
         discovery::find_kind(&self.client, qualified).await
+    }
+
+    /// Finds a kind at one version. `None` means that the server said it does not serve that.
+    pub async fn discover_at(&self, type_name: &TypeName) -> Result<Option<Kind>, ApiError> {
+        discovery::find_version(&self.client, type_name).await
     }
 
     /// Whether the server has a kind at another API version.

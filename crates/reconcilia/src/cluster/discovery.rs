@@ -7,7 +7,7 @@ use super::{
     client::{Call, Client},
     error::{ApiError, Cause},
 };
-use crate::object::{Kind, escape, version_path};
+use crate::object::{Kind, TypeName, escape, version_path};
 
 pub(super) async fn ping(client: &Client) -> Result<(), ApiError> {
     let action = "reach the API server".to_owned();
@@ -31,15 +31,25 @@ pub(super) async fn find_kind(client: &Client, qualified: &str) -> Result<Option
             }
         };
         for version in versions {
-            let list = document::<APIResourceList>(client, version_path(&version)).await?;
-            let mut resources = list.into_iter().flat_map(|list| list.resources);
-            if let Some(found) = resources.find(|resource| resource.kind == name && !resource.name.contains('/')) {
-                return Ok(Some(Kind::new(&version, name, &found.name, found.namespaced)));
+            if let Some(found) = find_in(client, &version, name).await? {
+                return Ok(Some(found));
             }
         }
         Ok(None)
     };
     find.await.map_err(|cause| ApiError { action: format!("discover {qualified}"), cause })
+}
+
+pub(super) async fn find_version(client: &Client, type_name: &TypeName) -> Result<Option<Kind>, ApiError> {
+    let found = find_in(client, type_name.api_version(), type_name.name()).await;
+    found.map_err(|cause| ApiError { action: format!("discover {type_name}"), cause })
+}
+
+async fn find_in(client: &Client, api_version: &str, name: &str) -> Result<Option<Kind>, Cause> {
+    let list = document::<APIResourceList>(client, version_path(api_version)).await?;
+    let mut resources = list.into_iter().flat_map(|list| list.resources);
+    let found = resources.find(|resource| resource.kind == name && !resource.name.contains('/'));
+    Ok(found.map(|found| Kind::new(api_version, name, &found.name, found.namespaced)))
 }
 
 pub(super) async fn serves(client: &Client, kind: &Kind, api_version: &str) -> Result<bool, ApiError> {

@@ -40,6 +40,10 @@ impl IndexEntries {
         from.take_while(move |entry| *entry.value == *value).map(|entry| &entry.key)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     pub fn values(&self) -> Vec<String> {
         let mut values: Vec<&str> = self.entries.iter().map(|entry| &*entry.value).collect();
         values.dedup();

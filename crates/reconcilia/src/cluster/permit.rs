@@ -87,7 +87,7 @@ impl Premise {
     }
 
     /// Takes note of a read if it has failed.
-    pub(super) fn note<T>(&self, read: anyhow::Result<T>) -> anyhow::Result<T> {
+    pub fn note<T>(&self, read: anyhow::Result<T>) -> anyhow::Result<T> {
         read.inspect_err(|error| _ = self.failed_read.lock().get_or_insert(Failure::of(error)))
     }
 

@@ -206,6 +206,10 @@ impl Reflector {
 
     /// Takes note of the verb that is denied, if one is.
     fn note_denial(&self, denied: Option<(&str, &Cause)>) {
+        // It may be closed before it is ever permitted, and the primary that has asked for it says so itself.
+        if self.cache.spec.is_on_demand {
+            return;
+        }
         for verb in ["list", "watch"] {
             let cause = denied.filter(|(denied, _)| *denied == verb).map(|(_, cause)| cause);
             self.client.denials.note(verb, &self.cache.spec.kind, self.query().namespace.as_deref(), cause);

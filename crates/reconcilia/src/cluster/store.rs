@@ -144,6 +144,10 @@ impl Store {
         self.indexes[index].keys_with(value).filter_map(|key| self.get(key)).collect()
     }
 
+    pub fn is_index_empty(&self, index: usize) -> bool {
+        self.indexes[index].is_empty()
+    }
+
     pub fn index_values(&self, index: usize) -> Vec<String> {
         self.indexes[index].values()
     }

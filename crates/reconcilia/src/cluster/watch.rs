@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     cache::{Cache, CacheSpec, Content, Scope},
+    cluster::Cluster,
     clusters::Clusters,
 };
 use crate::object::{Kind, Namespaces, check_dns_label};
@@ -86,8 +87,22 @@ impl Watch {
         })
     }
 
+    /// The cluster that is watched. Each call adds a remote one anew.
+    pub(crate) fn connect(&self, clusters: &Clusters) -> Arc<Cluster> {
+        self.client.clone().map_or_else(|| clusters.home(), |client| clusters.add(client))
+    }
+
     pub(crate) fn open(&self, kind: &Kind, clusters: &Clusters) -> Result<Arc<Cache>, String> {
-        let cluster = self.client.clone().map_or_else(|| clusters.home(), |client| clusters.add(client));
-        Ok(cluster.cache(self.spec(kind)?))
+        Ok(self.connect(clusters).cache(self.spec(kind)?))
+    }
+
+    /// Opens a cache that its caller has to close.
+    pub(crate) fn open_on_demand(&self, kind: &Kind, cluster: &Cluster) -> Result<Arc<Cache>, String> {
+        Ok(cluster.cache(CacheSpec { is_on_demand: true, ..self.spec(kind)? }))
+    }
+
+    /// Fails if it is wrong for any kind.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.spec(&Kind::config_maps()).map(drop)
     }
 }

@@ -13,7 +13,8 @@ impl ClusterId {
     pub const HOME: Self = Self(0);
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// Two that differ only in the API version are equal, since they lead to one object.
+#[derive(Debug, Clone)]
 pub(crate) struct Address {
     pub cluster: ClusterId,
     pub kind: Kind,
@@ -33,9 +34,20 @@ impl Address {
 
 impl Ord for Address {
     fn cmp(&self, other: &Self) -> Ordering {
-        (self.cluster, self.kind.names(), &self.key).cmp(&(other.cluster, other.kind.names(), &other.key))
+        self.cluster
+            .cmp(&other.cluster)
+            .then_with(|| self.kind.compare(&other.kind))
+            .then_with(|| self.key.cmp(&other.key))
     }
 }
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Address {}
 
 impl PartialOrd for Address {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {

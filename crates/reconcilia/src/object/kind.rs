@@ -1,6 +1,6 @@
 //! Kinds of object, and their URLs.
 
-use std::{any::TypeId, fmt, sync::Arc};
+use std::{any::TypeId, cmp::Ordering, fmt, sync::Arc};
 
 use k8s_openapi::ClusterResourceScope;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -30,8 +30,8 @@ impl<K> KubeObject for K where
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Kind(Arc<Names>);
 
-#[derive(Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Names {
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Names {
     api_version: String,
     kind: String,
     plural: String,
@@ -67,6 +67,18 @@ impl Kind {
         Self::namespaced("v1", "Secret", "secrets")
     }
 
+    pub(crate) fn config_maps() -> Self {
+        Self::namespaced("v1", "ConfigMap", "configmaps")
+    }
+
+    pub(crate) fn jobs() -> Self {
+        Self::namespaced("batch/v1", "Job", "jobs")
+    }
+
+    pub(crate) fn crds() -> Self {
+        Self::cluster("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+    }
+
     pub(crate) fn stateful_sets() -> Self {
         Self::namespaced("apps/v1", "StatefulSet", "statefulsets")
     }
@@ -75,8 +87,17 @@ impl Kind {
         Self(Arc::new(Names { api_version: api_version.into(), kind: kind.into(), plural: plural.into(), namespaced }))
     }
 
-    pub(super) fn names(&self) -> &Names {
-        &self.0
+    /// Orders kinds so that the versions of one are equal.
+    pub(crate) fn compare(&self, other: &Self) -> Ordering {
+        if Arc::ptr_eq(&self.0, &other.0) {
+            return Ordering::Equal;
+        }
+        self.name().cmp(other.name()).then_with(|| self.group().cmp(other.group()))
+    }
+
+    /// Whether both are versions of one kind.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.compare(other).is_eq()
     }
 
     pub(crate) fn api_version(&self) -> &str {

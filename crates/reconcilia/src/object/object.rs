@@ -185,6 +185,24 @@ impl Object {
         }
         let mut value = self.value();
         crate::json::remove_at(&mut value, "/status");
+        self.decode_value(kind, value)
+    }
+
+    /// The same for a type that is told its kind by the JSON.
+    pub fn decode_with_kind<K: DeserializeOwned>(&self, kind: &Kind) -> Result<K, DecodeError> {
+        self.decode_value(kind, self.value_with_kind(kind))
+    }
+
+    /// The items of a list do not say their kind.
+    pub fn value_with_kind(&self, kind: &Kind) -> Value {
+        let mut value = self.value();
+        if let Value::Object(fields) = &mut value {
+            fields.extend([("apiVersion".into(), kind.api_version().into()), ("kind".into(), kind.name().into())]);
+        }
+        value
+    }
+
+    fn decode_value<K: DeserializeOwned>(&self, kind: &Kind, value: Value) -> Result<K, DecodeError> {
         serde_path_to_error::deserialize(value).map_err(|error| DecodeError {
             object: format!("{kind} {}", self.key),
             field: error.path().to_string(),

@@ -41,6 +41,7 @@ impl Controllers {
             share: Arc::new(Share::new(options.shard)),
         };
         let shared = Arc::new(Shared {
+            namespace: options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into()),
             retry_budget: Arc::new(RetryBudget::new(settings.metrics.deferred_retries.clone())),
             publishing: tokio::sync::Mutex::default(),
             clusters: Arc::new(Clusters::new(client, settings)),

@@ -52,7 +52,7 @@ impl Election {
     pub fn new(client: kube::Client, shared: &Shared, options: &Options, identity: Option<&str>) -> Self {
         let name = options.installation(&shared.identity.operator);
         let leading = shared.metrics().leader.get_or_create_owned(&[("name", name.clone())]);
-        let (api, changed) = (LeaseApi::new(client, shared, options, Some(&name)), Arc::new(Notify::new()));
+        let (api, changed) = (LeaseApi::new(client, shared, Some(&name)), Arc::new(Notify::new()));
         let notify = changed.clone();
         api.cache.listen(move |_| notify.notify_one());
         Self {

@@ -6,7 +6,6 @@ use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::options::Options;
 use crate::{
     cluster::{ApiError, Cache, CacheSpec, ClusterSettings, Clusters, Permit, Scope, Term, Write},
     object::{Key, Kind, Namespaces, Object, Selector},
@@ -61,8 +60,8 @@ pub(super) struct LeaseApi {
 
 impl LeaseApi {
     /// Watches the Lease of this name, or else all, on the tokio runtime that this is called in.
-    pub fn new(client: kube::Client, shared: &Shared, options: &Options, name: Option<&str>) -> Self {
-        let namespace = options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into());
+    pub fn new(client: kube::Client, shared: &Shared, name: Option<&str>) -> Self {
+        let namespace = shared.namespace.clone();
         let clusters = Clusters::new(client, ClusterSettings { workers: 1, ..shared.clusters.settings.clone() });
         // With no selector, a Lease that loses its label does not pass for one that is gone.
         let scope = Scope::Fixed(Namespaces::Only([namespace.clone()].into()));

@@ -79,7 +79,9 @@ impl Probes {
     }
 
     fn problems(&self) -> Vec<String> {
-        let mut problems: Vec<_> = self.needed_caches().iter().flat_map(|cache| cache.shortcomings()).collect();
+        // A kind that some primary has asked for is that one's trouble.
+        let needed = self.needed_caches().into_iter().filter(|cache| !cache.spec.is_on_demand);
+        let mut problems: Vec<_> = needed.flat_map(|cache| cache.shortcomings()).collect();
         problems.extend(self.denials());
         problems.sort();
         problems.dedup();
@@ -92,6 +94,7 @@ impl Probes {
         for cache in self.shared.clusters.caches() {
             *sizes.entry(cache.spec.kind.qualified()).or_default() += cache.len() as i64;
         }
+        metrics.cached.clear();
         for (kind, size) in sizes {
             metrics.cached.get_or_create(&[("kind", kind)]).set(size);
         }

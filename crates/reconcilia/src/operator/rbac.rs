@@ -16,11 +16,14 @@ use super::{
     teardown_binding::TeardownBinding,
 };
 use crate::{
-    apply::Sort,
+    apply::{Names, Observed, Sort},
     cluster::{Scope, Watch},
-    object::{Kind, Namespaces},
+    object::{Allowance, Kind, Namespaces},
+    ownership::KindsRecord,
     runtime::Blueprint,
 };
+
+const MAKING: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
 
 /// `None` stands for the whole cluster.
 type Where = Option<BTreeSet<String>>;
@@ -76,6 +79,14 @@ impl Grants {
         }
     }
 
+    fn add_mixed(&mut self, allowance: &Allowance, place: &Where) {
+        kinds_in_rules(allowance).iter().for_each(|kind| self.add(kind, "", MAKING, place));
+        // Whoever may make any object can already come by any right, and RBAC's own objects take two more verbs.
+        for plural in ["roles", "clusterroles"].into_iter().filter(|_| allowance.kinds().is_none()) {
+            self.add(&Kind::namespaced("rbac.authorization.k8s.io/v1", "", plural), "", &["bind", "escalate"], place);
+        }
+    }
+
     fn add_watch(&mut self, kind: &Kind, watch: &Watch, watched: &Where, fetches: bool) {
         let place = match watch.scope() {
             Scope::Fixed(Namespaces::Only(names)) => Some(names),
@@ -122,10 +133,15 @@ impl Grants {
                     }
                     // A retained node deletes nothing, but OwnerReferencesPermissionEnforcement asks for `delete`
                     // from whoever removes an ownerReference.
-                    self.add(&managed.kind, "", &["get", "list", "watch", "create", "patch", "delete"], &reach);
+                    self.add(&managed.kind, "", MAKING, &reach);
                 }
-                Sort::Observed(observed) => {
-                    self.add_watch(&observed.kind, &observed.watch, watched, observed.watch.is_metadata_only())
+                Sort::Mixed(mixed) => self.add_mixed(&mixed.allowance, &reach),
+                Sort::Observed(Observed { names, watch, .. }) => {
+                    let kinds = match names {
+                        Names::OfKind { kind, .. } => vec![kind.clone()],
+                        Names::Mixed { allowance, .. } => kinds_in_rules(allowance),
+                    };
+                    kinds.iter().for_each(|kind| self.add_watch(kind, watch, watched, watch.is_metadata_only()));
                 }
                 Sort::External(_) | Sort::Held(_) | Sort::Operation(_) => {}
             }
@@ -136,7 +152,16 @@ impl Grants {
         for source in &blueprint.settings.sources {
             self.add_watch(&source.kind, &source.watch, watched, false);
         }
+        for source in &blueprint.settings.mixed_sources {
+            kinds_in_rules(&source.allowance)
+                .iter()
+                .for_each(|kind| self.add_watch(kind, &source.watch, watched, false));
+        }
     }
+}
+
+fn kinds_in_rules(allowance: &Allowance) -> Vec<Kind> {
+    allowance.kinds().map_or_else(|| vec![Kind::namespaced("*/v1", "*", "*")], <[_]>::to_vec)
 }
 
 /// The rules of each role of one installation.
@@ -161,6 +186,12 @@ impl Rules {
         if !operator.observer {
             let (leases, own) = (Kind::of::<Lease>(), [options.installation(&operator.name)]);
             let rules = [rule(&leases, &["create"]), rule_by_name(&leases, &["get", "list", "patch", "watch"], own)];
+            by_namespace.entry(Some(home.into())).or_default().extend(rules);
+        }
+        let makes_any_kind = |it: &Blueprint| it.declared.mixed_allowance().is_some_and(|it| it.kinds().is_none());
+        if operator.blueprints.iter().any(makes_any_kind) {
+            let (maps, own) = (Kind::config_maps(), [KindsRecord::name(&operator.name, &options.instance)]);
+            let rules = [rule(&maps, &["create"]), rule_by_name(&maps, &["get", "patch"], own)];
             by_namespace.entry(Some(home.into())).or_default().extend(rules);
         }
 

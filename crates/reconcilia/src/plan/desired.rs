@@ -45,7 +45,7 @@ pub fn from_yaml<K: DeserializeOwned>(template: &str) -> anyhow::Result<K> {
 }
 
 /// kubectl reads YAML 1.1, in which `0644` is octal.
-pub(crate) fn yaml_options() -> serde_saphyr::Options {
+pub(super) fn yaml_options() -> serde_saphyr::Options {
     serde_saphyr::options! { legacy_octal_numbers: true }
 }
 

@@ -11,7 +11,7 @@ use anyhow::anyhow;
 
 use crate::{
     failure::Retry,
-    object::{Address, ClusterId, Key, Kind},
+    object::{Address, Allowance, ClusterId, Key, Kind},
     ownership::Owned,
 };
 
@@ -19,10 +19,22 @@ use crate::{
 pub(crate) struct PlannedNode {
     pub name: String,
     pub parents: Vec<usize>,
-    /// The kind of the objects that it makes, if it makes any.
-    pub makes: Option<Kind>,
+    /// The kinds of the objects that it may make, if it makes any.
+    pub makes: Option<Allowance>,
+    /// Whether it may make both Pods and what they use.
+    pub is_mixed: bool,
     /// Whether it stands for the claims of StatefulSets.
     pub keeps_claims: bool,
+}
+
+impl PlannedNode {
+    fn may_make(&self, kind: &Kind) -> bool {
+        self.makes.as_ref().is_some_and(|makes| makes.allows_kind(kind))
+    }
+
+    fn shares_a_kind_with(&self, other: &Self) -> bool {
+        self.makes.as_ref().zip(other.makes.as_ref()).is_some_and(|(these, those)| these.overlaps(those))
+    }
 }
 
 /// How a node's part in a pass has ended, or would have.
@@ -71,7 +83,7 @@ impl Plan {
     /// gets it, whichever is quicker, so a node must not [`claim`](Self::claim) before this holds.
     pub fn may_claim(&self, node: usize) -> bool {
         let mut earlier = self.nodes[..node].iter().zip(&self.stages);
-        earlier.all(|(other, stage)| *stage != Stage::Pending || other.makes != self.nodes[node].makes)
+        earlier.all(|(other, stage)| *stage != Stage::Pending || !other.shares_a_kind_with(&self.nodes[node]))
     }
 
     /// Takes in all that a node desires. It returns each object that the node gets, and an error for each other.
@@ -82,10 +94,20 @@ impl Plan {
         kind: &Kind,
         desired: &'a [T],
     ) -> Vec<anyhow::Result<&'a T>> {
+        self.claim_at(node, desired, |object| Address::new(cluster, kind, object.as_ref()))
+    }
+
+    /// The same for objects of several kinds.
+    pub fn claim_at<'a, T: PartialEq>(
+        &mut self,
+        node: usize,
+        desired: &'a [T],
+        address_of: impl Fn(&T) -> Address,
+    ) -> Vec<anyhow::Result<&'a T>> {
         self.stages[node] = Stage::Computed;
         let mut claimed = Vec::new();
         for (position, object) in desired.iter().enumerate() {
-            let address = Address::new(cluster, kind, object.as_ref());
+            let address = address_of(object);
             let twice = |how: &str| Err(Retry::never(anyhow!("{address} is desired twice, {how}")));
             match self.claims.entry(address.clone()) {
                 Entry::Vacant(free) => {
@@ -100,6 +122,11 @@ impl Plan {
             }
         }
         claimed
+    }
+
+    /// Takes note that a node desires more than it has claimed, so that nothing of its kinds is surplus.
+    pub fn leave_undecided(&mut self, node: usize) {
+        self.stages[node] = Stage::HeldBack;
     }
 
     /// Takes note that a node has ended. Unless it is ready, none of its descendants will run.
@@ -147,7 +174,8 @@ impl Plan {
         self.over_quota.insert(refused.collection());
     }
 
-    /// A node whose Pods may still use a surplus object, because it comes after the object's node and is `unsettled`.
+    /// A node whose Pods may still use a surplus object, because it is `unsettled` and comes after the object's node,
+    /// or is that node and mixed.
     pub fn consumer(&self, owned: &Owned, unsettled: &[bool]) -> Option<&str> {
         const CONSUMED: [&str; 4] = ["ConfigMap", "Secret", "PersistentVolumeClaim", "ServiceAccount"];
         let kind = &owned.address.kind;
@@ -159,9 +187,14 @@ impl Plan {
         }
         // The objects of a node that was renamed are now those of some node of their kind.
         let own = self.nodes.iter().position(|node| node.name == owned.marker.node);
-        let is_maker = |node: &usize| own.map_or(self.nodes[*node].makes.as_ref() == Some(kind), |own| own == *node);
-        let mut descendants = (0..self.nodes.len()).filter(is_maker).flat_map(|node| self.descendants(node));
-        descendants.find(|&node| unsettled[node]).map(|node| &*self.nodes[node].name)
+        let is_maker = |node: &usize| own.map_or(self.nodes[*node].may_make(kind), |own| own == *node);
+        let users_of =
+            |node: usize| self.descendants(node).into_iter().chain(self.nodes[node].is_mixed.then_some(node));
+        (0..self.nodes.len())
+            .filter(is_maker)
+            .flat_map(users_of)
+            .find(|&node| unsettled[node])
+            .map(|node| &*self.nodes[node].name)
     }
 
     pub fn is_claimed(&self, address: &Address) -> bool {
@@ -170,10 +203,25 @@ impl Plan {
 
     /// A node of this kind that is not `leaving` and has not said what it desires. An object may be moving to it.
     pub fn undecided(&self, kind: &Kind, leaving: &[bool]) -> Option<&str> {
-        let is_undecided = |node: &usize| {
-            !leaving[*node] && self.stages[*node] != Stage::Computed && self.nodes[*node].makes.as_ref() == Some(kind)
-        };
+        let is_undecided =
+            |node: &usize| !leaving[*node] && self.stages[*node] != Stage::Computed && self.nodes[*node].may_make(kind);
         (0..self.nodes.len()).find(is_undecided).map(|node| &*self.nodes[node].name)
+    }
+
+    /// The kinds that are claimed, as in `Deployment.apps`.
+    pub fn claimed_kinds(&self) -> BTreeSet<String> {
+        let mut kinds = Vec::from_iter(self.claims.keys().map(|address| &address.kind));
+        kinds.dedup();
+        kinds.into_iter().map(Kind::qualified).collect()
+    }
+
+    /// Whether a node that is not excluded may make a kind such as `Deployment.apps`, and has not said what it desires.
+    pub fn may_yet_want(&self, qualified: &str) -> bool {
+        (0..self.nodes.len()).any(|node| {
+            self.stages[node] != Stage::Computed
+                && self.endings[node] != Some(Ending::Excluded)
+                && self.nodes[node].makes.as_ref().is_some_and(|makes| makes.allows_qualified(qualified))
+        })
     }
 
     /// Whether pruning removes an object. The objects of an `excluded` node go in the graph's order instead.
@@ -202,8 +250,14 @@ mod tests {
 
     /// Two nodes of ConfigMaps, of which the first comes after an observed node.
     fn plan() -> Plan {
-        let node = |name: &str, parents, makes| PlannedNode { name: name.into(), parents, makes, keeps_claims: false };
-        let maps = || Some(address("").kind);
+        let node = |name: &str, parents, makes| PlannedNode {
+            name: name.into(),
+            parents,
+            makes,
+            is_mixed: false,
+            keeps_claims: false,
+        };
+        let maps = || Some(Allowance::only([address("").kind]));
         Plan::new(
             [node("parent", vec![], None), node("maps", vec![PARENT], maps()), node("later", vec![], maps())].into(),
         )

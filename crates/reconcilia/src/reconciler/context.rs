@@ -79,6 +79,7 @@ impl<P: KubeObject> Context<P> {
     pub fn live_all<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<Vec<T>> {
         match self.backend.output(node.as_ref(), TypeId::of::<T>())? {
             Output::Objects(kind, objects) => objects.iter().map(|object| Ok(object.decode(&kind)?)).collect(),
+            Output::Mixed(objects) => objects.iter().map(|(kind, object)| Ok(object.decode_with_kind(kind)?)).collect(),
             Output::States(states) => states.iter().map(|state| Ok(T::deserialize(state)?)).collect(),
         }
     }

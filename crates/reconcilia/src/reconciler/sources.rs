@@ -3,14 +3,27 @@
 use std::{collections::BTreeMap, hash::Hash, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt};
+use kube::core::DynamicObject;
 
 use super::{builders::Setup, reconciler::Reconciler, timers::hash_of};
 use crate::{
     cluster::{IndexSpec, Reader, Watch},
     failure::{guarded, guarded_async},
-    object::{Key, Kind, KubeObject, Object},
-    runtime::{Mapper, Source},
+    object::{Allowance, DecodeError, Key, Kind, KubeObject, Object},
+    runtime::{Mapper, MixedSource, Source},
 };
+
+fn mapper<K: 'static>(
+    decode: fn(&Object, &Kind) -> Result<K, DecodeError>,
+    map: impl Fn(Option<&K>, Option<&K>, &Reader) -> anyhow::Result<Vec<Key>> + Send + Sync + 'static,
+) -> Mapper {
+    Arc::new(move |kind, change, reader| {
+        // A new state that does not decode must not look like a departure.
+        let new = change.new.as_ref().map(|new| decode(new, kind)).transpose()?;
+        let old = change.old.as_ref().and_then(|old| decode(old, kind).ok());
+        if old.is_none() && new.is_none() { Ok(Vec::new()) } else { map(old.as_ref(), new.as_ref(), reader) }
+    })
+}
 
 impl<R: Reconciler> Setup<R> {
     /// Watches and caches another kind. `map` gets the old state and the new, and names the primaries to reconcile.
@@ -27,14 +40,45 @@ impl<R: Reconciler> Setup<R> {
         if let Err(error) = watch.spec(&kind) {
             return self.mistake(&error);
         }
-        let of = kind.clone();
-        let map: Mapper = Box::new(move |change, reader| {
-            // A new state that does not decode must not look like a departure.
-            let new: Option<K> = change.new.as_ref().map(|new| new.decode(&of)).transpose()?;
-            let old: Option<K> = change.old.as_ref().and_then(|old| old.decode(&of).ok());
-            if old.is_none() && new.is_none() { Ok(Vec::new()) } else { map(old.as_ref(), new.as_ref(), reader) }
-        });
+        let map = mapper(|object, kind| object.decode(kind), map);
         self.set(|settings| settings.sources.push(Source { kind, watch, map }))
+    }
+
+    /// The same for kinds that have no Rust type, or that change while the operator runs. It watches those of `allowance`
+    /// that `kinds` has last yielded, and goes on with them once that ends.
+    ///
+    /// The objects of a kind that is dropped depart. They are not in the cache that handlers read.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::Namespace;
+    /// # use reconcilia::{Allowance, Kind, prelude::*};
+    /// # struct Tenants;
+    /// # impl Reconciler for Tenants {
+    /// # type Primary = Namespace;
+    /// fn setup(&self, setup: &mut Setup<Self>) {
+    ///     let kinds = vec![Kind::namespaced("cert-manager.io/v1", "Certificate", "certificates")];
+    ///     setup.watch_mixed(Allowance::only(kinds.clone()), futures::stream::iter([kinds]), Watch::new(), |old, new, _| {
+    ///         Ok(new.or(old).and_then(|object| object.namespace()).iter().map(|name| Key::named(name)).collect())
+    ///     });
+    /// }
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn watch_mixed(
+        &mut self,
+        allowance: Allowance,
+        kinds: impl Stream<Item = Vec<Kind>> + Send + 'static,
+        watch: Watch,
+        map: impl Fn(Option<&DynamicObject>, Option<&DynamicObject>, &Reader) -> anyhow::Result<Vec<Key>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> &mut Self {
+        if let Err(error) = watch.check() {
+            return self.mistake(&error);
+        }
+        let (kinds, map) = (Some(kinds.boxed()).into(), mapper(|object, kind| object.decode_with_kind(kind), map));
+        self.set(|settings| settings.mixed_sources.push(MixedSource { allowance, kinds, watch, map }))
     }
 
     /// Hands every watch event of a kind to `observe`, as its old state and its new, in order and not coalesced.

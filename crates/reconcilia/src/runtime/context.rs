@@ -199,9 +199,7 @@ impl Backend for PassContext {
 
     fn output(&self, node: &str, live_type: TypeId) -> anyhow::Result<Output> {
         let output = self.pass.output(node, live_type)?;
-        if let Output::Objects(kind, objects) = &output {
-            objects.iter().for_each(|object| self.pass.secrets.note(kind, || object.value()));
-        }
+        output.note_secrets(&self.pass.secrets);
         Ok(output)
     }
 

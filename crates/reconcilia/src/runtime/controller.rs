@@ -65,15 +65,15 @@ impl Controller {
         let indexed = settings.indexes.iter().map(|index| index.kind.clone()).collect();
         let (clusters, identity) = (shared.clusters.clone(), shared.identity.clone());
         let owned = OwnedObjects::new(clusters, identity, kind.clone(), shared.targets.clone(), indexed);
-        let dependents = Arc::new(Dependents::new(declared, owned, primaries.needs_finalizer)?);
+        let dependents = Arc::new(Dependents::new(declared, owned, primaries.needs_finalizer, &shared.namespace)?);
         let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, &shared.clusters));
         let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
 
         let readable = Arc::new(CacheSet::new(std::mem::take(&mut settings.indexes)));
         readable.add(&primaries.selected);
-        let subscriber = readable.clone();
-        dependents.owned.subscribe(move |cache| subscriber.add(cache));
-        let observed = dependents.observers.iter().flatten().map(|observer| &observer.cache);
+        // What is watched on demand is left out, since a read would work only at times.
+        dependents.owned.caches().iter().for_each(|cache| readable.add(cache));
+        let observed = dependents.observers.values().map(|observer| &observer.cache);
         let pods = dependents.pods.iter().map(|pods| &pods.cache);
         observed.chain(pods).chain(&sources).for_each(|cache| readable.add(cache));
         readable.check_indexes()?;
@@ -118,6 +118,7 @@ impl Controller {
         !self.shared.observer && self.shared.own_kinds.contains(&self.kind().qualified())
     }
 
+    /// Those that are always open.
     pub(super) fn caches_in_use(&self) -> Vec<Arc<Cache>> {
         let mut caches = self.readable.caches();
         caches.extend(self.primaries.held.clone());
@@ -127,7 +128,9 @@ impl Controller {
     /// What a job for `primary` that begins now acts through. This must come before the job reads anything.
     pub(super) fn applier(&self, permit: &Permit, primary: &Key) -> Applier {
         let premise = Premise::new(&self.primaries.selected, primary);
-        let permit = permit.for_job(&self.caches_in_use()).resting_on(&premise);
+        let mut caches = self.caches_in_use();
+        caches.extend(self.owned().caches().into_iter().filter(|cache| cache.spec.is_on_demand));
+        let permit = permit.for_job(&caches).resting_on(&premise);
         let executor = Arc::new(Live::new(&self.shared.clusters, &permit, &self.shared.identity, self.number));
         Applier { dependents: self.dependents.clone(), executor, permit, premise }
     }

@@ -17,6 +17,7 @@ use crate::{
     cluster::Permit,
     failure::When,
     object::{DecodeError, Key, Object},
+    ownership::Inventory,
     plan::Progress,
 };
 
@@ -47,6 +48,14 @@ fn dry_run(controller: &Arc<Controller>, object: &Arc<Object>) -> (Arc<PassConte
     let applier = Applier { executor: executor.clone(), ..controller.applier(&DryRun::permit(), &object.key) };
     let (cx, _) = context(controller, applier, object);
     (cx, executor)
+}
+
+/// Starts to watch every kind that a mixed node may have made. `namespace` is the operator's, if that is known.
+pub(crate) async fn watch_mixed_kinds(controller: &Controller, namespace: Option<&str>) -> anyhow::Result<()> {
+    let (Some(on_demand), owned) = (&controller.dependents.on_demand, controller.owned()) else { return Ok(()) };
+    let primaries = controller.primaries.caches().flat_map(|cache| cache.all());
+    let recorded = primaries.flat_map(|primary| Inventory::read(&owned.identity, &primary.meta()).kinds).collect();
+    on_demand.survey_from_afar(owned, namespace, recorded).await
 }
 
 pub(crate) fn check_decodes(controller: &Arc<Controller>, object: &Arc<Object>) -> Result<(), DecodeError> {

@@ -19,6 +19,7 @@ use super::{
     teardown::end,
     tick::tick,
     triggers::listen,
+    watches::{follow_mixed_source, tend_mixed_nodes, tend_mixed_observers},
 };
 use crate::{
     apply::Applier,
@@ -127,6 +128,8 @@ fn span(controller: &Controller, key: &Key, job: &Job) -> Span {
 async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
     let listers = controller.dependents.listers().map(|(node, lister)| list_periodically(&controller, node, lister));
     let listers: Vec<_> = listers.collect();
+    let sources =
+        Vec::from_iter(controller.settings.mixed_sources.iter().map(|it| follow_mixed_source(&controller, it)));
     tokio::join!(
         read_polls(&controller),
         read_streams(&controller),
@@ -138,6 +141,9 @@ async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
         retry_after_recoveries(&controller),
         follow_served_kinds(&controller),
         look_for_orphans(&controller),
+        tend_mixed_nodes(&controller),
+        tend_mixed_observers(&controller),
+        join_all(sources),
     );
 }
 

@@ -16,7 +16,7 @@ use crate::{
     apply::{Call, Env, Hook, Test},
     cluster::{Change, IndexSpec, Reader, Watch},
     failure::{Backoff, guarded},
-    object::{Key, Kind, Object, Selector},
+    object::{Allowance, Key, Kind, Object, Selector},
 };
 
 /// A kind of change to a primary that starts a pass.
@@ -56,6 +56,7 @@ pub(crate) struct Settings {
     pub daemons: Vec<DaemonSpec>,
     pub daemon_deadline: Duration,
     pub sources: Vec<Source>,
+    pub mixed_sources: Vec<MixedSource>,
     /// Streams of primaries to reconcile. The lock is taken once, to take them out.
     pub streams: Mutex<Vec<BoxStream<'static, Key>>>,
     pub polls: Mutex<Vec<BoxStream<'static, Key>>>,
@@ -103,6 +104,7 @@ impl Default for Settings {
             daemons: Vec::new(),
             daemon_deadline: Duration::from_secs(3),
             sources: Vec::new(),
+            mixed_sources: Vec::new(),
             streams: Mutex::default(),
             polls: Mutex::default(),
             indexes: Vec::new(),
@@ -145,11 +147,20 @@ pub(crate) struct DaemonSpec {
     pub run: DaemonTask,
 }
 
-pub(crate) type Mapper = Box<dyn Fn(&Change, &Reader) -> anyhow::Result<Vec<Key>> + Send + Sync>;
+pub(crate) type Mapper = Arc<dyn Fn(&Kind, &Change, &Reader) -> anyhow::Result<Vec<Key>> + Send + Sync>;
 
 /// A watch on some kind, and which primaries each of its changes triggers.
 pub(crate) struct Source {
     pub kind: Kind,
+    pub watch: Watch,
+    pub map: Mapper,
+}
+
+/// A source whose kinds change while the operator runs.
+pub(crate) struct MixedSource {
+    pub allowance: Allowance,
+    /// The lock is taken once, to take the stream out.
+    pub kinds: Mutex<Option<BoxStream<'static, Vec<Kind>>>>,
     pub watch: Watch,
     pub map: Mapper,
 }

@@ -16,6 +16,8 @@ use crate::{
 pub(crate) struct Shared {
     pub clusters: Arc<Clusters>,
     pub identity: Identity,
+    /// The operator's own, where its Leases and its record of kinds are.
+    pub namespace: String,
     pub observer: bool,
     pub selector: Selector,
     /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.

@@ -6,12 +6,12 @@ use super::{
     controller::{Controller, Listener},
     lane::Departure,
     primaries::{Admission, PAUSED, is_paused},
-    settings::Trigger,
+    settings::{Mapper, Trigger},
     state::{Phase, PrimaryState},
 };
 use crate::{
-    apply::Secrets,
-    cluster::Change,
+    apply::{Observer, Secrets},
+    cluster::{Cache, Change},
     failure::{Failure, guarded},
     object::{Address, ClusterId, Key, Kind, Object},
     ownership::{Inventory, Ledger, Marker, ON_DELETE, Reading},
@@ -45,21 +45,32 @@ pub(super) fn listen(controller: &Arc<Controller>) {
         let listener = direct(&controller, Box::new(move |it, change| on_dependent(it, cluster, &kind, change)));
         cache.listen(move |change| listener(change));
     });
-    for observer in dependents.observers.iter().flatten() {
-        let weak = Arc::downgrade(observer);
-        let readers = move |change: &Change| Some(weak.upgrade()?.readers(&change.states().next()?.key));
-        let listener =
-            direct(controller, Box::new(move |it, change| trigger(it, change, readers(change).unwrap_or_default())));
-        observer.cache.listen(move |change| listener(change));
+    dependents.observers.values().for_each(|observer| listen_to_observer(controller, observer));
+    for observers in dependents.mixed_observers.values() {
+        let weak = Arc::downgrade(controller);
+        observers.subscribe(move |observer| weak.upgrade().iter().for_each(|it| listen_to_observer(it, observer)));
     }
     if let Some(pods) = &dependents.pods {
         let listener = direct(controller, Box::new(on_pod));
         pods.cache.listen(move |change| listener(change));
     }
-    for (source, cache) in controller.sources.iter().enumerate() {
-        let listener = relayed(controller, Box::new(move |it, change| on_source(it, source, change)));
-        cache.listen(move |change| listener(change));
+    for (source, cache) in settings.sources.iter().zip(&controller.sources) {
+        listen_to_source(controller, cache, &source.map);
     }
+}
+
+fn listen_to_observer(controller: &Arc<Controller>, observer: &Arc<Observer>) {
+    let weak = Arc::downgrade(observer);
+    let readers = move |change: &Change| Some(weak.upgrade()?.readers(&change.states().next()?.key));
+    let listener =
+        direct(controller, Box::new(move |it, change| trigger(it, change, readers(change).unwrap_or_default())));
+    observer.cache.listen(move |change| listener(change));
+}
+
+pub(super) fn listen_to_source(controller: &Arc<Controller>, cache: &Cache, map: &Mapper) {
+    let (kind, map) = (cache.spec.kind.clone(), map.clone());
+    let listener = relayed(controller, Box::new(move |it, change| on_source(it, &kind, &map, change)));
+    cache.listen(move |change| listener(change));
 }
 
 type OnChange = Box<dyn Fn(&Controller, &Change) + Send + Sync>;
@@ -102,17 +113,13 @@ fn on_pod(controller: &Controller, change: &Change) {
     trigger(controller, change, pods.flat_map(|pods| change.states().filter_map(|pod| pods.primary_of(pod))).collect());
 }
 
-fn on_source(controller: &Controller, source: usize, change: &Change) {
+fn on_source(controller: &Controller, kind: &Kind, map: &Mapper, change: &Change) {
     if change.changes_nothing() {
         return;
     }
-    let source = &controller.settings.sources[source];
-    match guarded(|| (source.map)(change, &controller.reader)) {
+    match guarded(|| map(kind, change, &controller.reader)) {
         Ok(primaries) => trigger(controller, change, primaries),
-        Err(error) => {
-            let why = scrubbed(&source.kind, change, &error);
-            tracing::warn!("an event of {} is passed over: {why}", source.kind);
-        }
+        Err(error) => tracing::warn!("an event of {kind} is passed over: {}", scrubbed(kind, change, &error)),
     }
 }
 

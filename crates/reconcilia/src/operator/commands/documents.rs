@@ -1,16 +1,12 @@
-//! Reads a file of objects as kubectl does, and remembers the line of each field.
+//! Reads a file of objects as kubectl does.
 
-mod limits;
+use std::{io::Read, path::Path};
 
-use std::{fmt, io::Read, path::Path};
-
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use encoding_rs::{DecoderResult, UTF_8};
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
-use serde_saphyr::Spanned;
 
-use self::limits::{Limit, MOST_BYTES, check_json, check_yaml, options};
+use crate::plan::documents::{self, Flaw, Limit, Lines, MOST_BYTES};
 
 pub(in crate::operator) struct Document {
     pub value: Value,
@@ -29,12 +25,7 @@ impl Document {
 
     /// `file:line` of a field such as `spec.targets[0]`, or of as much of it as there is.
     pub fn place(&self, field: &str) -> String {
-        let mut lines = &self.lines;
-        for step in field.split(['.', '[', ']']).filter(|step| !step.is_empty()) {
-            let Some(inner) = lines.get(step) else { break };
-            lines = inner;
-        }
-        format!("{}:{}", self.file, lines.line)
+        format!("{}:{}", self.file, self.lines.of(field))
     }
 }
 
@@ -70,135 +61,8 @@ fn decode(file: &str, bytes: &[u8]) -> anyhow::Result<String> {
 }
 
 fn parse(file: &str, text: &str) -> anyhow::Result<Vec<Document>> {
-    let may_be_json = text.trim_start().starts_with('{');
-    if may_be_json {
-        check_json(text).map_err(|(line, limit)| anyhow!("{file}:{line}: {limit}"))?;
-    }
-    let parsed = match may_be_json.then(|| json(file, text)) {
-        Some(Ok(parsed)) => parsed,
-        Some(Err(error)) => yaml(file, text).map_err(|_| error)?,
-        None => yaml(file, text)?,
-    };
-    let mut documents = Vec::new();
-    parsed
-        .into_iter()
-        .try_for_each(|(value, lines)| unwrap_lists(Document { value, file: file.into(), lines }, &mut documents))?;
-    Ok(documents)
-}
-
-/// One or more JSON values, back to back.
-fn json(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
-    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-    let (mut parsed, mut start, mut lines_before) = (Vec::new(), 0, 0);
-    while let Some(value) = stream.next() {
-        let value = value.map_err(|error| anyhow!("{file}:{}: {error}", error.line()))?;
-        let own_text = &text[start..stream.byte_offset()];
-        let mut lines = lines_of(own_text).into_iter().next().unwrap_or_default();
-        lines.shift(lines_before);
-        parsed.push((value, lines));
-        lines_before += own_text.matches('\n').count() as u64;
-        start = stream.byte_offset();
-    }
-    Ok(parsed)
-}
-
-fn yaml(file: &str, text: &str) -> anyhow::Result<Vec<(Value, Lines)>> {
-    check_yaml(text).map_err(|(line, limit)| anyhow!("{file}:{line}: {limit}"))?;
-    // The parser's own message quotes the file, which may hold a Secret.
-    let values: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options()).map_err(|error| {
-        anyhow!("{file}:{}: {}", error.location().map_or(1, |place| place.line()), error.without_snippet())
-    })?;
-    Ok(values.into_iter().zip(lines_of(text).into_iter().chain(std::iter::repeat_with(Lines::default))).collect())
-}
-
-fn unwrap_lists(mut document: Document, all: &mut Vec<Document>) -> anyhow::Result<()> {
-    if document.value.is_null() {
-        return Ok(());
-    }
-    let Some(kind) = document.value["kind"].as_str() else {
-        bail!("{}: this is not an object with a kind", document.place(""))
-    };
-    if !(kind.ends_with("List") && document.value.get("items").is_some()) {
-        ensure!(document.value["apiVersion"].is_string(), "{}: this {kind} has no apiVersion", document.place(""));
-        all.push(document);
-        return Ok(());
-    }
-    let items = document.value["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
-    let places = document.lines.inner.0.into_iter().find(|(name, _)| name == "items").unwrap_or_default().1.inner.0;
-    let places = places.into_iter().map(|(_, lines)| lines).chain(std::iter::repeat_with(Lines::default));
-    for (value, lines) in items.into_iter().zip(places) {
-        unwrap_lists(Document { value, file: document.file.clone(), lines }, all)?;
-    }
-    Ok(())
-}
-
-/// Where a value starts, and where its fields or items do.
-#[derive(Clone, Default)]
-struct Lines {
-    line: u64,
-    inner: Inner,
-}
-
-#[derive(Clone, Default)]
-struct Inner(Vec<(String, Lines)>);
-
-impl Lines {
-    fn shift(&mut self, by: u64) {
-        self.line += by;
-        self.inner.0.iter_mut().for_each(|(_, lines)| lines.shift(by));
-    }
-
-    fn get(&self, step: &str) -> Option<&Self> {
-        self.inner.0.iter().find_map(|(name, lines)| (name == step).then_some(lines))
-    }
-}
-
-impl From<Spanned<Inner>> for Lines {
-    fn from(spanned: Spanned<Inner>) -> Self {
-        Self { line: spanned.referenced.line(), inner: spanned.value }
-    }
-}
-
-fn lines_of(text: &str) -> Vec<Lines> {
-    serde_saphyr::from_multiple_with_options::<Spanned<Inner>>(text, options())
-        .unwrap_or_default()
-        .into_iter()
-        .map(Lines::from)
-        .collect()
-}
-
-impl<'de> Deserialize<'de> for Inner {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self::default())
-    }
-}
-
-macro_rules! scalars {
-    ($($visit:ident($($type:ty)?))*) => { $(fn $visit<E>(self, $(_: $type)?) -> Result<Self, E> { Ok(self) })* };
-}
-
-impl<'de> Visitor<'de> for Inner {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("any value")
-    }
-
-    scalars! { visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64) visit_str(&str) visit_unit() visit_none() }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
-        while let Some(item) = items.next_element::<Spanned<Self>>()? {
-            self.0.push((self.0.len().to_string(), item.into()));
-        }
-        Ok(self)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
-        while let Some((name, value)) = fields.next_entry::<String, Spanned<Self>>()? {
-            self.0.push((name, value.into()));
-        }
-        Ok(self)
-    }
+    let parsed = documents::parse(text).map_err(|Flaw { line, why, .. }| anyhow!("{file}:{line}: {why}"))?;
+    Ok(parsed.into_iter().map(|it| Document { value: it.value, file: file.into(), lines: it.lines }).collect())
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! `graph`: the workflow as Mermaid or DOT.
 
 use crate::{
-    apply::{NodeSpec, Sort},
+    apply::{Names, NodeSpec, Sort},
     runtime::Blueprint,
 };
 
@@ -37,11 +37,15 @@ pub(super) fn describe(node: &NodeSpec) -> String {
     match &node.sort {
         Sort::Managed(managed) if managed.is_run() => format!("{} for each key", managed.kind),
         Sort::Managed(managed) => managed.kind.to_string(),
+        Sort::Mixed(mixed) => mixed.allowance.to_string(),
         Sort::Held(_) => "held value".into(),
         Sort::Operation(operation) => {
             format!("steps: {}", Vec::from_iter(operation.steps.iter().map(|step| &*step.name)).join(", "))
         }
-        Sort::Observed(observed) => format!("observed {}", observed.kind),
+        Sort::Observed(observed) => match &observed.names {
+            Names::OfKind { kind, .. } => format!("observed {kind}"),
+            Names::Mixed { allowance, .. } => format!("observed {allowance}"),
+        },
         Sort::External(_) => "external".into(),
     }
 }

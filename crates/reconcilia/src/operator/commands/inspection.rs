@@ -11,7 +11,7 @@ use crate::{
         controllers::Controllers, definition::Definition, extension::Extension, host::Host,
         namespaces::NamespaceFollower, options::Options,
     },
-    runtime::Controller,
+    runtime::{Controller, inspect},
 };
 
 /// An operator whose caches are filled for the scope that `run` would have, and whose queues do not run.
@@ -30,9 +30,12 @@ impl Inspection {
         let controllers = controllers.await.map_err(|error| error.at(&server.config))?;
         NamespaceFollower::new(&controllers, client, &options, sets)?.start_or_fail().await?;
         let clusters = &controllers.shared.clusters;
-        clusters
-            .until(|| clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty()))
-            .await;
+        let has_answer = || clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty());
+        clusters.until(has_answer).await;
+        for controller in controllers.all.iter().filter(|_| !options.shard) {
+            inspect::watch_mixed_kinds(controller, options.lease_namespace.as_deref()).await?;
+        }
+        clusters.until(has_answer).await;
         if let Some(cache) = clusters.caches().iter().find(|cache| !cache.is_filled()) {
             let hint = "; if that takes conversion, keep a replica running with --webhooks-only";
             bail!("{}{}", cache.problems().join("; "), if extension.is_some() { hint } else { "" });

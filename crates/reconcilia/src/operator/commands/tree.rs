@@ -26,8 +26,11 @@ fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
         let judge = |Owned { address, object, marker }: Owned| {
             let built_in = || readiness(&address.kind, &object.value());
             // The author's test of a run is about its record.
-            let progress =
-                if node.ledger().is_some() { built_in() } else { node.readiness(|| object.value(), built_in) };
+            let progress = if node.ledger().is_some() {
+                built_in()
+            } else {
+                node.readiness(|| object.value_with_kind(&address.kind), built_in)
+            };
             format!("{address}  {}{}", state(&object, progress), if marker.retain { ", retained" } else { "" })
         };
         let mut leaves: Vec<_> = owned.extract_if(.., |owned| owned.marker.node == node.name).map(judge).collect();

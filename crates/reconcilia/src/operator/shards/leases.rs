@@ -28,7 +28,7 @@ pub(super) struct Leases {
 impl Leases {
     /// The watch runs on the tokio runtime that this is called in.
     pub fn new(client: kube::Client, shared: &Shared, options: &Options) -> Self {
-        let (api, changed) = (LeaseApi::new(client, shared, options, None), Signal::default());
+        let (api, changed) = (LeaseApi::new(client, shared, None), Signal::default());
         let raised = changed.clone();
         api.cache.listen(move |_| raised.raise());
         let operator = shared.identity.operator.clone();

@@ -1,4 +1,4 @@
-//! How much a file of objects may hold. The limits are far above real use, and keep any file from using up the memory.
+//! How much a text of objects may hold. The limits are far above real use, and keep any text from using up the memory.
 //!
 //! A text is measured before anything is built from it, since a value can take a hundred times the memory of its text, and
 //! an alias far more. A mistake in the syntax ends the measuring, and is left for the parser to report.
@@ -8,17 +8,17 @@ use std::{collections::BTreeMap, fmt};
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::granit_parser::{self, ErrorKind, Event, Parser};
 
-use crate::plan::yaml_options;
+use crate::plan::desired::yaml_options;
 
-pub(super) const MOST_BYTES: usize = 64 << 20;
+pub(crate) const MOST_BYTES: usize = 64 << 20;
 const MOST_DOCUMENTS: usize = 100_000;
 const MOST_NODES: usize = 3_000_000;
 const MOST_SHARED_NODES: usize = 1_000_000;
 const MOST_LEVELS: usize = 64;
 
-/// A limit that a file exceeds.
+/// A limit that a text exceeds.
 #[derive(Debug, Clone, Copy, thiserror::Error)]
-pub(super) enum Limit {
+pub(crate) enum Limit {
     #[error("this is more than 64 MiB; split the input")]
     Bytes,
     #[error("with its aliases expanded this is more than 64 MiB")]
