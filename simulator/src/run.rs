@@ -49,7 +49,7 @@ impl Run {
         HOOK.call_once(note_panics);
         let mut world = World::new(scenario);
         PANIC.set(Some(None));
-        let result = std::panic::catch_unwind(AssertUnwindSafe(|| live(&mut world))).unwrap_or(Ok(()));
+        let result = std::panic::catch_unwind(AssertUnwindSafe(|| live(&mut world, scenario))).unwrap_or(Ok(()));
         let violation = PANIC.take().flatten().map_or(result, |panic| Rule::NoCrash.broken(None, panic)).err();
         Self { violation, tally: Tally::of(&world.cluster), trace: std::mem::take(&mut world.cluster.trace) }
     }
@@ -65,12 +65,14 @@ impl Run {
     }
 }
 
-fn live(world: &mut World) -> Result<(), Violation> {
+fn live(world: &mut World, scenario: &Scenario) -> Result<(), Violation> {
     world.run_for(STORM)?;
     world.stop_faults();
     world.cluster.tell(Topic::Cause, "the faults stop".into());
     converge(world, |_| Ok(()))?;
 
+    converge(world, clear_obstacles)?;
+    world.shake(&scenario.aftershock)?;
     converge(world, clear_obstacles)?;
     fall_quiet(world)?;
     world.cluster.tell(Topic::Cause, "every process is restarted".into());

@@ -27,6 +27,8 @@ pub struct Scenario {
     pub(crate) installations: Vec<Installation>,
     pub(crate) longest_page: usize,
     pub(crate) steps: Vec<Timed>,
+    /// What happens at one moment, once all has come right after the storm.
+    pub(crate) aftershock: Vec<Step>,
 }
 
 #[derive(Debug, Clone)]
@@ -268,6 +270,15 @@ fn steps(rng: &mut Rng) -> Vec<(Millis, Step)> {
     steps
 }
 
+/// A user edits dependents, and the watches end in place of reporting it. In the storm some later trigger would make up
+/// for one that is lost so.
+fn aftershock(rng: &mut Rng, replicas: usize) -> Vec<Step> {
+    let effect = one_of(rng, &[WatchEffect::Break, WatchEffect::Expire]);
+    let trap = Step::TrapWatch(WatchTrap { kind: Kind::ConfigMap, skip: 0, effect });
+    let edit = |site| Step::User { site, pick: rng.usize(..64), moves: vec![Move::Edit] };
+    std::iter::repeat_n(trap, replicas).chain((0..SITES.len()).map(edit)).collect()
+}
+
 impl Scenario {
     /// The scenario of a seed.
     pub fn new(seed: u64, is_sharded: bool) -> Self {
@@ -281,7 +292,7 @@ impl Scenario {
         }
         steps.sort_by_key(|(at, _)| *at);
         let steps = steps.into_iter().enumerate().map(|(number, (at, step))| Timed { number, at, step }).collect();
-        Self { seed, installations, longest_page, steps }
+        Self { seed, aftershock: aftershock(rng, installations.len()), installations, longest_page, steps }
     }
 
     /// The numbers of its steps.
@@ -293,6 +304,6 @@ impl Scenario {
     #[must_use]
     pub fn keeping(&self, numbers: &[usize]) -> Self {
         let steps = self.steps.iter().filter(|step| numbers.contains(&step.number)).cloned().collect();
-        Self { steps, installations: self.installations.clone(), ..*self }
+        Self { steps, installations: self.installations.clone(), aftershock: self.aftershock.clone(), ..*self }
     }
 }

@@ -28,7 +28,7 @@ use crate::{
     oracle::{Excuse, Rule, Violation, check_sending, is_backup},
     scenario::{Scenario, Step},
     server::{Address, Kind, Object, Request, Unmodelled},
-    time::{Millis, seconds},
+    time::{Millis, SECOND, seconds},
     trace::Topic,
     users::{SITES, User, create_namespaces},
     workload::Installation,
@@ -109,6 +109,14 @@ impl World {
     pub fn stop_faults(&mut self) {
         self.traps = Traps::default();
         self.cluster.api.policy = None;
+    }
+
+    /// Takes some steps at once, and gives their faults a second to hit.
+    pub fn shake(&mut self, steps: &[Step]) -> Checked {
+        steps.iter().try_for_each(|step| self.take(step.clone()))?;
+        self.run_for(SECOND)?;
+        self.stop_faults();
+        Ok(())
     }
 
     /// No fault may be left.

@@ -41,7 +41,7 @@ pub(crate) use self::{
     clusters::Clusters,
     collection::Query,
     connect::{Protocol, Server, connect, find_cluster},
-    effort::{Effort, SlowJobs},
+    effort::{Effort, SlowJobs, awaited},
     error::{ApiError, Cause},
     permit::{NOT_LEADER, Permit, Premise, Term},
     portion::Sharing,

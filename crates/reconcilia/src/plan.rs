@@ -43,7 +43,7 @@ pub(crate) use self::{
     fields::Fields,
     fight::Fight,
     generated::Generation,
-    manifests::{MOST_KINDS, Manifest},
+    manifests::{MOST_KINDS, Manifest, defined_by},
     nulls::{Schema, has_null_fields, to_json_without_nones},
     plan::{Ending, Plan, PlannedNode},
     pod_template::{Input, PODS_OF, PRIMARY, label_pods, named_primary, note_inputs, primary_reference, revision},

@@ -172,6 +172,52 @@ async fn crds_and_namespaces_are_deleted_only_if_the_node_says_so_for_each() {
 }
 
 #[tokio::test]
+async fn what_the_text_still_names_outlasts_a_wrong_scope_a_dropped_crd_and_a_narrower_allowance() {
+    let t = World::new().await;
+    let cups = Cups::of(&t);
+    let (cup, role) = (object(cups.kind(), &t.away, "a", json!({})), plain(ROLE, &t.away, "a"));
+    let operator = start(&t, installer(&t, Allowance::any(), |node| _ = node.delete_crds())).await;
+    let widget = t.widget("w", spec(&[cups.definition(), cup.clone(), role.clone()])).await;
+    widget.ready().await;
+
+    let (mut crd, mut moved) = (cups.definition(), cup.clone());
+    (crd["spec"]["scope"], crd["spec"]["versions"][0]["name"]) = (json!("Cluster"), json!("v2"));
+    moved["apiVersion"] = json!(format!("{}/v2", cups.group));
+    widget.set_spec(spec(&[crd, moved, role.clone()])).await;
+    widget.unready("CustomResourceDefinition").await;
+    widget.set_spec(spec(&[cup, role])).await;
+    widget.ready().await;
+
+    operator.stop().await.unwrap();
+    let _operator = start(&t, installer(&t, Allowance::only([Kind::of::<Secret>()]), |_| {})).await;
+    widget.unready("is not allowed").await;
+    assert!(t.proxy.writes().iter().all(|write| write.verb != "delete"));
+}
+
+#[tokio::test]
+async fn a_kind_that_cannot_be_seen_does_not_keep_a_namesake_waiting_and_a_lost_record_is_made_again() {
+    let t = World::new().await;
+    let objects = spec(&[plain(OLD_SCALER, &t.away, "refused"), plain(ROLE, &t.away, "a")]);
+    let (record, operator) =
+        (t.here(CONFIG_MAP, &format!("widgets.{}.kinds", t.home)), start(&t, of_any_kind(&t)).await);
+    let widget = t.widget("w", objects).await;
+    widget.unready("refused").await;
+    operator.kill().await;
+    record.delete().await;
+    widget.set_spec(json!({"manifest": "["})).await;
+
+    let _failing = t.proxy.inject(Fault::Refuse(503), |it| it.url.starts_with("/apis/autoscaling"));
+    let _operator = start(&t, of_any_kind(&t)).await;
+    assert_has(&record.present().await["data"].to_string(), &["Role.rbac"]);
+    widget.delete().await;
+    widget.unready("cannot be ruled out").await;
+    widget.set_finalizers(&[]).await;
+    widget.gone().await;
+    t.widget("w", spec(&[])).await.ready().await;
+    t.at(ROLE, &t.away, "a").gone().await;
+}
+
+#[tokio::test]
 async fn nothing_is_pruned_after_a_text_that_cannot_be_taken_whole() {
     let t = World::new().await;
     let allowed = Allowance::only([Kind::of::<ConfigMap>(), Kind::of::<Secret>()]);
@@ -238,7 +284,10 @@ async fn what_is_forbidden_fails_alone_and_holds_up_no_other_primary() {
     let other = t.widget("other", spec(&[plain(CONFIG_MAP, &t.away, "a")])).await;
     other.ready().await;
     t.swept(&t.copy("a").get().await).await;
-    for widget in [other, hindered] {
+    // The server lists this kind, and does not watch it.
+    let unwatchable = t.widget("unwatchable", spec(&[plain(("v1", "ComponentStatus", ""), "", "a")])).await;
+    assert_eq!(unwatchable.unready("cannot watch componentstatuses").await.pointer(KINDS), None);
+    for widget in [other, hindered, unwatchable] {
         widget.delete().await;
         widget.gone().await;
     }

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use futures::{StreamExt, future::join_all, stream};
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -17,15 +18,15 @@ use super::{
     items::{check_count, prepared},
     managed::{as_cached, judge},
     object::apply_object,
-    on_demand::{UNSERVED_RETRY, await_list},
+    on_demand::{UNSERVED_RETRY, await_watch},
     pass::{Output, POLL, Pass},
     recorded_kinds,
 };
 use crate::{
-    cluster::{ApiError, Reach},
+    cluster::{ApiError, Reach, awaited},
     failure::{Failure, Retry},
     object::{Address, ClusterId, Key, Kind, Object, TypeName},
-    plan::{Manifest, Progress, Tally},
+    plan::{Manifest, Progress, Tally, defined_by, readiness},
 };
 
 /// How long a pass waits for the server to serve a CRD that the pass has made. With several servers that takes 5 s.
@@ -56,7 +57,7 @@ impl PartialEq for Item<'_> {
 pub(super) async fn apply_mixed(pass: &Pass, node: usize, mixed: &Mixed, env: &Env) -> Result<Progress, Failure> {
     let manifests = mixed.manifests(env).await?;
     check_count(pass, node, manifests.iter().map(|it| (&it.type_name, &it.key)))?;
-    let mut run = NodeRun { pass, node, mixed, tally: Tally::default(), live: Vec::new() };
+    let mut run = NodeRun { pass, node, mixed, tally: Tally::default(), live: Vec::new(), crd_deadline: None };
     let items = run.place(&manifests).await;
 
     pass.wait_for(|plan| plan.may_claim(node)).await;
@@ -105,7 +106,7 @@ async fn find_served(pass: &Pass, type_name: &TypeName) -> Result<Option<Kind>, 
 }
 
 async fn find<'a>(pass: &Pass, type_name: &'a TypeName, all: &[Manifest]) -> (&'a TypeName, Result<Finding, Failure>) {
-    let awaited = || {
+    let among_the_objects = || {
         let finding =
             |crd: &Manifest| Some(Finding { kind: crd.defines(type_name)?, awaited: Some(Key::named(crd.key.name())) });
         let unserved = || anyhow!("{type_name} is not served; mend that, or install its CRD");
@@ -113,31 +114,32 @@ async fn find<'a>(pass: &Pass, type_name: &'a TypeName, all: &[Manifest]) -> (&'
     };
     let finding = match find_served(pass, type_name).await {
         Ok(Some(kind)) => Ok(Finding { kind, awaited: None }),
-        Ok(None) => awaited(),
+        Ok(None) => among_the_objects(),
         Err(error) => Err(error.into()),
     };
     (type_name, finding.map_err(Failure::from))
 }
 
-/// Asks for a kind until the server serves it, if its CRD is ours and may be about to be established.
-async fn await_crd(pass: &Pass, type_name: &TypeName, crd: &Key) -> Result<Option<Kind>, ApiError> {
-    let (crd, deadline) = (Address::new(ClusterId::HOME, &Kind::crds(), crd), Instant::now() + CRD_PATIENCE);
+/// Asks for a kind until the server serves it, for as long as a CRD of ours is about to bring it.
+async fn await_crd(pass: &Pass, type_name: &TypeName, crd: &Key, deadline: Instant) -> Result<Option<Kind>, ApiError> {
+    let crd = Address::new(ClusterId::HOME, &Kind::crds(), crd);
+    let brings_it = |live: &Value| defined_by(live, type_name).is_some() && readiness(&crd.kind, live).is_ok();
     loop {
         let found = find_served(pass, type_name).await?;
-        let is_coming = pass.applier.executor.takes_effect() && as_cached(pass, &crd).is_some_and(|crd| !crd.deleting);
-        if found.is_some() || !is_coming || Instant::now() >= deadline {
+        let is_coming = || as_cached(pass, &crd).is_some_and(|live| !live.deleting && brings_it(&live.value()));
+        if found.is_some() || !pass.applier.executor.takes_effect() || Instant::now() >= deadline || !is_coming() {
             return Ok(found);
         }
-        sleep(Duration::from_millis(100)).await;
+        sleep(Duration::from_millis(200)).await;
     }
 }
 
 /// Watches the kind of an item, and returns it unless it is not served yet.
-async fn watch<'a>(pass: &Pass, item: &Item<'a>) -> (&'a TypeName, Result<Option<Kind>, Failure>) {
+async fn watch<'a>(pass: &Pass, item: &Item<'a>, deadline: Instant) -> (&'a TypeName, Result<Option<Kind>, Failure>) {
     let (type_name, assumed) = (&item.manifest.type_name, &item.address.kind);
     let watch = async {
         let served = match &item.awaited {
-            Some(crd) => await_crd(pass, type_name, crd).await?,
+            Some(crd) => awaited(await_crd(pass, type_name, crd, deadline), || {}).await?,
             None => Some(assumed.clone()),
         };
         let Some(kind) = served else { return Ok(None) };
@@ -146,7 +148,7 @@ async fn watch<'a>(pass: &Pass, item: &Item<'a>) -> (&'a TypeName, Result<Option
             "{type_name} is served with another scope than its CRD has"
         );
         let cache = pass.hold(pass.owned().watch_on_demand(ClusterId::HOME, &kind));
-        await_list(pass.owned(), &cache, Reach::PrimaryIn(pass.inbox().key.namespace())).await;
+        await_watch(pass.owned(), &cache, Reach::PrimaryIn(pass.inbox().key.namespace())).await?;
         Ok((!cache.is_unserved()).then_some(kind))
     };
     (type_name, watch.await.map_err(Failure::from))
@@ -159,6 +161,8 @@ struct NodeRun<'a> {
     mixed: &'a Mixed,
     tally: Tally,
     live: Vec<(Kind, Arc<Object>)>,
+    /// It is set by the first wave that waits for a CRD, so that many waves do not wait for longer.
+    crd_deadline: Option<Instant>,
 }
 
 impl NodeRun<'_> {
@@ -200,9 +204,17 @@ impl NodeRun<'_> {
     /// The objects of a wave that are watched and may be where they are desired. The others wait or fail.
     async fn prepare_wave<'m>(&mut self, wave: &[&Item<'m>]) -> Vec<(Address, &'m Manifest)> {
         let (pass, samples) = (self.pass, BTreeMap::from_iter(wave.iter().map(|it| (&it.manifest.type_name, *it))));
-        let watches = join_all(samples.into_values().map(|item| watch(pass, item)));
+        let deadline = self.crd_deadline.unwrap_or_else(|| Instant::now() + CRD_PATIENCE);
+        if samples.values().any(|item| item.awaited.is_some()) {
+            self.crd_deadline = Some(deadline);
+        }
+        let watches = join_all(samples.into_values().map(|item| watch(pass, item, deadline)));
         let (kinds, mut usable) = (BTreeMap::from_iter(watches.await), Vec::new());
-        for Item { manifest, address, .. } in wave {
+        for Item { manifest, address, awaited } in wave {
+            // Its address rests on what the text says of its scope.
+            if awaited.is_some() && !matches!(kinds[&manifest.type_name], Ok(Some(_))) {
+                pass.update_plan(|plan| plan.leave_undecided(self.node));
+            }
             match kinds[&manifest.type_name].clone() {
                 Ok(Some(kind)) => {
                     let address = Address { kind, ..address.clone() };

@@ -10,7 +10,7 @@ use super::{
     items::check_count,
     mixed_observer::MixedObserver,
     observer::Observer,
-    on_demand::{UNSERVED_RETRY, await_list},
+    on_demand::{UNSERVED_RETRY, await_watch},
     pass::{Output, Pass},
 };
 use crate::{
@@ -131,7 +131,7 @@ impl Reading<'_> {
         };
         let keys = Vec::from_iter(keys.iter().map(|key| kind.place(key, primary.namespace())));
         let observer = observers.set_interests(primary, (type_name, &kind), &keys).map_err(anyhow::Error::msg)?;
-        await_list(pass.owned(), &observer.cache, Reach::PrimaryIn(primary.namespace())).await;
+        await_watch(pass.owned(), &observer.cache, Reach::PrimaryIn(primary.namespace())).await?;
         self.read(&observer, &keys).await;
         Ok(())
     }

@@ -2,7 +2,11 @@
 //!
 //! The sweep sees only what is watched. So a survey opens, for a moment, each kind that the installation may have made.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::bail;
 use futures::future::join_all;
@@ -14,9 +18,9 @@ use super::{
     owned_objects::{Hold, OwnedObjects},
 };
 use crate::{
-    cluster::{ApiError, Cache, Query, Reach, Rewinds, Write},
+    cluster::{ApiError, Cache, Query, Reach, Rewinds, Write, awaited},
     failure::Retry,
-    object::{Address, Allowance, Buckets, ClusterId, Key, Kind},
+    object::{Address, Allowance, Buckets, ClusterId, Key, Kind, Namespaces},
     ownership::KindsRecord,
 };
 
@@ -26,8 +30,27 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// No watch tells when somebody else installs a CRD.
 pub(super) const UNSERVED_RETRY: Duration = Duration::from_secs(10);
 
-/// The primaries whose kinds a survey has covered, and how often the cluster had gone back in time by then.
-type Coverage = (Buckets, Rewinds);
+/// What a survey is good for.
+#[derive(Clone, PartialEq)]
+struct Coverage {
+    buckets: Buckets,
+    namespaces: Namespaces,
+    rewinds: Rewinds,
+}
+
+impl Coverage {
+    fn of(owned: &OwnedObjects) -> Self {
+        let (buckets, home) = (owned.clusters.settings.share.served.get(), owned.clusters.home());
+        Self { buckets, namespaces: home.watched(), rewinds: home.rewinds() }
+    }
+}
+
+#[derive(Clone)]
+struct Survey {
+    coverage: Coverage,
+    /// The kinds of which the server has not said whether it serves them.
+    unfound: BTreeSet<String>,
+}
 
 pub(crate) struct OnDemand {
     /// What all the mixed nodes together may make.
@@ -39,7 +62,7 @@ pub(crate) struct OnDemand {
     /// This is held while the record is read or written.
     recording: tokio::sync::Mutex<()>,
     /// No other lock is taken under this one.
-    surveyed: Mutex<Option<Coverage>>,
+    surveyed: Mutex<Option<Survey>>,
 }
 
 impl OnDemand {
@@ -96,38 +119,51 @@ impl OnDemand {
         bail!("cannot write {address}: it keeps changing")
     }
 
-    fn coverage(owned: &OwnedObjects) -> Coverage {
-        (owned.clusters.settings.share.served.get(), owned.clusters.home().rewinds())
-    }
-
-    /// Whether a bucket has come, or the cluster has gone back in time, since the last survey that was whole.
+    /// Whether the last survey has missed a kind, or a bucket or a namespace has come since, or a restore.
     pub fn needs_survey(&self, owned: &OwnedObjects) -> bool {
-        *self.surveyed.lock() != Some(Self::coverage(owned))
+        let coverage = Coverage::of(owned);
+        self.surveyed.lock().as_ref().is_none_or(|last| last.coverage != coverage || !last.unfound.is_empty())
     }
 
     /// Fails if something that is marked for `owner` may be of a kind that has not been looked at.
     pub(super) fn check_surveyed(&self, owned: &OwnedObjects, owner: &Key) -> anyhow::Result<()> {
         let rewinds = owned.clusters.home().rewinds();
-        let is_covered = self.surveyed.lock().is_some_and(|(buckets, then)| buckets.cover(owner) && then == rewinds);
+        let covers = |it: &Coverage| {
+            it.buckets.cover(owner) && it.namespaces.contain(owner.namespace()) && it.rewinds == rewinds
+        };
+        let is_covered =
+            self.surveyed.lock().as_ref().is_some_and(|last| covers(&last.coverage) && last.unfound.is_empty());
         if is_covered { Ok(()) } else { Err(Retry::stale("not every kind has been looked at")) }
     }
 
-    /// Watches each kind that the installation may have made.
-    pub async fn survey(&self, owned: &OwnedObjects) -> anyhow::Result<()> {
-        let coverage = Self::coverage(owned);
-        let kinds = match &self.record {
-            None => self.allowance.kinds().unwrap_or_default().iter().map(Kind::qualified).collect(),
-            Some(record) => {
-                let _alone = self.recording.lock().await;
-                let live = owned.clusters.home().get(&Kind::config_maps(), &record.key).await?;
-                let kinds = live.map(|live| record.read(&live)).transpose()?.unwrap_or_default();
-                self.recorded.lock().clone_from(&kinds);
-                kinds
-            }
+    /// Watches each kind that the installation may have made. Unless it is to begin `afresh`, it only completes the last
+    /// survey if that still holds.
+    pub async fn survey(&self, owned: &OwnedObjects, afresh: bool) -> anyhow::Result<()> {
+        self.surveyed.lock().take_if(|_| afresh);
+        let (coverage, mut kinds) = (Coverage::of(owned), self.read_kinds(owned).await?);
+        if let Some(last) = self.surveyed.lock().as_ref().filter(|last| last.coverage == coverage) {
+            kinds = &kinds & &last.unfound;
+        }
+        let failures = open_each(owned, &kinds).await;
+        *self.surveyed.lock() = Some(Survey { coverage, unfound: failures.keys().cloned().collect() });
+        failures.into_values().next().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    async fn read_kinds(&self, owned: &OwnedObjects) -> anyhow::Result<BTreeSet<String>> {
+        let Some(record) = &self.record else {
+            return Ok(self.allowance.kinds().unwrap_or_default().iter().map(Kind::qualified).collect());
         };
-        open_all(owned, &kinds).await?;
-        *self.surveyed.lock() = Some(coverage);
-        Ok(())
+        let _alone = self.recording.lock().await;
+        let live = owned.clusters.home().get(&Kind::config_maps(), &record.key).await?;
+        let kinds = live.map(|live| record.read(&live)).transpose()?.unwrap_or_default();
+        self.recorded.lock().clone_from(&kinds);
+        Ok(kinds)
+    }
+
+    /// The kinds in use that the record lacks, as after its deletion or a takeover from another instance.
+    pub fn unrecorded(&self, owned: &OwnedObjects) -> BTreeSet<String> {
+        let in_use = self.record.as_ref().map(|_| owned.kinds_in_use()).unwrap_or_default();
+        &in_use - &self.recorded.lock()
     }
 
     /// The same for a command, which does not know the operator's namespace. `more` are those that primaries record.
@@ -137,7 +173,7 @@ impl OnDemand {
         namespace: Option<&str>,
         mut more: BTreeSet<String>,
     ) -> anyhow::Result<()> {
-        self.survey(owned).await?;
+        self.survey(owned, true).await?;
         if let Some(record) = &self.record {
             let query = Query { labels: record.selector().to_string(), ..Query::new(&Kind::config_maps(), namespace) };
             let found = match owned.clusters.home().list(&query).await {
@@ -147,10 +183,14 @@ impl OnDemand {
             };
             found.iter().try_for_each(|live| record.read(live).map(|kinds| more.extend(kinds)))?;
         }
-        more.retain(|kind| self.allowance.allows_qualified(kind));
-        open_all(owned, &more).await?;
-        self.recorded.lock().extend(more);
-        Ok(())
+        self.recorded.lock().extend(more.iter().cloned());
+        self.watch(owned, more).await
+    }
+
+    /// Watches those of these kinds that a mixed node may make.
+    pub async fn watch(&self, owned: &OwnedObjects, mut kinds: BTreeSet<String>) -> anyhow::Result<()> {
+        kinds.retain(|kind| self.allowance.allows_qualified(kind));
+        open_each(owned, &kinds).await.into_values().next().map_or(Ok(()), |error| Err(error.into()))
     }
 
     /// Closes the watches that have not been needed for `rest`, and follows a kind whose version is no longer served.
@@ -163,16 +203,8 @@ impl OnDemand {
         };
         let stuck = owned.caches().into_iter().filter(is_stuck).map(|cache| cache.spec.kind.qualified()).collect();
         // The failing watch has said what is wrong.
-        let _ = open_all(owned, &stuck).await;
-        let mut working = owned.caches();
-        working.retain(|cache| cache.is_current(Reach::ALL) && !cache.is_unserved());
-        owned.close_idle(rest, |cache, shows_any| match cache.is_current(Reach::ALL) {
-            true => !shows_any,
-            false if working.iter().any(|other| other.spec.kind.is_same(&cache.spec.kind)) => {
-                !cache.problems().is_empty()
-            }
-            false => !shows_any && !self.may_have_made(&cache.spec.kind),
-        });
+        open_each(owned, &stuck).await;
+        owned.close_idle(rest, |kind| self.may_have_made(kind));
     }
 }
 
@@ -187,16 +219,22 @@ pub(super) async fn open(owned: &OwnedObjects, qualified: &str) -> Result<Option
     Ok(hold)
 }
 
-/// One that fails does not keep the others closed.
-async fn open_all(owned: &OwnedObjects, kinds: &BTreeSet<String>) -> Result<(), ApiError> {
-    join_all(kinds.iter().map(|kind| open(owned, kind))).await.into_iter().try_for_each(|opened| opened.map(drop))
+/// Returns why each has failed that has.
+async fn open_each(owned: &OwnedObjects, kinds: &BTreeSet<String>) -> BTreeMap<String, ApiError> {
+    let opened = join_all(kinds.iter().map(|kind| open(owned, kind))).await;
+    kinds.iter().zip(opened).filter_map(|(kind, opened)| Some((kind.clone(), opened.err()?))).collect()
 }
 
-/// Gives the watch of a kind that the server is known to serve a moment to list, or to fail.
-pub(super) async fn await_list(owned: &OwnedObjects, cache: &Cache, reach: Reach<'_>) {
+/// Gives the watch of a kind that the server is known to serve a moment to work, or to fail.
+pub(super) async fn await_watch(owned: &OwnedObjects, cache: &Cache, reach: Reach<'_>) -> anyhow::Result<()> {
     if cache.is_unserved() {
         cache.retry_now();
     }
-    let has_answer = || !cache.is_unserved() && (cache.is_current(reach) || !cache.problems().is_empty());
-    let _ = timeout(PATIENCE, owned.clusters.until(has_answer)).await;
+    let answer = owned.clusters.until(|| !cache.is_unserved() && cache.is_proven(reach));
+    let _ = awaited(timeout(PATIENCE, answer), || {}).await;
+    if cache.is_proven(reach) {
+        Ok(())
+    } else {
+        Err(Retry::stale(format!("{} is not watched yet", cache.spec.kind.resource())))
+    }
 }

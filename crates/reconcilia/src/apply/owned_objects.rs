@@ -23,7 +23,7 @@ pub(crate) struct OwnedObjects {
     indexed: Vec<Kind>,
     /// This lock is held while a kind is added or dropped, so that each subscriber hears of each cache once. It comes first.
     subscribers: Mutex<Vec<Subscriber>>,
-    /// Only a store's lock is taken under this one.
+    /// Only the locks of a cache's store and health are taken under this one.
     watched: RwLock<Vec<WatchedKind>>,
 }
 
@@ -44,6 +44,17 @@ pub(crate) struct Hold {
 impl WatchedKind {
     fn is(&self, cluster: ClusterId, kind: &Kind) -> bool {
         self.cache.cluster == cluster && self.cache.spec.kind == *kind
+    }
+
+    fn is_superseded(&self, all: &[Self]) -> bool {
+        let cache = &self.cache;
+        let stands_in = |other: &Arc<Cache>| {
+            other.cluster == cache.cluster
+                && other.spec.kind.is_same(&cache.spec.kind)
+                && other.is_current(Reach::ALL)
+                && !other.is_unserved()
+        };
+        cache.spec.is_on_demand && !cache.is_current(Reach::ALL) && all.iter().any(|other| stands_in(&other.cache))
     }
 }
 
@@ -107,31 +118,47 @@ impl OwnedObjects {
         Hold { cache, _asked_at: asked_at }
     }
 
-    /// Closes each watch on demand that nobody has held for `rest`, if `may_close` says so. That is told whether the
-    /// cache shows anything of ours.
-    pub fn close_idle(&self, rest: Duration, may_close: impl Fn(&Cache, bool) -> bool) {
+    /// Closes each watch on demand that nobody has held for `rest`, if it has nothing to show. One that fails stays
+    /// open while it `may_hide` something.
+    pub fn close_idle(&self, rest: Duration, may_hide: impl Fn(&Kind) -> bool) {
         let _alone = self.subscribers.lock();
-        let is_idle = |it: &&WatchedKind| {
-            it.cache.spec.is_on_demand && Arc::strong_count(&it.asked_at) == 1 && it.asked_at.lock().elapsed() >= rest
+        let watched = self.watched.read();
+        let may_close = |it: &&WatchedKind| {
+            let (cache, is_held) =
+                (&it.cache, Arc::strong_count(&it.asked_at) > 1 || it.asked_at.lock().elapsed() < rest);
+            let is_empty =
+                || cache.is_index_empty(it.by_owner) && (cache.is_current(Reach::ALL) || !may_hide(&cache.spec.kind));
+            cache.spec.is_on_demand
+                && !is_held
+                && (is_empty() || it.is_superseded(&watched) && !cache.problems().is_empty())
         };
-        let idle = Vec::from_iter(self.watched.read().iter().filter(is_idle).map(|it| (it.cache.clone(), it.by_owner)));
-        for (cache, by_owner) in idle {
-            if may_close(&cache, !cache.is_index_empty(by_owner)) {
-                self.watched.write().retain(|it| !Arc::ptr_eq(&it.cache, &cache));
-                self.clusters.get(cache.cluster).close_cache(&cache);
-            }
+        let idle = Vec::from_iter(watched.iter().filter(may_close).map(|it| it.cache.clone()));
+        drop(watched);
+        for cache in idle {
+            self.watched.write().retain(|it| !Arc::ptr_eq(&it.cache, &cache));
+            self.clusters.get(cache.cluster).close_cache(&cache);
         }
+    }
+
+    /// The kinds that are watched on demand and of which there is something of ours.
+    pub fn kinds_in_use(&self) -> BTreeSet<String> {
+        let watched = self.watched.read();
+        let in_use = watched.iter().filter(|it| it.cache.spec.is_on_demand && !it.cache.is_index_empty(it.by_owner));
+        in_use.map(|it| it.cache.spec.kind.qualified()).collect()
     }
 
     /// Calls `subscriber` with each cache that there is, and with each that is added later.
     pub fn subscribe(&self, subscriber: impl Fn(&Arc<Cache>) + Send + Sync + 'static) {
         let mut subscribers = self.subscribers.lock();
-        self.caches().iter().for_each(&subscriber);
+        let all = Vec::from_iter(self.watched.read().iter().map(|it| it.cache.clone()));
+        all.iter().for_each(&subscriber);
         subscribers.push(Box::new(subscriber));
     }
 
+    /// Every cache, but for one on demand that does not work while another version of its kind does.
     pub fn caches(&self) -> Vec<Arc<Cache>> {
-        self.watched.read().iter().map(|watched| watched.cache.clone()).collect()
+        let watched = self.watched.read();
+        watched.iter().filter(|it| !it.is_superseded(&watched)).map(|it| it.cache.clone()).collect()
     }
 
     pub fn cache(&self, cluster: ClusterId, kind: &Kind) -> Option<Arc<Cache>> {
@@ -146,8 +173,8 @@ impl OwnedObjects {
 
     /// The same address, at an API version that is watched if its own is not.
     pub fn as_watched(&self, address: &Address) -> Address {
-        let other = || self.served(address.cluster, |kind| kind.is_same(&address.kind));
-        let kind = self.cache(address.cluster, &address.kind).is_none().then(other).flatten();
+        let is_watched = self.caches().iter().any(|it| it.cluster == address.cluster && it.spec.kind == address.kind);
+        let kind = (!is_watched).then(|| self.served(address.cluster, |kind| kind.is_same(&address.kind))).flatten();
         kind.map_or_else(|| address.clone(), |kind| Address { kind, ..address.clone() })
     }
 
@@ -185,11 +212,13 @@ impl OwnedObjects {
     /// The same, without the cost of reading the markers of objects that are left out.
     pub fn owned_by_except(&self, owner: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
         let (owner, mut found) = (owner.to_string(), Vec::new());
-        for WatchedKind { cache, by_owner, .. } in self.watched.read().iter() {
+        let watched = self.watched.read();
+        for WatchedKind { cache, by_owner, .. } in watched.iter().filter(|it| !it.is_superseded(&watched)) {
             found.extend(
                 cache.indexed(*by_owner, &owner).into_iter().map(|object| (cache.address(&object.key), object)),
             );
         }
+        drop(watched);
         found.retain(|(address, _)| !is_left_out(address));
         // A kind may be watched at two versions. Then the later state counts.
         found.sort_by(|(a, a_state), (b, b_state)| a.cmp(b).then(b_state.version.cmp(&a_state.version)));

@@ -228,6 +228,12 @@ impl Pass {
         self.owned().check_current(address)
     }
 
+    /// Fails unless a watch that is current would show the object at `address`.
+    pub(super) fn check_is_watched(&self, address: &Address) -> anyhow::Result<()> {
+        self.check_is_found(&address.kind.qualified())?;
+        self.owned().check_current(&self.owned().as_watched(address))
+    }
+
     /// Keeps a watch open until the job ends.
     pub(super) fn hold(&self, hold: Hold) -> Arc<Cache> {
         let cache = hold.cache.clone();

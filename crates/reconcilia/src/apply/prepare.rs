@@ -37,9 +37,7 @@ pub(super) async fn confirm_all(pass: &Pass) -> anyhow::Result<()> {
         tokio::task::coop::consume_budget().await;
         let (address, inbox) = (&pass.owned().as_watched(&ticket.address), pass.inbox());
         let is_braked = || !inbox.is_ending() && !inbox.retains() && braked(pass, address, String::new).is_some();
-        let is_watched =
-            pass.check_is_found(&address.kind.qualified()).and_then(|()| pass.owned().check_current(address));
-        if is_watched.is_err() || is_braked() {
+        if pass.check_is_watched(address).is_err() || is_braked() {
             return Ok(());
         }
         match confirm(pass, address).await? {

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use futures::future::join_all;
 
 use super::{
-    on_demand::{self, await_list},
+    on_demand::{self, await_watch},
     pass::Pass,
 };
 use crate::{
@@ -40,6 +40,14 @@ pub(super) async fn watch_all(pass: &Pass) -> anyhow::Result<()> {
         return Err(Retry::never(anyhow!("the annotation {annotation} names more than {MOST} kinds; mend it")));
     }
     Box::pin(join_all(kinds.iter().map(|kind| watch(pass, kind)))).await;
+    let Some(on_demand) = pass.dependents().on_demand.as_ref().filter(|_| !pass.inbox().is_ending()) else {
+        return Ok(());
+    };
+    // This cannot wait for the node, which may fail before it records anything.
+    let (writer, lost) = ((&*pass.applier.executor, &pass.inbox().key), &on_demand.unrecorded(pass.owned()) & &kinds);
+    if let Err(error) = Box::pin(on_demand.record(pass.owned(), writer, &lost, false)).await {
+        pass.notify("KindsNotRecorded", &pass.failure(&error).message);
+    }
     Ok(())
 }
 
@@ -47,7 +55,7 @@ async fn watch(pass: &Pass, kind: &str) {
     let watch = async {
         let Some(hold) = on_demand::open(pass.owned(), kind).await? else { return Ok(()) };
         let cache = pass.hold(hold);
-        await_list(pass.owned(), &cache, Reach::PrimaryIn(pass.inbox().key.namespace())).await;
+        await_watch(pass.owned(), &cache, Reach::PrimaryIn(pass.inbox().key.namespace())).await?;
         if cache.is_unserved() { Err(Retry::stale(format!("{kind} is not watched yet"))) } else { Ok(()) }
     };
     let result: anyhow::Result<()> = watch.await;
@@ -55,7 +63,12 @@ async fn watch(pass: &Pass, kind: &str) {
 }
 
 /// Fails unless the caches show all that the primary has of these kinds. One whose CRD is gone has nothing to show.
+///
+/// A primary that is gone has no finalizer to keep and may have a namesake waiting, so there the sweep removes the rest.
 pub(super) fn check_all_are_visible(pass: &Pass) -> anyhow::Result<()> {
+    if pass.inbox().is_gone() {
+        return Ok(());
+    }
     let (caches, reach) = (pass.owned().caches(), Reach::PrimaryIn(pass.inbox().key.namespace()));
     recorded(pass).iter().try_for_each(|kind| {
         let mut its_caches = caches.iter().filter(|cache| cache.spec.kind.qualified() == *kind);

@@ -70,7 +70,7 @@ fn is_anything_left(pass: &Pass) -> bool {
     let is_cached = pass.own().iter().any(|owned| !is_collected(pass, owned));
     // An object leaves its cache a moment before the listener reports it as unconfirmed.
     pass.owned().caches().iter().for_each(|cache| cache.wait_for_listeners());
-    is_cached || pass.inbox().unconfirmed().iter().any(|ticket| pass.owned().check_current(&ticket.address).is_ok())
+    is_cached || pass.inbox().unconfirmed().iter().any(|ticket| pass.check_is_watched(&ticket.address).is_ok())
 }
 
 /// Reads the observed objects for the hooks of teardown. With `seek_unlabelled`, it also reports each desired object

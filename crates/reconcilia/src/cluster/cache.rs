@@ -225,7 +225,16 @@ impl Cache {
         self.find(reach, |_, sight| (sight != Sight::Current).then_some(())).is_none()
     }
 
-    /// Fails unless they do. While they are only listing, the error says to start over.
+    /// Whether each of them has either worked or failed. A list alone does not tell.
+    pub fn is_proven(&self, reach: Reach) -> bool {
+        let is_open = |health: &Health, sight: Sight| match sight {
+            Sight::Current => !health.was_accepted && health.absence.is_none(),
+            _ => health.problem().is_none(),
+        };
+        self.find(reach, |health, sight| is_open(health, sight).then_some(())).is_none()
+    }
+
+    /// Fails unless they are current. While they are only listing, the error says to start over.
     pub fn check_current(&self, reach: Reach) -> anyhow::Result<()> {
         if self.is_current(reach) {
             return Ok(());

@@ -165,6 +165,11 @@ impl Cluster {
         }
     }
 
+    /// Where primaries are watched.
+    pub fn watched(&self) -> Namespaces {
+        self.watches.lock().watched.clone().unwrap_or(Namespaces::NONE)
+    }
+
     /// How often it has gone back in time.
     pub fn rewinds(&self) -> Rewinds {
         self.timeline.past().rewinds

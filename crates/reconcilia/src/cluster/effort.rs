@@ -78,6 +78,11 @@ impl Drop for SlowRequest {
 /// Counts a request, and calls `on_slow` if it turns out to be that.
 pub(super) async fn measured<T>(request: impl Future<Output = T>, on_slow: impl FnOnce()) -> T {
     let _ = EFFORT.try_with(|effort| effort.requests.fetch_add(1, SeqCst));
+    awaited(request, on_slow).await
+}
+
+/// The same for a wait on the server that is no one request. Once it is slow, its job makes room for others.
+pub(crate) async fn awaited<T>(request: impl Future<Output = T>, on_slow: impl FnOnce()) -> T {
     let mut request = pin!(request);
     if let Ok(answer) = tokio::time::timeout(SLOW, &mut request).await {
         return answer;

@@ -21,6 +21,8 @@ pub(super) struct Health {
     pub rewinds: Rewinds,
     pub absence: Option<Absence>,
     pub activity: Activity,
+    /// Whether the server has ever accepted the watch. Some kinds can only be listed.
+    pub was_accepted: bool,
 }
 
 /// Why there can be nothing to list.
@@ -56,7 +58,13 @@ pub(super) enum Sight<'a> {
 
 impl Health {
     pub fn new(past: Past) -> Self {
-        Self { listed_in: None, rewinds: past.rewinds, absence: None, activity: Activity::Listing(Instant::now()) }
+        Self {
+            listed_in: None,
+            rewinds: past.rewinds,
+            absence: None,
+            activity: Activity::Listing(Instant::now()),
+            was_accepted: false,
+        }
     }
 
     pub fn problem(&self) -> Option<&str> {

@@ -198,7 +198,10 @@ impl Reflector {
     }
 
     fn report_watching(&self) {
-        if self.cache.report(&self.namespace, |health| health.activity = Activity::Watching).problem().is_some() {
+        let before = self
+            .cache
+            .report(&self.namespace, |health| (health.activity, health.was_accepted) = (Activity::Watching, true));
+        if before.problem().is_some() {
             tracing::info!("watching {} again", self.cache.spec.kind.resource());
             self.note_denial(None);
         }

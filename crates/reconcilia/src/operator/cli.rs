@@ -112,7 +112,7 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
             commands::render(operator, documents, &namespace).await
         }
         Command::Tree { name, namespace, scope } => {
-            commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace)
+            commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace).await
         }
         Command::Shards { name, namespace, lease_namespace, scope } => {
             // With no bucket of its own, it keeps no dependent in memory.

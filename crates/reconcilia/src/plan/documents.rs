@@ -86,8 +86,17 @@ fn json(text: &str) -> Result<Vec<(Value, Lines)>, Flaw> {
 fn yaml(text: &str) -> Result<Vec<(Value, Lines)>, Flaw> {
     check_yaml(text).map_err(|(line, limit)| Flaw::at(text, line as u64, limit))?;
     let values: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options())
-        .map_err(|error| Flaw::at(text, error.location().map_or(1, |place| place.line()), error.without_snippet()))?;
+        .map_err(|error| Flaw::at(text, error.location().map_or(1, |place| place.line()), explain(&error)))?;
     Ok(values.into_iter().zip(lines_of(text).into_iter().chain(std::iter::repeat_with(Lines::default))).collect())
+}
+
+/// The parser puts what it quotes in backticks. Even a tag may be the start of a password that lacks its quotes.
+fn explain(error: &serde_saphyr::Error) -> String {
+    let message = error.without_snippet().to_string();
+    match message.split_once('`') {
+        Some((cause, _)) => format!("{}; a text that could be read otherwise needs quotes", cause.trim_end()),
+        None => message,
+    }
 }
 
 fn unwrap_lists(mut document: Document, all: &mut Vec<Document>) -> Result<(), Flaw> {
@@ -99,6 +108,9 @@ fn unwrap_lists(mut document: Document, all: &mut Vec<Document>) -> Result<(), F
         all.push(document);
         return Ok(());
     };
+    if !matches!(document.value["items"], Value::Array(_) | Value::Null) {
+        return Err(flaw(format!("the items of this {kind} are not a list")));
+    }
     let item_kind = json!((!item_kind.is_empty()).then_some(item_kind));
     let items = document.value["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
     let places = document.lines.into_items().chain(std::iter::repeat_with(Lines::default));

@@ -129,13 +129,18 @@ impl Manifest {
 
     /// If this is the CRD of that kind at that version: the kind, as far as an address needs it.
     pub fn defines(&self, type_name: &TypeName) -> Option<Kind> {
-        let (spec, version) = (&self.body["spec"], type_name.api_version().rsplit('/').next()?);
-        let is_it = Kind::crds().is(self.type_name.group(), self.type_name.name())
-            && spec["group"] == type_name.group()
-            && spec["names"]["kind"] == type_name.name()
-            && items(&spec["versions"]).iter().any(|it| it["name"] == version && it["served"] == true);
-        is_it.then(|| type_name.with_scope(spec["scope"] == "Namespaced"))
+        let is_crd = Kind::crds().is(self.type_name.group(), self.type_name.name());
+        defined_by(&self.body, type_name).filter(|_| is_crd)
     }
+}
+
+/// The same for any state of a CRD.
+pub(crate) fn defined_by(crd: &Value, type_name: &TypeName) -> Option<Kind> {
+    let (spec, version) = (&crd["spec"], type_name.api_version().rsplit('/').next()?);
+    let is_it = spec["group"] == type_name.group()
+        && spec["names"]["kind"] == type_name.name()
+        && items(&spec["versions"]).iter().any(|it| it["name"] == version && it["served"] == true);
+    is_it.then(|| type_name.with_scope(spec["scope"] == "Namespaced"))
 }
 
 #[cfg(test)]
@@ -178,6 +183,9 @@ mod tests {
         let head = format!("# note\n---\n{}---\n# empty\n", document("apps/v1", "Deployment", ""));
         let cases = [
             ("---\nkind: Secret\nstringData: {a: hunter2}\n  b: [\n".into(), "line 12", ""),
+            ("---\nkind: Secret\npin: 48213e907\n".into(), "line 11", "needs quotes"),
+            ("---\nkind: Secret\npin: *hunter2\n".into(), "line 11", ""),
+            ("---\nkind: List\nitems: {kind: Pod}\n".into(), "line 10", "not a list"),
             ("---\nhunter2\n".into(), "line 10", "not an object"),
             ("---\nkind: Deployment\n".into(), "line 10", "no apiVersion"),
             ("---\nkind: Deployment\napiVersion: apps/v1\nmetadata: {name: 7}\n".into(), "line 10", "metadata.name"),
@@ -192,7 +200,7 @@ mod tests {
             let tail: String = tail;
             let error = read(&(head.clone() + &tail), &Allowance::only([Kind::of::<Deployment>()])).unwrap_err();
             assert!(error.starts_with(&format!("document 2, {line}: ")) && error.contains(cause), "{error}");
-            assert!(!error.contains("hunter2"), "{error}");
+            assert!(!error.contains("hunter2") && !error.contains("48213"), "{error}");
         }
     }
 

@@ -215,13 +215,26 @@ impl Plan {
         kinds.into_iter().map(Kind::qualified).collect()
     }
 
-    /// Whether a node that is not excluded may make a kind such as `Deployment.apps`, and has not said what it desires.
+    /// Whether a mixed node that is not excluded may want objects of a kind such as `Deployment.apps`, and has not said so.
+    ///
+    /// One that has failed may have done so for a kind that it is no longer allowed.
     pub fn may_yet_want(&self, qualified: &str) -> bool {
-        (0..self.nodes.len()).any(|node| {
-            self.stages[node] != Stage::Computed
-                && self.endings[node] != Some(Ending::Excluded)
-                && self.nodes[node].makes.as_ref().is_some_and(|makes| makes.allows_qualified(qualified))
+        let mut mixed = (0..self.nodes.len()).filter(|&node| self.nodes[node].is_mixed);
+        mixed.any(|node| match self.stages[node] {
+            _ if self.endings[node] == Some(Ending::Excluded) => false,
+            Stage::Pending => self.nodes[node].makes.as_ref().is_some_and(|makes| makes.allows_qualified(qualified)),
+            Stage::HeldBack => true,
+            Stage::Computed => false,
         })
+    }
+
+    /// Whether an object is a Namespace or a CRD whose deletion would take a claimed object along.
+    fn holds_a_claim(&self, Address { kind, key, .. }: &Address) -> bool {
+        let group = key.name().split_once('.').map(|(_, group)| group);
+        let is_of_crd =
+            |it: &Kind| Some(it.group()) == group && (it.plural().is_empty() || it.resource() == key.name());
+        kind.is_crd() && self.claims.keys().any(|claimed| is_of_crd(&claimed.kind))
+            || kind.is("", "Namespace") && self.claims.keys().any(|claimed| claimed.key.namespace() == Some(key.name()))
     }
 
     /// Whether pruning removes an object. The objects of an `excluded` node go in the graph's order instead.
@@ -230,8 +243,12 @@ impl Plan {
     pub fn is_surplus(&self, owned: &Owned, excluded: &[bool]) -> bool {
         let node = self.nodes.iter().position(|node| node.name == owned.marker.node);
         let is_kept = owned.marker.stateful_set.is_some() && self.nodes.iter().any(|node| node.keeps_claims);
+        let is_wanted_by_mixed = node.filter(|&node| self.nodes[node].is_mixed).is_some_and(|node| {
+            self.stages[node] != Stage::Computed || !owned.marker.retain && self.holds_a_claim(&owned.address)
+        });
         !self.is_claimed(&owned.address)
             && !is_kept
+            && !is_wanted_by_mixed
             && node.is_none_or(|node| !excluded[node])
             && self.undecided(&owned.address.kind, excluded).is_none()
     }

@@ -58,6 +58,12 @@ pub(crate) async fn watch_mixed_kinds(controller: &Controller, namespace: Option
     on_demand.survey_from_afar(owned, namespace, recorded).await
 }
 
+/// The same for those that one primary records.
+pub(crate) async fn watch_kinds_of(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
+    let (Some(on_demand), owned) = (&controller.dependents.on_demand, controller.owned()) else { return Ok(()) };
+    on_demand.watch(owned, Inventory::read(&owned.identity, &primary.meta()).kinds).await
+}
+
 pub(crate) fn check_decodes(controller: &Arc<Controller>, object: &Arc<Object>) -> Result<(), DecodeError> {
     let (cx, _) = dry_run(controller, object);
     controller.handlers.bind(cx, object).map(drop)

@@ -19,14 +19,16 @@ pub(super) async fn tend_mixed_nodes(controller: &Controller) {
     let (Some(on_demand), owned) = (&controller.dependents.on_demand, controller.owned()) else { return };
     let (mut moves, mut due, mut complaint) = (controller.shared.share().served.changes(), Instant::now(), None);
     loop {
-        if due <= Instant::now() || on_demand.needs_survey(owned) {
-            let failure = on_demand.survey(owned).await.err().map(|error| format!("{error:#}"));
-            match &failure {
-                None => due = Instant::now() + SURVEY_EVERY,
-                Some(why) if failure != complaint => tracing::warn!("the sweep waits: {why}"),
-                Some(_) => {}
+        let is_due = due <= Instant::now();
+        if is_due || on_demand.needs_survey(owned) {
+            let failure = on_demand.survey(owned, is_due).await.err().map(|error| format!("{error:#}"));
+            if let Some(why) = failure.as_ref().filter(|_| failure != complaint) {
+                tracing::warn!("the sweep waits: {why}");
             }
-            complaint = failure;
+            if is_due && failure.is_none() && !on_demand.unrecorded(owned).is_empty() {
+                controller.trigger_all();
+            }
+            (due, complaint) = (if is_due { Instant::now() + SURVEY_EVERY } else { due }, failure);
         }
         on_demand.tidy(owned, ROUND).await;
         if timeout(ROUND, moves.next()).await.is_ok() {

@@ -29,18 +29,30 @@ impl Inspection {
         let controllers = Controllers::connect(operator, client.clone(), &options, Term::Unlimited, &Host::Embedded);
         let controllers = controllers.await.map_err(|error| error.at(&server.config))?;
         NamespaceFollower::new(&controllers, client, &options, sets)?.start_or_fail().await?;
-        let clusters = &controllers.shared.clusters;
-        let has_answer = || clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty());
-        clusters.until(has_answer).await;
-        for controller in controllers.all.iter().filter(|_| !options.shard) {
-            inspect::watch_mixed_kinds(controller, options.lease_namespace.as_deref()).await?;
-        }
-        clusters.until(has_answer).await;
+        let inspection = Self { controllers, extension, options, default_namespace: server.config.default_namespace };
+        inspection.fill_caches().await?;
+        Ok(inspection)
+    }
+
+    /// Waits for the first list of each cache that is open, and fails if one cannot be had.
+    pub(super) async fn fill_caches(&self) -> anyhow::Result<()> {
+        let clusters = &self.controllers.shared.clusters;
+        clusters
+            .until(|| clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty()))
+            .await;
         if let Some(cache) = clusters.caches().iter().find(|cache| !cache.is_filled()) {
             let hint = "; if that takes conversion, keep a replica running with --webhooks-only";
-            bail!("{}{}", cache.problems().join("; "), if extension.is_some() { hint } else { "" });
+            bail!("{}{}", cache.problems().join("; "), if self.extension.is_some() { hint } else { "" });
         }
-        Ok(Self { controllers, extension, options, default_namespace: server.config.default_namespace })
+        Ok(())
+    }
+
+    /// Adds every kind that a mixed node may have made.
+    pub(super) async fn watch_mixed_kinds(&self) -> anyhow::Result<()> {
+        for controller in &self.controllers.all {
+            inspect::watch_mixed_kinds(controller, self.options.lease_namespace.as_deref()).await?;
+        }
+        self.fill_caches().await
     }
 
     /// The primaries, of any kind, that `NAME` or `NAMESPACE/NAME` stands for. It fails if there is none.

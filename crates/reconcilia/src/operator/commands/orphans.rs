@@ -10,6 +10,7 @@ use crate::{
 };
 
 pub(in crate::operator) async fn orphans(inspection: &Inspection, delete: bool) -> anyhow::Result<()> {
+    inspection.watch_mixed_kinds().await?;
     let (mut count, mut unreadable) = (0, BTreeSet::new());
     for controller in &inspection.controllers.all {
         let survey = inspect::survey(controller).await?;

@@ -9,11 +9,20 @@ use crate::{
     object::Object,
     ownership::{Inventory, Owned},
     plan::{Progress, readiness},
-    runtime::Controller,
+    runtime::{Controller, inspect},
 };
 
-pub(in crate::operator) fn tree(inspection: &Inspection, name: &str, namespace: Option<String>) -> anyhow::Result<()> {
-    inspection.find(name, namespace.as_deref())?.iter().try_for_each(|(controller, primary)| draw(controller, primary))
+pub(in crate::operator) async fn tree(
+    inspection: &Inspection,
+    name: &str,
+    namespace: Option<String>,
+) -> anyhow::Result<()> {
+    for (controller, primary) in inspection.find(name, namespace.as_deref())? {
+        inspect::watch_kinds_of(controller, &primary).await?;
+        inspection.fill_caches().await?;
+        draw(controller, &primary)?;
+    }
+    Ok(())
 }
 
 fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {

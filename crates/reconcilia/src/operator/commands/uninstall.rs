@@ -30,6 +30,7 @@ pub(in crate::operator) enum Fate {
 
 /// Each step leaves a state from which the command can be run again.
 pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, confirmed: bool) -> anyhow::Result<()> {
+    inspection.watch_mixed_kinds().await?;
     ensure_no_leader(inspection).await?;
     let (retain, verb) = if fate == Fate::Retain { (true, "retain") } else { (false, "delete") };
     let permit = &inspection.controllers.permit;
