@@ -28,11 +28,13 @@ mod live;
 mod managed;
 mod mixed;
 mod mixed_observer;
+mod node_reads;
 mod object;
 mod observed;
 mod observer;
 mod on_demand;
 mod operation;
+mod output;
 mod owned_objects;
 mod pass;
 mod pods;
@@ -70,8 +72,9 @@ pub(crate) use self::{
     inbox::{Inbox, Subscription},
     live::Live,
     observer::Observer,
+    output::Output,
     owned_objects::OwnedObjects,
-    pass::{Notice, Output, Pass},
+    pass::{Notice, Pass},
     prepare::prepare,
     primary::StatusChange,
     records::Recorded,

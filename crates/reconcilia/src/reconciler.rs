@@ -9,6 +9,7 @@ mod declared;
 mod erased;
 mod fixtures;
 mod handler;
+mod mixed;
 mod names;
 mod outcome;
 mod reconciler;

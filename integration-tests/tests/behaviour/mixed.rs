@@ -1,10 +1,11 @@
 //! One node with objects of any kinds.
 
+use futures::future::join_all;
 use kube::{api::DeleteParams, core::DynamicObject};
 use reconcilia::{Allowance, Declared, Manifests, sort};
 
 use crate::{
-    sharding::{LONG, sharded, shares_become},
+    sharding::{sharded, shares_become},
     support::*,
 };
 
@@ -324,19 +325,21 @@ async fn after_a_restart_the_sweep_finds_a_kind_that_only_a_vanished_primary_has
 async fn a_shard_sweeps_the_kinds_that_another_has_recorded() {
     let t = World::new().await;
     let options = |options: &mut Options| {
-        sharded(&t, LONG)(options);
+        sharded(&t, Duration::from_secs(8))(options);
         options.orphan_grace = MS * 50;
     };
-    let first = t.start(operator(of_any_kind(&t)), options).await;
-    t.widget("w", spec(&[plain(ROLE, &t.away, "a")])).await.ready().await;
-    let model = t.at(ROLE, &t.away, "a").get().await;
-    t.here(WIDGET, "w").delete().await;
-    t.here(WIDGET, "w").gone().await;
-    let _second = t.start(operator(of_any_kind(&t)), options).await;
+    let (first, mut second) = (t.start(operator(of_any_kind(&t)), options).await, of_any_kind(&t));
+    second.journal = Journal::default();
+    let _second = t.start(operator(second), options).await;
     shares_become(&t, &[32, 32]).await;
-    first.stop().await.unwrap();
-    t.at(ROLE, &t.away, "a").restore(&model).await;
-    let _third = t.start(operator(of_any_kind(&t)), options).await;
+    let names = Vec::from_iter((0..20).map(|number| format!("w{number:02}")));
+    join_all(names.iter().map(async |name| t.widget(name, spec(&[])).await.ready().await)).await;
+    let widget = t.here(WIDGET, names.iter().find(|name| t.journal.count(&format!("pass {name}")) > 0).unwrap());
+    widget.set_spec(spec(&[plain(ROLE, &t.away, "a")])).await;
+    widget.ready().await;
+    assert_eq!(t.proxy.requests().iter().filter(|request| request.is("list", "roles")).count(), 1);
+    first.kill().await;
+    widget.wrench_out().await;
     t.at(ROLE, &t.away, "a").gone().await;
 }
 

@@ -403,6 +403,12 @@ pub(crate) struct Observed {
     pub may_be_absent: bool,
 }
 
+impl Observed {
+    pub fn new(names: Names) -> Self {
+        Self { names, watch: Watch::new(), may_be_absent: false }
+    }
+}
+
 /// How an observed node says which objects it reads.
 pub(crate) enum Names {
     OfKind { kind: Kind, keys: Hook<Vec<Key>> },

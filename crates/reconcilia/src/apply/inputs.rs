@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use super::pass::{NotedInput, Output, Pass};
+use super::{
+    output::Output,
+    pass::{NotedInput, Pass},
+};
 use crate::{
     object::{Key, Kind},
     plan::{Desired, Input, note_inputs, revision},

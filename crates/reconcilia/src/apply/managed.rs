@@ -15,7 +15,8 @@ use super::{
     hook::Env,
     items::{Item, desired, items},
     object::{Applied, apply_fitted},
-    pass::{Output, Pass},
+    output::Output,
+    pass::Pass,
     records::Recorded,
 };
 use crate::{

@@ -19,7 +19,8 @@ use super::{
     managed::{as_cached, judge},
     object::apply_object,
     on_demand::{UNSERVED_RETRY, await_watch},
-    pass::{Output, POLL, Pass},
+    output::Output,
+    pass::{POLL, Pass},
     recorded_kinds,
 };
 use crate::{

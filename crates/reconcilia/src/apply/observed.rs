@@ -11,7 +11,8 @@ use super::{
     mixed_observer::MixedObserver,
     observer::Observer,
     on_demand::{UNSERVED_RETRY, await_watch},
-    pass::{Output, Pass},
+    output::Output,
+    pass::Pass,
 };
 use crate::{
     cluster::Reach,

@@ -1,7 +1,6 @@
 //! What the nodes of one pass, or of one attempt at teardown, have in common.
 
 use std::{
-    any::TypeId,
     collections::{BTreeMap, BTreeSet},
     pin::pin,
     sync::Arc,
@@ -11,48 +10,31 @@ use std::{
 use anyhow::Context;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::Notify;
 
 use super::{
     applier::{Applier, check_evidence_in},
-    declaration::{Managed, NodeSpec, Sort, UNDECODABLE},
+    declaration::{Managed, NodeSpec, UNDECODABLE},
     dependents::Dependents,
     hook::Env,
     inbox::Inbox,
+    output::Output,
     owned_objects::{Hold, OwnedObjects},
     primary::Primary,
     secrets::Secrets,
     trouble::{Trouble, Troubles},
 };
 use crate::{
-    cluster::{Cache, Reach},
+    cluster::Cache,
     failure::{Failure, Retry, guarded},
-    object::{Address, Key, Kind, Object},
+    object::{Address, Key},
     ownership::{Inventory, Marker, ObjectId, Owned},
     plan::{Desired, Input, ObjectRules, Plan, Target},
 };
 
 /// How often something is looked at whose end no watch reports.
 pub(super) const POLL: Duration = Duration::from_secs(2);
-
-/// A node's live objects, or an external node's states.
-#[derive(Clone)]
-pub(crate) enum Output {
-    Objects(Kind, Vec<Arc<Object>>),
-    Mixed(Vec<(Kind, Arc<Object>)>),
-    States(Vec<Value>),
-}
-
-impl Output {
-    pub fn note_secrets(&self, secrets: &Secrets) {
-        match self {
-            Self::Objects(kind, objects) => objects.iter().for_each(|object| secrets.note(kind, || object.value())),
-            Self::Mixed(objects) => objects.iter().for_each(|(kind, object)| secrets.note(kind, || object.value())),
-            Self::States(_) => {}
-        }
-    }
-}
 
 /// Something that is no failure, and that the log and an Event should tell once.
 pub(crate) struct Notice {
@@ -81,7 +63,8 @@ pub(crate) struct Pass {
 
 struct Results {
     plan: Plan,
-    outputs: BTreeMap<usize, Output>,
+    /// By node, what it holds or why that is not known.
+    outputs: BTreeMap<usize, Result<Output, Failure>>,
     /// How soon to look again at what no watch reports.
     poll: Option<Duration>,
     /// By node, what keeps the primary from being ready without holding back the node's descendants.
@@ -101,8 +84,6 @@ struct Results {
     holds: Vec<Hold>,
     /// The kinds in the inventory of which the server has not said whether it serves them, and why.
     unfound_kinds: BTreeMap<String, Failure>,
-    /// The same by node, for a kind that it observes.
-    unreadable: BTreeMap<usize, Failure>,
 }
 
 impl Pass {
@@ -126,7 +107,6 @@ impl Pass {
                 next_within: None,
                 holds: Vec::new(),
                 unfound_kinds: BTreeMap::new(),
-                unreadable: BTreeMap::new(),
             }),
             plan_changed: Notify::new(),
             outlived: Default::default(),
@@ -249,7 +229,7 @@ impl Pass {
 
     /// Makes a handler's read of an observed node fail, since no watch would show that its objects are incomplete.
     pub(super) fn note_unreadable(&self, node: usize, why: &anyhow::Error) {
-        self.results.lock().unreadable.insert(node, Failure::of(why));
+        self.results.lock().outputs.insert(node, Err(Failure::of(why)));
     }
 
     pub(super) fn check_is_found(&self, qualified: &str) -> anyhow::Result<()> {
@@ -352,90 +332,16 @@ impl Pass {
     }
 
     pub(super) fn set_output(&self, node: usize, output: Output) {
-        self.results.lock().outputs.insert(node, output);
+        self.results.lock().outputs.insert(node, Ok(output));
     }
 
-    /// Takes note of the Secrets of every node, also of those that have not run yet.
-    pub(super) fn note_all_secrets(&self) {
-        let may_have_some = |spec: &NodeSpec| {
-            spec.kind().map_or(matches!(spec.sort, Sort::Mixed(_) | Sort::Observed(_)), Kind::is_secret)
-        };
-        for node in (0..self.nodes().len()).filter(|&node| may_have_some(&self.nodes()[node])) {
-            self.known_output(node).iter().for_each(|output| output.note_secrets(&self.secrets));
-        }
+    pub(super) fn output_of_this_pass(&self, node: usize) -> Option<anyhow::Result<Output>> {
+        let output = self.results.lock().outputs.get(&node).cloned()?;
+        Some(self.applier.premise.note(output.map_err(Failure::into_error)))
     }
 
     pub(super) fn set_states(&self, node: usize, state: &Option<impl Serialize>) {
         self.set_output(node, Output::States(state.iter().map(|state| json!(state)).collect()));
-    }
-
-    /// What a node holds: as this pass left it, or else as the caches show it.
-    pub fn output(&self, name: &str, live_type: TypeId) -> anyhow::Result<Output> {
-        self.known_output(self.dependents().declared.typed(name, live_type)?)
-    }
-
-    /// The Pods that a node's workloads control.
-    pub fn pods(&self, name: &str, live_type: TypeId) -> anyhow::Result<Vec<Arc<Object>>> {
-        let node = self.dependents().declared.watching_pods(name, live_type)?;
-        let (Some(pods), Output::Objects(kind, workloads)) = (&self.dependents().pods, self.known_output(node)?) else {
-            return Ok(Vec::new());
-        };
-        let mut found = Vec::new();
-        for workload in workloads {
-            self.applier.premise.check_read(&pods.cache, Reach::Namespace(workload.key.namespace()))?;
-            found.extend(pods.of(&self.inbox().key, &kind, &workload));
-        }
-        Ok(found)
-    }
-
-    pub(super) fn known_output(&self, node: usize) -> anyhow::Result<Output> {
-        if let Some(output) = self.results.lock().outputs.get(&node) {
-            return Ok(output.clone());
-        }
-        let name = &*self.nodes()[node].name;
-        if let Some(ledger) = self.nodes()[node].ledger() {
-            let mut records = ledger.entries(&self.owned().identity, &self.inbox().latest().meta())?;
-            return Ok(Output::States(Vec::from_iter(records.remove(name))));
-        }
-        if self.nodes()[node].mixed().is_some() {
-            let reach = Reach::PrimaryIn(self.inbox().key.namespace());
-            self.caches().iter().try_for_each(|cache| self.applier.premise.check_read(cache, reach))?;
-            let its_own = self.own().into_iter().filter(|owned| owned.marker.node == name);
-            return Ok(Output::Mixed(its_own.map(|owned| (owned.address.kind, owned.object)).collect()));
-        }
-        if let Some(observers) = self.dependents().mixed_observers.get(&node) {
-            let unreadable = self.results.lock().unreadable.get(&node).cloned();
-            self.applier.premise.note(unreadable.map_or(Ok(()), |why| Err(why.into_error())))?;
-            let (primary, mut objects) = (&self.inbox().key, Vec::new());
-            for observer in observers.all() {
-                let check =
-                    |key: &Key| self.applier.premise.check_read(&observer.cache, Reach::Namespace(key.namespace()));
-                observer.last_named(primary).iter().try_for_each(check)?;
-                objects
-                    .extend(observer.last_read(primary).into_iter().map(|it| (observer.cache.spec.kind.clone(), it)));
-            }
-            return Ok(Output::Mixed(objects));
-        }
-        let (Some(cache), primary) = (self.dependents().cache_of(node), &self.inbox().key) else {
-            return Ok(Output::States(Vec::new()));
-        };
-        let kind = &cache.spec.kind;
-        let check = |reach: Reach| self.applier.premise.check_read(&cache, reach);
-        if let Some(observer) = self.dependents().observers.get(&node) {
-            observer.last_named(primary).iter().try_for_each(|key| check(Reach::Namespace(key.namespace())))?;
-            return Ok(Output::Objects(kind.clone(), observer.last_read(primary)));
-        }
-        let is_its = |owned: &Owned| owned.marker.node == name && owned.address.kind.is_same(kind);
-        // A mixed node may watch the kind at another version too.
-        let at_its_version =
-            |it: Owned| if it.address.kind == *kind { Some(it.object) } else { cache.get(&it.address.key) };
-        let objects: Vec<_> = self.own().into_iter().filter(is_its).filter_map(at_its_version).collect();
-        // A pass has shown where its objects are. Only without one could they be in any namespace.
-        if objects.is_empty() || self.inbox().is_ending() {
-            check(Reach::PrimaryIn(primary.namespace()))?;
-        }
-        objects.iter().try_for_each(|object| check(Reach::Namespace(object.key.namespace())))?;
-        Ok(Output::Objects(kind.clone(), objects))
     }
 
     pub(super) fn wait_aside(&self, node: usize, why: String) {

@@ -11,7 +11,7 @@ use super::{
     hook::{Env, call},
     items::{body_for_key, check_named},
     observed::by_kind,
-    pass::Output,
+    output::Output,
     report::{NodeState, Report},
     secrets::Secrets,
 };

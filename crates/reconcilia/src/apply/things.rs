@@ -12,7 +12,8 @@ use super::{
     external::{AnySpec, Claim, ExternalNode},
     hook::{Env, call},
     items::check_count,
-    pass::{Output, POLL, Pass},
+    output::Output,
+    pass::{POLL, Pass},
 };
 use crate::{
     failure::{Failure, Retry},

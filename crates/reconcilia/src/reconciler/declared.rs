@@ -5,7 +5,7 @@ use std::{cell::RefCell, marker::PhantomData, panic::Location, time::Duration};
 use anyhow::anyhow;
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
-    core::v1::{Namespace, PersistentVolumeClaim, Secret},
+    core::v1::{PersistentVolumeClaim, Secret},
 };
 use ring::rand::{SystemRandom, generate};
 use serde::de::DeserializeOwned;
@@ -17,11 +17,11 @@ use super::{
 };
 use crate::{
     apply::{
-        Check, Declaration, Desires, External, ExternalNode, Gate, Generator, ListExternal, Lister, Managed, Mixed,
-        NodeSpec, Observed, Sort, StepSpec, Steps,
+        Check, Declaration, Desires, External, ExternalNode, Gate, Generator, ListExternal, Lister, Managed, NodeSpec,
+        Observed, Sort, StepSpec, Steps,
     },
     cluster::Watch,
-    object::{Kind, check_dns_label},
+    object::check_dns_label,
     ownership::{Operation, Run},
     plan::Recreate,
 };
@@ -66,7 +66,7 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         Self { declaration, node, types: PhantomData }
     }
 
-    fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
+    pub(super) fn set(self, change: impl FnOnce(&mut NodeSpec)) -> Self {
         change(&mut self.declaration.borrow_mut().nodes[self.node]);
         self
     }
@@ -79,7 +79,7 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         })
     }
 
-    fn retained_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+    pub(super) fn retained_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
         self.set(|node| node.retain_when = Some(test::<R, _>(move |_, primary| Ok(condition(primary)))))
     }
 
@@ -216,47 +216,6 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
     /// Skips this node and its descendants while the server does not serve its kind.
     pub fn optional_kind(self) -> Self {
         self.set(|node| node.optional_kind = true)
-    }
-}
-
-impl<R: Reconciler, T> Declared<'_, R, T, sort::Mixed> {
-    fn mixed(self, change: impl FnOnce(&mut Mixed)) -> Self {
-        self.set(|node| {
-            if let Sort::Mixed(mixed) = &mut node.sort {
-                change(mixed);
-            }
-        })
-    }
-
-    /// Never deletes any of the objects.
-    pub fn retain(self) -> Self {
-        self.set(|node| node.retain = true)
-    }
-
-    /// The same while `condition` holds. A namesake of the primary takes over what is retained so.
-    pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
-        self.retained_when(condition)
-    }
-
-    /// Deletes its CRDs like any other object. That deletes every object of their kinds, whoever has made it.
-    pub fn delete_crds(self) -> Self {
-        self.mixed(|node| node.deleted_containers.push(Kind::crds()))
-    }
-
-    /// Deletes its Namespaces like any other object. That deletes all that is in them, whoever has made it.
-    pub fn delete_namespaces(self) -> Self {
-        self.mixed(|node| node.deleted_containers.push(Kind::of::<Namespace>()))
-    }
-
-    /// Takes over an existing object of a desired name, unless it has another owner.
-    pub fn adopt(self) -> Self {
-        self.mixed(|node| node.rules.adopt = true)
-    }
-
-    /// Deletes an object and makes it again when no update can reach the desired state, as for a Job with a new image.
-    /// It never deletes a claim, a volume, a Namespace or a CRD.
-    pub fn recreate_if_immutable(self) -> Self {
-        self.mixed(|node| node.rules.recreate = Recreate::UnlessDataIsLost)
     }
 }
 

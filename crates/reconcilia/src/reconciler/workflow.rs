@@ -2,8 +2,6 @@
 
 use std::{any::TypeId, cell::RefCell, marker::PhantomData, panic::Location, sync::Arc};
 
-use anyhow::anyhow;
-use k8s_openapi::api::core::v1::ObjectReference;
 use kube::core::DynamicObject;
 use serde::Serialize;
 use serde_json::Value;
@@ -17,11 +15,9 @@ use super::{
     reconciler::Reconciler,
 };
 use crate::{
-    apply::{Declaration, Desires, Env, External, ExternalNode, Hook, Managed, Mixed, Names, NodeSpec, Observed, Sort},
-    cluster::Watch,
-    failure::Retry,
-    object::{Allowance, Key, Kind, KubeObject, TypeName},
-    plan::{Manifests, ObjectRules, to_json_without_nones},
+    apply::{Declaration, Desires, Env, External, ExternalNode, Hook, Managed, Names, NodeSpec, Observed, Sort},
+    object::{Key, Kind, KubeObject},
+    plan::to_json_without_nones,
 };
 
 fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<Vec<Value>> {
@@ -30,19 +26,6 @@ fn bodies<K: Serialize>(objects: impl IntoIterator<Item = K>) -> anyhow::Result<
 
 fn managed(kind: Kind, desires: Desires) -> Sort {
     Sort::Managed(Managed::new(kind, desires))
-}
-
-fn observed(names: Names) -> Sort {
-    Sort::Observed(Observed { names, watch: Watch::new(), may_be_absent: false })
-}
-
-fn read_reference(reference: &ObjectReference) -> anyhow::Result<(TypeName, Key)> {
-    let ObjectReference { api_version, kind, namespace, name, .. } = reference;
-    let [api_version, kind, namespace, name] =
-        [api_version, kind, namespace, name].map(|it| it.as_deref().unwrap_or_default());
-    let type_name =
-        TypeName::new(api_version, kind).map_err(|why| Retry::never(anyhow!("cannot observe {name:?}: {why}")))?;
-    Ok((type_name, Key::at(Some(namespace).filter(|namespace| !namespace.is_empty()), name)))
 }
 
 impl<R: Reconciler> Workflow<R> {
@@ -146,35 +129,6 @@ impl<R: Reconciler> Workflow<R> {
         self.managed(node.into(), kind, hook(desired, bodies))
     }
 
-    /// Objects of any kinds within `allowance`, such as a chart's output.
-    ///
-    /// They are applied in a safe order and removed in the reverse, and each fails alone. CRDs and Namespaces are retained.
-    /// A kind is watched only while it is in use, so handlers read these objects with `live_all`, and not from the cache.
-    ///
-    /// ```
-    /// # use k8s_openapi::api::core::v1::ConfigMap;
-    /// # use reconcilia::{Allowance, Manifests, prelude::*};
-    /// # struct Installer;
-    /// # impl Reconciler for Installer {
-    /// # type Primary = ConfigMap;
-    /// fn dependents(&self, flow: &Workflow<Self>) {
-    ///     flow.mixed("objects", Allowance::any(), async |_: &Self, map: &ConfigMap, _: &Context<ConfigMap>| {
-    ///         Manifests::from_yaml(map.data.as_ref().and_then(|data| data.get("objects.yaml")).map_or("", String::as_str))
-    ///     });
-    /// }
-    /// # }
-    /// ```
-    #[track_caller]
-    pub fn mixed(
-        &self,
-        node: impl Into<NodeName<DynamicObject>>,
-        allowance: Allowance,
-        desired: impl Handler<R, Manifests>,
-    ) -> Declared<'_, R, DynamicObject, sort::Mixed> {
-        let (desired, rules) = (hook(desired, Ok), ObjectRules::default());
-        self.add(node.into(), Sort::Mixed(Mixed { allowance, desired, rules, deleted_containers: Vec::new() }))
-    }
-
     /// Objects that are read and watched, and never written. The node waits until they exist.
     ///
     /// `names` gives a `Key`, an `Option<Key>` or a `Vec<Key>`. A key without a namespace means the primary's.
@@ -186,22 +140,7 @@ impl<R: Reconciler> Workflow<R> {
     ) -> Declared<'_, R, K, sort::Observed> {
         let keys = plain::<R, _>(move |primary| Ok(names(primary).into_keys()));
         let names = Names::OfKind { kind: Kind::of::<K>(), keys };
-        self.add(node.into(), observed(names))
-    }
-
-    /// The same for objects whose kinds have no Rust type, or are the primary's to choose within `allowance`.
-    ///
-    /// Each reference gives an API version, a kind and a name. A kind is watched while some primary names it. An object of
-    /// a kind that is not served counts as absent.
-    #[track_caller]
-    pub fn observe_mixed(
-        &self,
-        node: impl Into<NodeName<DynamicObject>>,
-        allowance: Allowance,
-        references: impl Fn(&R::Primary) -> Vec<ObjectReference> + Send + Sync + 'static,
-    ) -> Declared<'_, R, DynamicObject, sort::Observed> {
-        let references = plain::<R, _>(move |primary| references(primary).iter().map(read_reference).collect());
-        self.add(node.into(), observed(Names::Mixed { allowance, references }))
+        self.add(node.into(), Sort::Observed(Observed::new(names)))
     }
 
     /// Things outside the cluster. `desired` gives each one's name and spec.
