@@ -10,7 +10,12 @@ use std::{
 use parking_lot::Mutex;
 use ring::digest::{Context, SHA256};
 
-use crate::{oracle::Violation, run::Run, scenario::Scenario, tally::Tally};
+use crate::{
+    oracle::Violation,
+    run::Run,
+    scenario::{Scenario, Variant},
+    tally::Tally,
+};
 
 /// What has come of some runs. It prints as the counts by kind, and then one line that sums them up.
 #[derive(Default)]
@@ -23,12 +28,12 @@ pub struct Campaign {
 
 impl Campaign {
     /// Runs `seeds` on every core. With `fail_fast`, none is begun after a violation.
-    pub fn run(seeds: Range<u64>, is_sharded: bool, fail_fast: bool) -> Self {
+    pub fn run(seeds: Range<u64>, variant: Variant, fail_fast: bool) -> Self {
         let (seeds, campaign, has_failed) = (Mutex::new(seeds), Mutex::new(Self::default()), AtomicBool::new(false));
         let next = || seeds.lock().next().filter(|_| !(fail_fast && has_failed.load(Relaxed)));
         let work = || {
             while let Some(seed) = next() {
-                let run = Run::of(&Scenario::new(seed, is_sharded));
+                let run = Run::of(&Scenario::new(seed, variant));
                 has_failed.fetch_or(run.violation.is_some(), Relaxed);
                 let digest = run.trace.digest();
                 campaign.lock().note(seed, &run, digest);

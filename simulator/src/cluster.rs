@@ -1,20 +1,27 @@
-//! The API server and the broker, with every commit judged and recorded.
+//! The API servers and the broker, with every commit judged and recorded.
 
 use std::{collections::BTreeMap, rc::Rc};
 
 use crate::{
     faults::Fault,
     link::{Deed, Note},
-    oracle::{Actor, Handlers, Ledger, LedgerBackup, Purpose, Rule, State, Violation, check_commit},
+    oracle::{
+        Actor, Commons, Handlers, Ledger, LedgerBackup, Purpose, Rule, State, Violation, check_commit, is_commons,
+    },
     server::{self, Address, Commit, Kind, Object, Reply, Request, Server, Unmodelled},
     time::Millis,
     trace::{Topic, Trace},
+    workload::ABROAD,
 };
 
 pub struct Cluster {
     pub now: Millis,
     pub api: Server,
     broker: Server,
+    /// The second cluster. It is empty unless the seed `has_commons`.
+    abroad: Server,
+    pub has_commons: bool,
+    commons: Commons,
     pub ledger: Ledger,
     pub handlers: Handlers,
     state: State,
@@ -34,13 +41,16 @@ pub struct Backup {
 }
 
 impl Cluster {
-    pub fn new(longest_page: usize) -> Self {
+    pub fn new(longest_page: usize, has_commons: bool) -> Self {
         let mut api = Server::new("uid");
         api.longest_page = longest_page;
         Self {
             now: 0,
             api,
             broker: Server::new("queue"),
+            abroad: Server::new("abroad"),
+            has_commons,
+            commons: Commons::default(),
             ledger: Ledger::default(),
             handlers: Handlers::default(),
             state: State::default(),
@@ -52,11 +62,19 @@ impl Cluster {
     }
 
     pub fn get(&self, address: &Address) -> Option<&Rc<Object>> {
-        if address.kind == Kind::Queue { &self.broker } else { &self.api }.get(address)
+        if address.kind == Kind::Queue { &self.broker } else { self.server(address.namespace == ABROAD) }.get(address)
+    }
+
+    pub fn server(&self, is_abroad: bool) -> &Server {
+        if is_abroad { &self.abroad } else { &self.api }
+    }
+
+    pub fn server_mut(&mut self, is_abroad: bool) -> &mut Server {
+        if is_abroad { &mut self.abroad } else { &mut self.api }
     }
 
     pub fn objects(&self) -> impl Iterator<Item = &Object> {
-        self.api.objects().chain(self.broker.objects()).map(|object| &**object)
+        self.api.objects().chain(self.broker.objects()).chain(self.abroad.objects()).map(|object| &**object)
     }
 
     pub fn tell(&mut self, topic: Topic, text: String) {
@@ -70,9 +88,10 @@ impl Cluster {
 
     /// Carries out a request, and fails if what it does breaks a rule.
     pub fn serve(&mut self, actor: Actor, request: &Request) -> Result<Reply, Violation> {
-        let server = if request.address.kind == Kind::Queue { &mut self.broker } else { &mut self.api };
+        let (now, is_abroad) = (self.now, request.is_abroad || request.address.namespace == ABROAD);
+        let server = if request.address.kind == Kind::Queue { &mut self.broker } else { self.server_mut(is_abroad) };
         let revision = server.revision();
-        server.now = self.now;
+        server.now = now;
         let reply = server.handle(request).or_else(|Unmodelled(what)| Rule::Modelled.broken(None, what))?;
         let commit = server.since(revision).ok().and_then(|commits| commits.first().cloned());
         let (who, topic) = match (actor, commit.as_ref().and_then(|commit| self.ledger.site_of(commit))) {
@@ -90,6 +109,14 @@ impl Cluster {
             self.count(Fault::WriteStripped, format!("{policy}, and so off \"{request}\""));
         }
         let Some(commit) = commit else { return Ok(reply) };
+        if self.has_commons {
+            let abroad = |address: &Address| self.abroad.get(address).map(|object| &**object);
+            self.commons.check(&self.ledger, abroad, (actor, request), &commit)?;
+            if is_commons(&commit.address) {
+                self.news.push(commit);
+                return Ok(reply);
+            }
+        }
         let excuses = check_commit((&self.ledger, &self.handlers), self.objects(), (actor, request), &commit)?;
         self.ledger.excused.extend(excuses);
         let excuses = self.state.check(self.now, &self.ledger, actor, &commit)?;
@@ -127,6 +154,14 @@ impl Cluster {
             self.ledger.note_evaluation(self.now, process, order, note);
         }
         self.handlers.check(process, note, self.ledger.restored_at > Some(born))
+    }
+
+    /// Takes in which shared and exported objects a handler has been shown.
+    pub fn hear_of_holding(&mut self, note: &Note, uids: &[String]) {
+        let objects = self.api.objects().chain(self.abroad.objects());
+        for object in objects.filter(|object| uids.iter().any(|uid| uid == object.uid())) {
+            self.commons.note_holding(self.now, &self.ledger, note, object);
+        }
     }
 
     pub fn back_up(&self) -> Backup {

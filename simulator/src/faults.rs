@@ -29,6 +29,8 @@ pub enum Fault {
     WriteStripped,
     /// etcd went back, and lost writes that a running process may have seen.
     EtcdRestored,
+    /// The second cluster was cut off while it was watched, or a request did not get through to it.
+    Partitioned,
 }
 
 /// What befalls the next request that `aim` fits, once `skip` such requests have passed.

@@ -40,7 +40,7 @@ pub use self::{
     campaign::Campaign,
     oracle::{Rule, Violation},
     run::Run,
-    scenario::Scenario,
+    scenario::{Scenario, Variant},
     shrink::shrink,
     workload::crds,
 };

@@ -8,14 +8,20 @@ use http_body_util::combinators::UnsyncBoxBody;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use crate::server::Address;
+use crate::server::{Address, ToSecondCluster};
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Answer = io::Result<Response<Body>>;
 
 pub enum Message {
-    Request { head: Box<Parts>, body: Bytes, answer: oneshot::Sender<Answer> },
+    Request {
+        head: Box<Parts>,
+        body: Bytes,
+        answer: oneshot::Sender<Answer>,
+    },
     Note(Note),
+    /// The uids of the shared and the exported objects that a pass has been shown for its site.
+    Holds(Note, Vec<String>),
     Exit(Result<(), reconcilia::Error>),
 }
 
@@ -79,9 +85,10 @@ impl Link {
     }
 
     /// A client whose requests become messages. It must be made within the process's tokio runtime.
-    pub fn client(&self, namespace: &str) -> kube::Client {
+    pub fn client(&self, namespace: &str, route: Option<ToSecondCluster>) -> kube::Client {
         let link = self.clone();
-        let send = move |request: http::Request<kube::client::Body>| {
+        let send = move |mut request: http::Request<kube::client::Body>| {
+            route.into_iter().for_each(|route| _ = request.extensions_mut().insert(route));
             let link = link.clone();
             async move {
                 let ((head, body), (answer, answered)) = (request.into_parts(), oneshot::channel());

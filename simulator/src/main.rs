@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use simulator::{Campaign, Run, Scenario, shrink};
+use simulator::{Campaign, Run, Scenario, Variant, shrink};
 
 /// With the system's allocator, a fifth of a run's time goes to allocating.
 #[global_allocator]
@@ -19,9 +19,8 @@ struct Arguments {
     /// How many seeds to run
     #[arg(long, default_value_t = 1)]
     seeds: u64,
-    /// Run the replicas as shards, which also join and leave
-    #[arg(long)]
-    shard: bool,
+    #[command(flatten)]
+    variant: Variant,
     /// Begin no further seed after a violation
     #[arg(long)]
     fail_fast: bool,
@@ -54,7 +53,7 @@ fn main() -> ExitCode {
 }
 
 fn search(arguments: &Arguments, seeds: std::ops::Range<u64>) -> Campaign {
-    let campaign = Campaign::run(seeds, arguments.shard, arguments.fail_fast);
+    let campaign = Campaign::run(seeds, arguments.variant, arguments.fail_fast);
     for (seed, violation) in campaign.violations.iter().take(MOST_LISTED) {
         println!("seed {seed}: {violation}");
     }
@@ -62,7 +61,7 @@ fn search(arguments: &Arguments, seeds: std::ops::Range<u64>) -> Campaign {
         println!("and {more} more seeds");
     }
     if let Some((seed, violation)) = campaign.violations.first_key_value() {
-        let shrunk = shrink(&Scenario::new(*seed, arguments.shard), violation.rule);
+        let shrunk = shrink(&Scenario::new(*seed, arguments.variant), violation.rule);
         tell(arguments, *seed, &shrunk, &Run::of(&shrunk));
     }
     campaign
@@ -73,7 +72,7 @@ fn replay(arguments: &Arguments) -> Campaign {
         let filter = "reconcilia=debug,simulator=info";
         tracing_subscriber::fmt().without_time().with_target(false).with_ansi(false).with_env_filter(filter).init();
     }
-    let whole = Scenario::new(arguments.from, arguments.shard);
+    let whole = Scenario::new(arguments.from, arguments.variant);
     let scenario = arguments.steps.as_ref().map_or(whole.clone(), |steps| whole.keeping(steps));
     let run = Run::of(&scenario);
     if arguments.trace {
@@ -87,7 +86,8 @@ fn tell(arguments: &Arguments, seed: u64, scenario: &Scenario, run: &Run) {
     if let Some(violation) = &run.violation {
         let steps: Vec<_> = scenario.step_numbers().iter().map(usize::to_string).collect();
         println!("\nSeed {seed}, in {} steps:\n{}=> {violation}", steps.len(), run.story());
-        let shard = if arguments.shard { " --shard" } else { "" };
-        println!("Replay it with: cargo simulate{shard} --from {seed} --steps {}\n", steps.join(","));
+        let flags = [(" --shard", arguments.variant.shard), (" --clusters", arguments.variant.clusters)];
+        let flags = String::from_iter(flags.into_iter().filter_map(|(flag, is_on)| is_on.then_some(flag)));
+        println!("Replay it with: cargo simulate{flags} --from {seed} --steps {}\n", steps.join(","));
     }
 }

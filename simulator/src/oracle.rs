@@ -1,5 +1,6 @@
 //! The checks. They go by who made and changed each object on the server, and believe no marker.
 
+mod commons;
 mod convergence;
 mod handlers;
 mod ledger;
@@ -10,6 +11,7 @@ mod verdict;
 mod wants;
 
 pub use self::{
+    commons::{Commons, commons_of, is_commons, released_from},
     convergence::{awaited_request, check_converged, obstacles},
     handlers::Handlers,
     ledger::{Actor, Ledger, LedgerBackup, Sender, made_for},

@@ -8,6 +8,7 @@ use tokio::{runtime::Runtime, sync::oneshot, time::Instant};
 
 use crate::{
     link::{Link, Message},
+    server::ToSecondCluster,
     time::{Millis, date},
     workload::{self, Installation},
 };
@@ -45,8 +46,9 @@ impl Process {
         let (link, (shutdown, stopped)) = (Link::default(), oneshot::channel());
         let entered = runtime.enter();
         let clock = Clock { began: now, origin: Instant::now() };
-        let run = workload::operator(&link).__simulate(
-            link.client(workload::LEASE_NAMESPACE),
+        let away = link.clone();
+        let run = workload::operator(&link, installation.has_commons).__simulate(
+            (link.client(workload::LEASE_NAMESPACE, None), move |_: &_| away.client("", Some(ToSecondCluster))),
             installation.options(),
             (move || date(clock.read()), seed, name),
             async { drop(stopped.await) },

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use crate::{
     cluster::Cluster,
-    oracle::{Rule, Violation, awaited_request, check_converged, obstacles},
+    oracle::{Rule, Violation, awaited_request, check_converged, obstacles, released_from},
     scenario::{STORM, Scenario},
-    server::{Kind, Object, Verb},
+    server::{Address, Kind, Object, Verb},
     tally::Tally,
     time::{Millis, SECOND, seconds},
     trace::{Topic, Trace},
@@ -151,7 +151,11 @@ fn clear_obstacles(cluster: &mut Cluster) -> Result<(), Violation> {
             Vec::from_iter(names.filter(|name| name.as_str().is_some_and(|name| !name.ends_with(CONTESTED))))
         };
         let patch = json!({"spec": {"copies": without("copies"), "queues": without("queues")}});
-        let found = obstacles(&cluster.ledger, &site, |address| cluster.get(address).map(|object| &**object));
+        if cluster.has_commons && site.value["spec"]["revision"] == 2 && site.value["spec"]["cache"] == true {
+            users::send(cluster, "ends the conflict", Verb::Merge, &site.address, json!({"spec": {"revision": 0}}))?;
+        }
+        let find = |address: &Address| cluster.get(address).map(|object| &**object);
+        let found = [obstacles(&cluster.ledger, &site, find), released_from(&site, find)].concat();
         let in_the_way: Vec<_> = found.iter().map(|it| it.address.clone()).filter(|it| it.name != CONTESTED).collect();
         if let Some(request) = awaited_request(&cluster.ledger, &site, |address| cluster.get(address).map(|it| &**it)) {
             users::ask(cluster, &site, request)?;

@@ -19,6 +19,17 @@ const TEAMS: [&str; 2] = ["red", "blue"];
 const DEPENDENT_KINDS: [Kind; 6] =
     [Kind::ConfigMap, Kind::ConfigMap, Kind::ConfigMap, Kind::Secret, Kind::Job, Kind::Shard];
 
+/// What a seed deploys beyond the usual.
+#[derive(Debug, Clone, Copy, Default, clap::Args)]
+pub struct Variant {
+    /// Run the replicas as shards, which also join and leave
+    #[arg(long)]
+    pub shard: bool,
+    /// Add shared dependents, and a second cluster that gets cut off
+    #[arg(long)]
+    pub clusters: bool,
+}
+
 /// All that a run depends on.
 #[derive(Debug, Clone)]
 pub struct Scenario {
@@ -52,6 +63,11 @@ pub enum Step {
     Admit {
         policy: Policy,
         span: Millis,
+    },
+    /// Cuts the second cluster off.
+    Partition {
+        span: Millis,
+        silence: Silence,
     },
     BackUp,
     /// Goes back to the last backup, and keeps the server away for a while.
@@ -199,14 +215,16 @@ fn policy(rng: &mut Rng) -> Policy {
     }
 }
 
-fn installations(rng: &mut Rng, is_sharded: bool) -> Vec<Installation> {
+fn installations(rng: &mut Rng, variant: Variant) -> Vec<Installation> {
     let teams = one_of(rng, &[&[None][..], &[None], &[Some(TEAMS[0])], &TEAMS.map(Some)]).to_vec();
-    let (coordination, count) = match (is_sharded, rng.bool()) {
+    // Only the primaries of one instance can share.
+    let (teams, has_commons) = (if variant.clusters { vec![None] } else { teams }, variant.clusters);
+    let (coordination, count) = match (variant.shard, rng.bool()) {
         (true, is_large) => (Coordination::Shards, if is_large && teams.len() == 1 { 3 } else { 2 }),
         (false, true) => (Coordination::Election, 2),
         (false, false) => (Coordination::Alone, 1),
     };
-    teams.into_iter().flat_map(|team| vec![Installation { team, coordination }; count]).collect()
+    teams.into_iter().flat_map(|team| vec![Installation { team, coordination, has_commons }; count]).collect()
 }
 
 /// Members leave and join, rollouts go to election and back, and faults aim at the Leases.
@@ -230,6 +248,19 @@ fn steps_for_shards(rng: &mut Rng) -> Vec<(Millis, Step)> {
         Step::TrapWatch(WatchTrap { kind: Kind::Lease, skip: rng.u8(..40), effect: watch_effects.draw(rng) })
     });
     add(rng, &[0, 0, 1], &|rng| Step::DeleteLease { of_member: rng.bool(), pick: rng.usize(..64) });
+    steps
+}
+
+fn steps_for_commons(rng: &mut Rng) -> Vec<(Millis, Step)> {
+    let mut steps = Vec::new();
+    let mut add = |rng: &mut Rng, counts: &[usize], step: &dyn Fn(&mut Rng) -> Step| {
+        steps.extend((0..one_of(rng, counts)).map(|_| (rng.u64(1..STORM), step(rng))));
+    };
+    add(rng, &[1, 4, 10], &|rng| Step::Partition { span: 100 + span(rng, 60 * SECOND), silence: silence(rng) });
+    add(rng, &[0, 5, 20], &|rng| {
+        let moves = [Move::EditCommons(rng.usize(..3)), Move::DeleteCommons(rng.usize(..3)), Move::RotateCredentials];
+        Step::User { site: rng.usize(..SITES.len()), pick: 0, moves: vec![moves[rng.usize(..3)].clone()] }
+    });
     steps
 }
 
@@ -281,11 +312,16 @@ fn aftershock(rng: &mut Rng, replicas: usize) -> Vec<Step> {
 
 impl Scenario {
     /// The scenario of a seed.
-    pub fn new(seed: u64, is_sharded: bool) -> Self {
+    pub fn new(seed: u64, variant: Variant) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let (installations, mut longest_page) = (installations(rng, is_sharded), one_of(rng, &[2, 5, 500]));
+        let (installations, mut longest_page) = (installations(rng, variant), one_of(rng, &[2, 5, 500]));
         let mut steps = steps(rng);
-        if is_sharded {
+        if variant.clusters {
+            // The checks of what sites have in common know no excuse for these.
+            steps.retain(|(_, step)| !matches!(step, Step::Admit { .. } | Step::Restore { .. }));
+            steps.extend(steps_for_commons(rng));
+        }
+        if variant.shard {
             steps.extend(steps_for_shards(rng));
             // The Leases alone would take dozens of pages.
             longest_page = longest_page.max(5) * 4;

@@ -27,7 +27,7 @@ pub use self::{
     request::{Request, Verb},
     store::Commit,
 };
-pub(crate) use self::{collector::Chore, policy::Policy, policy::Stripped};
+pub(crate) use self::{collector::Chore, policy::Policy, policy::Stripped, request::ToSecondCluster};
 use self::{reply::Outcome, store::Store, writes::Write};
 use crate::time::Millis;
 
@@ -54,6 +54,7 @@ impl Server {
     pub fn handle(&mut self, request: &Request) -> Result<Reply, Unmodelled> {
         let outcome = match &request.verb {
             Verb::Ping => Ok(Reply::json(200, &json!({"kind": "APIVersions", "versions": ["v1"]}))),
+            Verb::Discover => Ok(Reply::json(200, &json!({"groupVersion": "v1", "resources": Kind::core_resources()}))),
             Verb::Get => self.store.find(&request.address).map(|object| Reply::object(200, &object)),
             Verb::List(query) => self.list(query),
             Verb::Watch(_) => return Err(Unmodelled("a watch has no single answer".into())),

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::Cluster,
-    oracle::{Actor, Violation},
+    oracle::{Actor, Violation, commons_of},
     server::{Address, Kind, Object, Request, Verb},
     trace::Topic,
-    workload::{FINALIZER, LEASE_NAMESPACE, MADE_FOR, ON_DELETE, RERUN, ROTATE, SiteSpec, TEAM},
+    workload::{ABROAD, CLUSTER, FINALIZER, LEASE_NAMESPACE, MADE_FOR, ON_DELETE, RERUN, ROTATE, SiteSpec, TEAM},
 };
 
 pub const SITES: [(&str, &str); 3] = [("home-1", "a"), ("home-1", "b"), ("home-2", "c")];
@@ -54,6 +54,11 @@ pub enum Move {
     CopyMarker(u8),
     DeleteNamespace,
     CreateNamespaces,
+    /// These two are about one of the site's shared and exported objects.
+    EditCommons(usize),
+    DeleteCommons(usize),
+    /// Gives the Secret of the second cluster another token.
+    RotateCredentials,
 }
 
 /// A site's spec, whichever site it is for.
@@ -109,6 +114,15 @@ impl User<'_> {
                 let site = json!({"metadata": {"labels": {TEAM: team}}, "spec": shape.spec(&self.site)});
                 let what = format!("creates it for the team {team}, with {}", site["spec"]);
                 send(self.cluster, &what, Verb::Create, &self.site, site)
+            }
+            (Move::EditCommons(pick), ..) => {
+                send(self.cluster, "edits it", Verb::Merge, &commons_of(&self.site)[*pick], content(Kind::ConfigMap))
+            }
+            (Move::DeleteCommons(pick), ..) => delete(self.cluster, &commons_of(&self.site)[*pick], "Background"),
+            (Move::RotateCredentials, ..) => {
+                let (secret, body) =
+                    (Address::new(Kind::Secret, &self.site.namespace, CLUSTER), registration(self.cluster));
+                send(self.cluster, "rotates its token", Verb::Merge, &secret, body)
             }
             (Move::Plant(place), ..) => self.plant(usize::from(*place)),
             (_, site, dependent) => {
@@ -242,5 +256,35 @@ pub fn create_namespaces(cluster: &mut Cluster) -> Result<(), Violation> {
             Some(_) => {}
         }
     }
+    if cluster.has_commons { register_cluster(cluster) } else { Ok(()) }
+}
+
+/// Makes what is missing of the second cluster, and of the Secrets that register it.
+fn register_cluster(cluster: &mut Cluster) -> Result<(), Violation> {
+    for (name, is_abroad) in [("kube-system", false), ("kube-system", true), (ABROAD, true)] {
+        let request = Request::new("kubectl", Verb::Create, &Address::new(Kind::Namespace, "", name), json!({}));
+        if cluster.server(is_abroad).get(&request.address).is_none() {
+            cluster.serve(Actor::User, &Request { is_abroad, ..request })?;
+        }
+    }
+    for secret in SITES.map(|(namespace, _)| Address::new(Kind::Secret, namespace, CLUSTER)) {
+        if cluster.get(&secret).is_none() {
+            let body = registration(cluster);
+            send(cluster, "registers the second cluster", Verb::Create, &secret, body)?;
+        }
+    }
     Ok(())
+}
+
+/// No connection is really made, so any certificate will do.
+fn registration(cluster: &Cluster) -> Value {
+    let bytes = |text: String| k8s_openapi::ByteString(text.into_bytes());
+    let authority = bytes("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n".into());
+    let kubeconfig = json!({
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": "https://east.invalid", "certificate-authority-data": authority}}],
+        "users": [{"name": "a", "user": {"token": format!("token-{}", cluster.moves)}}],
+    });
+    json!({"metadata": {"labels": {"reconcilia.dev/cluster": "true"}}, "data": {"kubeconfig": bytes(kubeconfig.to_string())}})
 }

@@ -1,6 +1,7 @@
 //! The operator under test. It is written against the public API, and uses all that the guarantees are about.
 
 mod broker;
+mod commons;
 mod kinds;
 mod nodes;
 
@@ -10,6 +11,7 @@ use reconcilia::{Options, prelude::*};
 
 use self::{broker::Broker, kinds::Site};
 pub use self::{
+    commons::{ABROAD, CLUSTER},
     kinds::{SiteSpec, crds},
     nodes::MADE_FOR,
 };
@@ -47,6 +49,8 @@ pub struct Installation {
     /// The team whose sites it selects, which is its instance's name too. Without one it takes all.
     pub team: Option<&'static str>,
     pub coordination: Coordination,
+    /// Whether sites also share dependents, and have some in a second cluster.
+    pub has_commons: bool,
 }
 
 /// How its replicas keep out of each other's way.
@@ -74,13 +78,14 @@ impl Installation {
     }
 }
 
-pub fn operator(link: &Link) -> Operator {
-    Operator::new("sites").crd::<Site>().reconcile(Sites { link: link.clone(), broker: Broker::new(link) })
+pub fn operator(link: &Link, has_commons: bool) -> Operator {
+    Operator::new("sites").crd::<Site>().reconcile(Sites { link: link.clone(), broker: Broker::new(link), has_commons })
 }
 
 struct Sites {
     link: Link,
     broker: Broker,
+    has_commons: bool,
 }
 
 fn note(site: &Site, deed: Deed) -> Note {
@@ -140,6 +145,9 @@ impl Reconciler for Sites {
     fn dependents(&self, flow: &Workflow<Self>) {
         let link = self.link.clone();
         nodes::declare(flow, self.broker.clone(), move |site| link.post(Message::Note(note(site, Deed::Evaluate))));
+        if self.has_commons {
+            commons::declare(flow);
+        }
     }
 
     fn setup(&self, setup: &mut Setup<Self>) {
@@ -148,7 +156,10 @@ impl Reconciler for Sites {
         setup.daemon("follow", Self::follow);
     }
 
-    async fn reconcile(&self, site: &Site, _: &Context<Site>) -> anyhow::Result<Outcome<Site>> {
+    async fn reconcile(&self, site: &Site, cx: &Context<Site>) -> anyhow::Result<Outcome<Site>> {
+        if self.has_commons {
+            self.link.post(Message::Holds(note(site, Deed::Evaluate), commons::held(cx)));
+        }
         self.work(site, Handler::Reconcile).await.map(|()| Outcome::done())
     }
 

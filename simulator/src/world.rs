@@ -23,7 +23,7 @@ use self::{
 use crate::{
     cluster::{Backup, Cluster},
     controllers,
-    faults::Traps,
+    faults::{Silence, Traps},
     link::{Answer, Deed, Message},
     oracle::{Excuse, Rule, Violation, check_sending, is_backup},
     scenario::{Scenario, Step},
@@ -49,6 +49,8 @@ pub struct World {
     backup: Backup,
     /// The API server refuses connections until then, and has dropped whatever was sent before.
     back_at: Millis,
+    /// Until when the second cluster is cut off, and how that shows.
+    partition: Option<(Millis, Silence)>,
     /// The requests that will never be answered.
     unanswered: Vec<oneshot::Sender<Answer>>,
     /// For each process, the place in order of the latest of its requests to have landed.
@@ -77,7 +79,7 @@ enum Event {
 
 impl World {
     pub fn new(scenario: &Scenario) -> Self {
-        let mut cluster = Cluster::new(scenario.longest_page);
+        let mut cluster = Cluster::new(scenario.longest_page, scenario.installations.iter().any(|it| it.has_commons));
         create_namespaces(&mut cluster).expect("no rule is about namespaces");
         let mut agenda = Agenda::new();
         (0..scenario.installations.len()).for_each(|replica| agenda.add(0, Event::Start { replica }));
@@ -91,6 +93,7 @@ impl World {
             watches: Watches::default(),
             traps: Traps::default(),
             back_at: 0,
+            partition: None,
             unanswered: Vec::new(),
             landed: BTreeMap::new(),
             messages: 0,
@@ -231,6 +234,7 @@ impl World {
                 self.cluster.tell(Topic::Cause, format!("for {}, {policy}", seconds(span)));
                 self.after(span, Event::EndPolicy);
             }
+            Step::Partition { span, silence } => self.begin_partition(span, silence),
             Step::BackUp => self.backup = self.cluster.back_up(),
             Step::Restore { bump, outage } => self.restore(bump, outage),
             Step::Replace { replica, ending, down, coordination } => self.replace(replica, ending, down, coordination),
@@ -266,6 +270,10 @@ impl World {
             Message::Note(note) => {
                 self.cluster.hear(process, self.fleet.members[process].born, self.messages, &note)?;
                 if matches!(note.deed, Deed::Enter(_)) { self.check_no_overlap() } else { Ok(()) }
+            }
+            Message::Holds(note, uids) => {
+                self.cluster.hear_of_holding(&note, &uids);
+                Ok(())
             }
             Message::Request { head, body, answer } => {
                 let request =

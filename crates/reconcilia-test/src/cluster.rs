@@ -157,7 +157,7 @@ impl Cluster {
         namespace: &str,
         mut options: Options,
     ) -> anyhow::Result<Running> {
-        options.instance = namespace.into();
+        (options.instance, options.lease_namespace) = (namespace.into(), Some(namespace.into()));
         let (client, mut manifests) = (self.client().await?, operator.manifests("none", namespace, &options)?);
         self.install_with_conversion(&mut operator).await?;
         let mut configurations = Vec::new();

@@ -10,6 +10,7 @@ mod claim_removal;
 mod claims;
 mod declaration;
 mod dependents;
+mod destination;
 mod dry_run;
 mod executor;
 mod external;
@@ -22,10 +23,13 @@ mod history;
 mod hook;
 mod inbox;
 mod inputs;
+mod installation_record;
 mod items;
+mod keyring;
 mod listed;
 mod live;
 mod managed;
+mod marking;
 mod mixed;
 mod mixed_observer;
 mod node_reads;
@@ -41,10 +45,12 @@ mod pods;
 mod prepare;
 mod primary;
 mod prune;
+mod recorded_clusters;
 mod recorded_kinds;
 mod records;
 mod recreation;
 mod refusal;
+mod registry;
 mod removal;
 mod render;
 mod report;
@@ -54,9 +60,13 @@ mod secrets;
 mod stripping;
 mod sweep;
 mod takeover;
+mod targets;
 mod teardown;
+mod tenant_rights;
 mod things;
 mod trouble;
+mod upkeep;
+mod visits;
 mod workflow;
 
 pub(crate) use self::{
@@ -70,6 +80,7 @@ pub(crate) use self::{
     external::{ExternalNode, Lister},
     hook::{Call, Env, Hook, StepEnd, Test, call},
     inbox::{Inbox, Subscription},
+    keyring::Keyring,
     live::Live,
     observer::Observer,
     output::Output,
@@ -78,12 +89,15 @@ pub(crate) use self::{
     prepare::prepare,
     primary::StatusChange,
     records::Recorded,
+    registry::Registry,
     render::{Given, Renderer, Rendering},
     secrets::Secrets,
-    sweep::{Orphans, OwnerState, find_owner, hand_over, list_things, sweep},
+    sweep::{Orphans, OwnerState, find_owner, hand_over, hand_over_all, list_things, sweep},
     takeover::{find_handed_over, finish_takeover},
     teardown::{probe, tear_down},
     trouble::Trouble,
+    upkeep::Upkeep,
+    visits::Visits,
     workflow::run_workflow,
 };
 pub use self::{

@@ -18,6 +18,7 @@ mod health;
 mod index;
 mod index_entries;
 mod limiter;
+mod line;
 mod page;
 mod permit;
 mod portion;
@@ -40,9 +41,10 @@ pub(crate) use self::{
     cluster::{Cluster, ClusterSettings},
     clusters::Clusters,
     collection::Query,
-    connect::{Protocol, Server, connect, find_cluster},
+    connect::{Dialer, Protocol, Server, connect, find_cluster},
     effort::{Effort, SlowJobs, awaited},
     error::{ApiError, Cause},
+    line::{Line, Remote},
     permit::{NOT_LEADER, Permit, Premise, Term},
     portion::Sharing,
     reader::Objects,
@@ -50,6 +52,6 @@ pub(crate) use self::{
     tenure::Stay,
     timeline::Rewinds,
     warnings::Told,
-    write::{Answer, Write},
+    write::{Answer, Sender, Write},
 };
 pub use self::{reader::Reader, watch::Watch};

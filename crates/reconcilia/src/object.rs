@@ -14,7 +14,7 @@ mod type_name;
 pub(crate) use self::{
     address::{Address, ClusterId},
     bucket::{Bucket, Buckets},
-    key::check_dns_label,
+    key::{check_dns_label, check_dns_subdomain},
     kind::{escape, group_of, version_path},
     namespaces::Namespaces,
     object::{DecodeError, Meta, Object},

@@ -52,7 +52,7 @@ pub(crate) use self::{
     recreation::{REFUSED, Refused, deletion, deletion_of_set, put_back, renamed_trial, trial},
     removal::{DeleteOptions, removal},
     run::{has_finished, has_ttl, written_hash},
-    target::{ObjectRules, Ownership, Recreate, Target},
+    target::{ObjectRules, Ownership, Recreate, Shares, Target},
     thing::{ThingAction, thing_removal, thing_updates},
     update::Update,
     wave::{is_container, wave_of},

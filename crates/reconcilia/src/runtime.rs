@@ -18,6 +18,7 @@ mod handler_writes;
 pub(crate) mod inspect;
 mod isolation;
 mod lane;
+mod other_clusters;
 mod out_of_scope;
 mod outbox;
 mod pass;

@@ -2,6 +2,8 @@
 
 mod support;
 
+mod accounts;
+mod addon;
 mod admission;
 mod bad_input;
 mod blocking;
@@ -35,6 +37,7 @@ mod mixed_reads;
 mod namespace_deletion;
 mod operations;
 mod orphans;
+mod other_clusters;
 mod passes;
 mod postgres_schema;
 mod pruning;
@@ -51,6 +54,7 @@ mod runs;
 mod schedules;
 mod scope;
 mod sharding;
+mod sharing;
 mod sidecar;
 mod sources;
 mod status;

@@ -6,14 +6,12 @@ use reconcilia::{Allowance, Declared, Manifests, sort};
 
 use crate::{
     sharding::{sharded, shares_become},
-    support::*,
+    support::{texts::*, *},
 };
 
 const OBJECTS: NodeName<DynamicObject> = NodeName::new("objects");
 const KINDS: &str = "/metadata/annotations/kinds.reconcilia.dev~1widgets";
 const ACCOUNT: Type = ("v1", "ServiceAccount", "serviceaccounts");
-const ROLE: Type = ("rbac.authorization.k8s.io/v1", "Role", "roles");
-const BINDING: Type = ("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings");
 const OLD_SCALER: Type = ("autoscaling/v1", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
 const SCALER: Type = ("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
 
@@ -33,29 +31,6 @@ fn installer(t: &World, allowance: Allowance, options: fn(Node)) -> Script {
 
 fn of_any_kind(t: &World) -> Script {
     installer(t, Allowance::any(), |_| {})
-}
-
-/// Its sweep hardly waits, and its record of kinds is in the test's namespace.
-async fn start(t: &World<'_>, script: Script) -> Running {
-    t.start(operator(script), |options| {
-        (options.orphan_grace, options.lease_namespace) = (MS * 50, Some(t.home.clone()))
-    })
-    .await
-}
-
-fn object((api_version, kind, _): (&str, &str, &str), namespace: &str, name: &str, mut body: Value) -> Value {
-    (body["apiVersion"], body["kind"]) = (json!(api_version), json!(kind));
-    (body["metadata"]["namespace"], body["metadata"]["name"]) = (json!(namespace), json!(name));
-    body
-}
-
-fn plain(kind: Type, namespace: &str, name: &str) -> Value {
-    object(kind, namespace, name, json!({}))
-}
-
-/// A spec whose manifest has each object on a line of its own, below a `---`.
-fn spec(objects: &[Value]) -> Value {
-    json!({"manifest": String::from_iter(objects.iter().map(|object| format!("---\n{object}\n")))})
 }
 
 /// A kind of the test's own.
@@ -78,8 +53,8 @@ impl Cups {
         t.at(CRD, "", &format!("cups.{}", self.group))
     }
 
-    fn definition(&self) -> Value {
-        object(CRD, "", &format!("cups.{}", self.group), loose_crd(&self.group, "Cup"))
+    pub fn definition(&self) -> Value {
+        document(CRD, "", &format!("cups.{}", self.group), loose_crd(&self.group, "Cup"))
     }
 
     pub async fn install(&self, t: &World<'_>) {
@@ -105,9 +80,9 @@ async fn shuffled_objects_are_made_in_order_in_one_pass_and_removed_in_reverse()
     let role = json!({"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "a"}});
     let objects = [
         plain(VALIDATING, "ignored", &t.home),
-        object(cups.kind(), &space, "a", json!({"size": 1})),
-        object(DEPLOYMENT, &space, "a", workload(0)),
-        object(BINDING, &space, "a", role),
+        document(cups.kind(), &space, "a", json!({"size": 1})),
+        document(DEPLOYMENT, &space, "a", workload(0)),
+        document(BINDING, &space, "a", role),
         plain(ROLE, &space, "a"),
         plain(NAMESPACE, "", &space),
         cups.definition(),
@@ -176,7 +151,7 @@ async fn crds_and_namespaces_are_deleted_only_if_the_node_says_so_for_each() {
 async fn what_the_text_still_names_outlasts_a_wrong_scope_a_dropped_crd_and_a_narrower_allowance() {
     let t = World::new().await;
     let cups = Cups::of(&t);
-    let (cup, role) = (object(cups.kind(), &t.away, "a", json!({})), plain(ROLE, &t.away, "a"));
+    let (cup, role) = (document(cups.kind(), &t.away, "a", json!({})), plain(ROLE, &t.away, "a"));
     let operator = start(&t, installer(&t, Allowance::any(), |node| _ = node.delete_crds())).await;
     let widget = t.widget("w", spec(&[cups.definition(), cup.clone(), role.clone()])).await;
     widget.ready().await;
@@ -256,7 +231,7 @@ async fn what_pods_use_is_pruned_once_the_node_is_ready() {
     let _operator = start(&t, of_any_kind(&t)).await;
     let widget = t.widget("w", spec(&[plain(CONFIG_MAP, "", "old"), plain(ROLE, "", "old")])).await;
     widget.ready().await;
-    widget.set_spec(spec(&[plain(CONFIG_MAP, "", "new"), object(DEPLOYMENT, "", "a", workload(1))])).await;
+    widget.set_spec(spec(&[plain(CONFIG_MAP, "", "new"), document(DEPLOYMENT, "", "a", workload(1))])).await;
     t.here(ROLE, "old").gone().await;
     widget.unready("Deployment").await;
     assert!(t.here(CONFIG_MAP, "old").exists().await);
@@ -274,7 +249,7 @@ async fn what_is_forbidden_fails_alone_and_holds_up_no_other_primary() {
         plain(SECRET, "", "a"),
         plain(ACCOUNT, "", "a"),
         plain(ROLE, "", "a"),
-        object(DEPLOYMENT, "", "a", workload(0)),
+        document(DEPLOYMENT, "", "a", workload(0)),
     ];
     let hindered = t.widget("hindered", spec(&objects)).await;
     let status = hindered.unready("cannot list serviceaccounts").await;
@@ -350,7 +325,7 @@ async fn a_failed_discovery_holds_teardown_and_a_crd_that_is_gone_does_not() {
     cups.install(&t).await;
     let operator = start(&t, of_any_kind(&t)).await;
     let widget =
-        t.widget("w", spec(&[object(cups.kind(), &t.away, "a", json!({})), plain(CONFIG_MAP, &t.away, "a")])).await;
+        t.widget("w", spec(&[document(cups.kind(), &t.away, "a", json!({})), plain(CONFIG_MAP, &t.away, "a")])).await;
     widget.ready().await;
     operator.kill().await;
     widget.delete().await;
@@ -372,7 +347,7 @@ async fn an_object_is_the_same_at_every_version_of_its_kind() {
     let t = World::new().await;
     let scaler = |kind: Type, name: &str, most: u8| {
         let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": name});
-        object(kind, &t.away, name, json!({"spec": {"scaleTargetRef": target, "maxReplicas": most}}))
+        document(kind, &t.away, name, json!({"spec": {"scaleTargetRef": target, "maxReplicas": most}}))
     };
     let _operator = start(&t, of_any_kind(&t)).await;
     let old = t.widget("old", spec(&[scaler(OLD_SCALER, "a", 2)])).await;
@@ -394,7 +369,7 @@ async fn a_crd_and_its_objects_move_to_a_new_version_together() {
     let t = World::new().await;
     let cups = Cups::of(&t);
     let _operator = start(&t, of_any_kind(&t)).await;
-    let widget = t.widget("w", spec(&[cups.definition(), object(cups.kind(), &t.away, "a", json!({}))])).await;
+    let widget = t.widget("w", spec(&[cups.definition(), document(cups.kind(), &t.away, "a", json!({}))])).await;
     widget.ready().await;
     let before = t.at(cups.kind(), &t.away, "a").get().await;
 
@@ -403,7 +378,7 @@ async fn a_crd_and_its_objects_move_to_a_new_version_together() {
     (old["served"], old["storage"], new["name"]) = (json!(false), json!(false), json!("v2"));
     crd["spec"]["versions"] = json!([old, new]);
     let kind = (&*v2, "Cup", "cups");
-    widget.set_spec(spec(&[crd, object(kind, &t.away, "a", json!({"size": 2}))])).await;
+    widget.set_spec(spec(&[crd, document(kind, &t.away, "a", json!({"size": 2}))])).await;
     widget.ready().await;
     let cup = t.at(kind, &t.away, "a");
     assert_eq!(uid(&cup.has("/size", json!(2)).await), uid(&before));
@@ -436,7 +411,7 @@ async fn the_rights_follow_from_the_allowance() {
     let rules = json!({"rules": [{"apiGroups": [""], "resources": ["pods/exec"], "verbs": ["impersonate"]}]});
     let cases = [
         (Allowance::only([Kind::of::<Secret>()]), plain(SECRET, "", "a")),
-        (Allowance::any(), object(ROLE, "", "a", rules)),
+        (Allowance::any(), document(ROLE, "", "a", rules)),
     ];
     for (allowance, object) in cases {
         let t = World::new().await;
@@ -473,8 +448,8 @@ async fn a_watch_lasts_while_its_kind_is_used_and_the_commands_see_every_kind() 
     let (role, secret) = (format!("Role {}/a", t.away), format!("Secret {}/a", t.away));
     assert_has(&run(&["tree", "w", "-n", &t.home], "").await, &["objects (any kind)", &role]);
     assert_has(&run(&["orphans"], "").await, &[&format!("would delete {secret}")]);
-    let next = spec(&[object(DEPLOYMENT, &t.away, "a", workload(0)), plain(ACCOUNT, "", "b")]);
-    let (next, writes) = (object(WIDGET, &t.home, "w", json!({"spec": next})).to_string(), t.accepted().len());
+    let next = spec(&[document(DEPLOYMENT, &t.away, "a", workload(0)), plain(ACCOUNT, "", "b")]);
+    let (next, writes) = (document(WIDGET, &t.home, "w", json!({"spec": next})).to_string(), t.accepted().len());
     assert_has(&run(&["plan", "-f", "-"], &next).await, &["+ create Deployment", &format!("- delete {role}")]);
     let rendered = run(&["render", "-f", "-"], &next).await;
     assert!(rendered.find("kind: ServiceAccount").unwrap() < rendered.find("kind: Deployment").unwrap());

@@ -1,11 +1,13 @@
 //! What the tests share. Helpers panic, so that a test reads as a story.
 
+pub mod abroad;
 mod fixture;
 mod installed;
 mod journal;
 mod kept;
 mod objects;
 mod queries;
+pub mod texts;
 pub mod tls;
 mod webhook;
 mod widgets;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
+    commons::{check_commons_converged, is_held_up_by_commons},
     ledger::{Ledger, is_marked_retained},
     safety::Verdict,
     verdict::{Excuse, Rule, Violation},
@@ -24,6 +25,9 @@ pub fn check_converged<'a>(
     let objects: Objects = objects.map(|object| (&object.address, object)).collect();
     let is_selected = |site: &Object| installations.iter().any(|it| it.team.is_none() || it.team == site.label(TEAM));
     let mut excuses = Vec::new();
+    if installations.iter().any(|installation| installation.has_commons) {
+        check_commons_converged(&objects)?;
+    }
     for site in objects.values().filter(|object| object.address.kind == Kind::Site) {
         if site.is_terminating() && !is_selected(site) && site.label(HOLDER).is_none() {
             excuses.push((Excuse::LostHolder, site.uid().into()));
@@ -67,7 +71,9 @@ pub fn obstacles<'a>(ledger: &Ledger, site: &Object, find: impl Fn(&Address) -> 
 
 fn is_held_up(ledger: &Ledger, objects: &Objects, site: &Object) -> bool {
     let find = |address: &Address| objects.get(address).copied();
-    !obstacles(ledger, site, find).is_empty() || awaited_request(ledger, site, find).is_some()
+    !obstacles(ledger, site, find).is_empty()
+        || awaited_request(ledger, site, find).is_some()
+        || is_held_up_by_commons(objects, site)
 }
 
 /// The annotation by which a user has to ask, because a password is lost or a run has vanished.

@@ -16,7 +16,9 @@ use crate::{
     link::Note,
     server::{Address, Commit, Kind, Object, Request},
     time::{Millis, SECOND},
-    workload::{FINALIZER, FORMER_OWNER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE, TEAM},
+    workload::{
+        FINALIZER, FORMER_OWNER, HOLDER, Installation, MADE_FOR, MANAGED_BY, MARKER, ON_DELETE, OWNER_UID, TEAM,
+    },
 };
 
 /// How long a claim on the Lease allows writes: two thirds of its default duration.
@@ -48,7 +50,7 @@ pub struct Sender {
 
 /// A site from some moment on.
 pub struct SiteState {
-    at: Millis,
+    pub at: Millis,
     pub site: Option<Rc<Object>>,
     /// Whether it asks for retention, or did so when it went.
     retains: bool,
@@ -73,7 +75,7 @@ pub struct Made {
     pub last_written_under: Option<String>,
     pub made_at: Millis,
     /// Whether its create landed when its sender had given up on it, or no longer held the site. So is a
-    /// queue whose sender has yet to hear of a restore.
+    /// queue whose sender has yet to hear of a restore, or whose pass began before one.
     pub is_late: bool,
     /// The process that may take it back, because admission stripped it at its creation.
     pub stripped_for: Option<usize>,
@@ -89,6 +91,14 @@ pub struct Made {
     pub unmarked_since: Option<Millis>,
 }
 
+#[derive(Clone, Copy)]
+struct Evaluation {
+    order: u64,
+    at: Millis,
+    /// The position of the state in its site's history.
+    state: usize,
+}
+
 #[derive(Default)]
 pub struct Ledger {
     /// By uid. That tells the broker's from the cluster's.
@@ -97,7 +107,7 @@ pub struct Ledger {
     /// When each uid first had the finalizer.
     held_since: BTreeMap<String, Millis>,
     /// For each process and site, when it evaluated which state.
-    evaluated: BTreeMap<(usize, Address), Vec<(u64, usize)>>,
+    evaluated: BTreeMap<(usize, Address), Vec<Evaluation>>,
     /// The process whose claim on each instance's Lease the server accepted last.
     leaders: BTreeMap<&'static str, usize>,
     pub shards: Shards,
@@ -178,9 +188,17 @@ impl Ledger {
         let history = self.history(owner);
         let born = history.iter().position(|it| it.site.as_ref().is_some_and(|site| site.uid() == uid));
         let informed = history.iter().rposition(|state| state.at < sender.informed_since);
-        let evaluations = self.evaluated.get(&(sender.process, owner.clone())).into_iter().flatten();
-        let evaluated = evaluations.take_while(|(order, _)| *order < sender.order).last().map(|(_, state)| *state);
+        let evaluated = self.last_evaluation(sender, owner).map(|it| it.state);
         &history[born.max(informed).max(evaluated).unwrap_or_default()..]
+    }
+
+    fn last_evaluation(&self, sender: &Sender, site: &Address) -> Option<Evaluation> {
+        self.evaluated.get(&(sender.process, site.clone()))?.iter().rfind(|it| it.order < sender.order).copied()
+    }
+
+    /// Whether a site has passed from one instance to another.
+    pub fn has_changed_hands(&self, site: &Address) -> bool {
+        BTreeSet::from_iter(self.history(site).iter().filter_map(|it| it.site.as_ref()?.label(HOLDER))).len() > 1
     }
 
     /// Whether a dependent's owner has asked for retention ever since that was written on the dependent.
@@ -268,7 +286,7 @@ impl Ledger {
         if evaluations.is_empty() {
             self.forgetting.insert(Some(note.site.clone()), now);
         }
-        evaluations.push((order, state));
+        evaluations.push(Evaluation { order, at: now, state });
     }
 
     pub fn record(&mut self, now: Millis, actor: Actor, request: Option<&Request>, commit: &Commit) {
@@ -365,12 +383,16 @@ impl Ledger {
         }
         // An adoption begins with a patch of the marker alone.
         let adopter = keeper_of(&after.address).or_else(|| self.former_owners.get(after.uid()).cloned());
-        let with_uid = |site: Address| (site.clone(), self.current(&site).map_or("", |site| site.uid()).to_owned());
+        // It may land when a namesake has taken its sender's place.
+        let with_uid = |site: Address| {
+            (site, request.body["metadata"]["labels"][OWNER_UID].as_str().unwrap_or_default().to_owned())
+        };
         let Some((owner, owner_uid)) = claimed.or(adopter.map(with_uid)) else { return };
         let holder = self.current(&owner).and_then(|site| site.label(HOLDER));
+        let pass_began = self.last_evaluation(sender, &owner).map_or(now, |it| it.at);
         let made = Made {
             is_late: sender.has_given_up
-                || self.restored_at >= Some(sender.informed_since) && after.address.kind == Kind::Queue
+                || self.restored_at >= Some(sender.informed_since.min(pass_began)) && after.address.kind == Kind::Queue
                 || holder != Some(sender.installation.instance()),
             owner,
             owner_uid,

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     server::{Commit, Kind, Object, Request},
-    workload::{Coordination, FINALIZER, MARKER},
+    workload::{Coordination, FINALIZER, MARKER, OWNER_UID},
 };
 
 /// The limits that a check had to call on, each with the uid that it concerns.
@@ -104,7 +104,11 @@ fn check_release<'a>(
     for object in objects.filter(|object| object.address.kind != Kind::Queue || !is_marked_retained(object)) {
         let Some(made) = ledger.made(object).filter(|made| made.owner_uid == site.uid()) else { continue };
         let is_forgotten = object.address.kind == Kind::Queue && ledger.restored_at > Some(made.made_at);
+        let is_unfindable = object.address.kind != Kind::Queue
+            && object.label(OWNER_UID).is_none()
+            && ledger.has_changed_hands(&site.address);
         let excuse = (ledger.excuse_for_losing(made))
+            .or(is_unfindable.then_some(Excuse::LostLabels))
             .or(made.is_late.then_some(Excuse::LateCreate))
             .or(is_forgotten.then_some(Excuse::ForgottenThing));
         let Some(excuse) = excuse else { return broken(format!("while it has {}", object.address)) };

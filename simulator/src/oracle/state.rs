@@ -55,8 +55,14 @@ impl State {
         let (Actor::Operator(sender), Some((site, uid))) = (actor, made_for(&after.value)) else {
             return Ok(Vec::new());
         };
-        let states =
+        let mut states =
             Vec::from_iter(ledger.window_of(&sender, &site, &uid).iter().filter_map(|state| state.site.as_ref()));
+        // A restore has taken the site away, which looks like any deletion that overtakes a pass.
+        if states.is_empty() {
+            states.extend(
+                ledger.history(&site).iter().filter_map(|state| state.site.as_ref()).rfind(|it| it.uid() == uid),
+            );
+        }
         let request = after.annotation(ROTATED);
         let is_asked_for = request.is_some() && states.iter().any(|site| site.annotation(ROTATE) == request);
         let is_allowed = match before.filter(|before| password(before).is_some()) {

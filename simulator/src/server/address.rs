@@ -57,6 +57,15 @@ impl Kind {
         Self::ALL.into_iter().find(|kind| kind.api_version() == api_version && kind.plural() == plural)
     }
 
+    /// As discovery lists them.
+    pub(super) fn core_resources() -> Vec<serde_json::Value> {
+        let resource = |kind: Self| {
+            let (name, namespaced) = (format!("{kind:?}"), kind != Self::Namespace);
+            serde_json::json!({"kind": name, "name": kind.plural(), "namespaced": namespaced, "singularName": "", "verbs": []})
+        };
+        Self::ALL.into_iter().filter(|kind| kind.api_version() == "v1").map(resource).collect()
+    }
+
     pub(super) fn is_custom(self) -> bool {
         matches!(self, Self::Site | Self::Shard | Self::Queue)
     }

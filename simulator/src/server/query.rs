@@ -118,6 +118,10 @@ impl Query {
         Some(format!("{{\"type\":\"{name}\",\"object\":{object}}}\n"))
     }
 
+    pub(crate) fn selects_by(&self, label: &str) -> bool {
+        self.labels.iter().any(|requirement| requirement.key == label)
+    }
+
     /// The line that says that everything up to `revision` has been sent.
     pub fn bookmark(&self, revision: u64) -> String {
         let object: Value = json!({

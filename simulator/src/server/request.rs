@@ -17,6 +17,8 @@ use super::{
 #[allow(missing_docs)]
 pub enum Verb {
     Ping,
+    /// It asks which kinds the core group has.
+    Discover,
     Get,
     List(Query),
     Watch(Query),
@@ -28,6 +30,10 @@ pub enum Verb {
     Delete,
 }
 
+/// Marks an HTTP request that goes to the second cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct ToSecondCluster;
+
 /// A request that is modelled.
 #[derive(Debug, Clone)]
 pub struct Request {
@@ -37,6 +43,8 @@ pub struct Request {
     /// Whether it is for the status subresource.
     pub(crate) is_status: bool,
     pub(crate) is_dry_run: bool,
+    /// Whether it has come over a connection to the second cluster.
+    pub(crate) is_abroad: bool,
     pub(crate) manager: String,
     pub(crate) body: Value,
 }
@@ -44,7 +52,15 @@ pub struct Request {
 impl Request {
     /// A request that does not come over HTTP: a user's, or a built-in controller's.
     pub(crate) fn new(manager: &str, verb: Verb, address: &Address, body: Value) -> Self {
-        Self { verb, address: address.clone(), is_status: false, is_dry_run: false, manager: manager.into(), body }
+        Self {
+            verb,
+            address: address.clone(),
+            is_status: false,
+            is_dry_run: false,
+            is_abroad: false,
+            manager: manager.into(),
+            body,
+        }
     }
 
     pub(crate) fn status(manager: &str, address: &Address, status: &Value) -> Self {
@@ -53,18 +69,21 @@ impl Request {
 
     /// Reads one from the wire.
     pub fn parse(head: &Parts, body: &[u8]) -> Result<Self, Unmodelled> {
-        parse(head, body).map_err(|why| Unmodelled(format!("{} {}: {why}", head.method, head.uri)))
+        let request = parse(head, body).map_err(|why| Unmodelled(format!("{} {}: {why}", head.method, head.uri)))?;
+        Ok(Self { is_abroad: head.extensions.get::<ToSecondCluster>().is_some(), ..request })
     }
 
     /// Whether it asks for a change.
     pub(crate) fn is_write(&self) -> bool {
-        !self.is_dry_run && !matches!(self.verb, Verb::Ping | Verb::Get | Verb::List(_) | Verb::Watch(_))
+        !self.is_dry_run
+            && !matches!(self.verb, Verb::Ping | Verb::Discover | Verb::Get | Verb::List(_) | Verb::Watch(_))
     }
 }
 
 fn parse(head: &Parts, body: &[u8]) -> Result<Request, String> {
-    if head.method == Method::GET && head.uri.path() == "/api" {
-        return Ok(Request::new("", Verb::Ping, &Address::new(Kind::Namespace, "", ""), Value::Null));
+    if head.method == Method::GET && matches!(head.uri.path(), "/api" | "/api/v1") {
+        let verb = if head.uri.path() == "/api" { Verb::Ping } else { Verb::Discover };
+        return Ok(Request::new("", verb, &Address::new(Kind::Namespace, "", ""), Value::Null));
     }
     let (mut address, is_status) = read_path(head.uri.path()).ok_or("no such resource")?;
     let mut parameters = read_parameters(head.uri.query().unwrap_or_default());
@@ -96,7 +115,7 @@ fn parse(head: &Parts, body: &[u8]) -> Result<Request, String> {
     parameters.remove("fieldValidation");
     match parameters.keys().next() {
         Some(name) => Err(format!("the parameter {name}")),
-        None => Ok(Request { verb, address, is_status, is_dry_run, manager, body }),
+        None => Ok(Request { verb, address, is_status, is_dry_run, is_abroad: false, manager, body }),
     }
 }
 
@@ -130,6 +149,7 @@ impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.verb {
             Verb::Ping => return f.write_str("ping"),
+            Verb::Discover => return f.write_str("discover"),
             Verb::Get => "get",
             Verb::List(_) => "list",
             Verb::Watch(_) => "watch",

@@ -32,7 +32,7 @@ fn found(queue: Queue) -> Found<Queue> {
 
 impl Broker {
     pub fn new(link: &Link) -> Self {
-        Self { queues: Api::all(link.client("")), read: Arc::default() }
+        Self { queues: Api::all(link.client("", None)), read: Arc::default() }
     }
 
     pub async fn ping(&self) -> anyhow::Result<()> {

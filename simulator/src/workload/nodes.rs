@@ -33,7 +33,7 @@ use super::{
 /// content, so the checks can learn an owner from it without believing a marker.
 pub const MADE_FOR: &str = "simulator.reconcilia.dev/made-for";
 
-fn marked(site: &Site, metadata: ObjectMeta) -> ObjectMeta {
+pub(super) fn marked(site: &Site, metadata: ObjectMeta) -> ObjectMeta {
     let made_for = format!("{}/{}", Key::of(site), site.uid().unwrap_or_default());
     ObjectMeta { annotations: Some([(MADE_FOR.into(), made_for)].into()), ..metadata }
 }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     faults::{Effect, Fault, Silence},
     link::Answer,
-    oracle::{Actor, check_landing, made_for},
+    oracle::{Actor, check_landing, is_commons, made_for},
     server::{Address, Kind, Object, Query, Reply, Request, Verb},
     time::{Millis, seconds},
     trace::Topic,
@@ -52,6 +52,11 @@ impl World {
             self.after(back, Event::Deliver(Delivery::Answer(answer, reset())));
             return Ok(());
         }
+        if let Some((_, silence)) = self.partition.filter(|(until, _)| request.is_abroad && self.cluster.now < *until) {
+            self.cluster.count(Fault::Partitioned, format!("\"{request}\" of process {process} does not get through"));
+            self.withhold(answer, silence, back);
+            return Ok(());
+        }
         let latest = self.landed.entry(process).or_default();
         let is_overtaken = std::mem::replace(latest, sender.order.max(*latest)) > sender.order;
         let about = |what: &str| format!("\"{request}\" of process {process} {what}");
@@ -86,7 +91,7 @@ impl World {
         }
         check_landing(&self.cluster.ledger, &sender, &request)?;
         let reply = match &request.verb {
-            Verb::Watch(query) => self.open_watch(process, query, back),
+            Verb::Watch(query) => self.open_watch(process, query, request.is_abroad, back),
             _ => response(self.cluster.serve(Actor::Operator(sender), &request)?),
         };
         if request.address.kind == Kind::Lease && request.is_write() {
@@ -102,6 +107,17 @@ impl World {
         Ok(())
     }
 
+    /// Cuts the second cluster off for a while.
+    pub(super) fn begin_partition(&mut self, span: Millis, silence: Silence) {
+        let (now, text) =
+            (self.cluster.now, format!("the second cluster is cut off for {} ({silence:?})", seconds(span)));
+        self.partition = Some((now + span, silence));
+        match self.watches.cut_off_abroad(now, matches!(silence, Silence::Hang)) {
+            0 => self.cluster.tell(Topic::Cause, text),
+            _ => self.cluster.count(Fault::Partitioned, text),
+        }
+    }
+
     fn withhold(&mut self, answer: oneshot::Sender<Answer>, silence: Silence, back: Millis) {
         let instead = match silence {
             Silence::Hang => return self.unanswered.push(answer),
@@ -111,15 +127,17 @@ impl World {
         self.after(back, Event::Deliver(Delivery::Answer(answer, instead)));
     }
 
-    fn open_watch(&mut self, process: usize, query: &Query, back: Millis) -> Answer {
+    fn open_watch(&mut self, process: usize, query: &Query, is_abroad: bool, back: Millis) -> Answer {
         self.publish();
-        self.cluster.ledger.note_watch(self.cluster.now, process, query.kind);
+        if !is_abroad && !query.selects_by("reconcilia.dev/cluster") {
+            self.cluster.ledger.note_watch(self.cluster.now, process, query.kind);
+        }
         let (stream, answer) = open_stream();
         let (latency, clear_at) =
             (latency(self.seed, (process, query.kind, self.messages % 4)), self.cluster.now + back);
         self.cluster
             .tell(Topic::Detail, format!("process {process}: watch {} from {}", query.kind.plural(), query.from));
-        let watch = Watch { process, query: query.clone(), stream, latency, clear_at };
+        let watch = Watch { process, query: query.clone(), is_abroad, stream, latency, clear_at };
         if let Some(number) = self.watches.open(&self.cluster, watch) {
             self.after(query.timeout, Event::TimeOutWatch(number));
         }
@@ -132,7 +150,8 @@ impl World {
         let owner = cluster.get(address).and_then(|object| made_for(&object.value)).or_else(|| made_for(&request.body));
         let site = if address.kind == Kind::Site { Some(address.clone()) } else { owner.map(|(site, _)| site) };
         let site = site.unwrap_or_else(|| Address::new(Kind::Site, SITES[0].0, SITES[0].1));
-        let mut user = User { cluster, site, dependent: address.kind.is_dependent().then(|| address.clone()) };
+        let dependent = (address.kind.is_dependent() && !is_commons(address)).then(|| address.clone());
+        let mut user = User { cluster, site, dependent };
         moves.iter().try_for_each(|action| user.make(action))
     }
 

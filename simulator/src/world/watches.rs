@@ -8,6 +8,7 @@ use crate::{
     faults::{Fault, Traps, WatchEffect},
     server::{Commit, Kind, Query, Reply},
     time::{Millis, seconds},
+    workload::ABROAD,
 };
 
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub struct Watches {
 pub struct Watch {
     pub process: usize,
     pub query: Query,
+    pub is_abroad: bool,
     pub stream: Stream,
     pub latency: Millis,
     /// When its last line arrives. No later one comes before that.
@@ -39,7 +41,7 @@ impl Watch {
 impl Watches {
     /// Sends what a new watch has missed. It returns the watch's number, unless that is too old to be served.
     pub fn open(&mut self, cluster: &Cluster, mut watch: Watch) -> Option<u64> {
-        let missed = cluster.api.since(watch.query.from);
+        let missed = cluster.server(watch.is_abroad).since(watch.query.from);
         let lines = match &missed {
             Ok(commits) => commits.iter().filter_map(|commit| watch.query.event(commit)).collect(),
             Err(expired) => vec![expired.as_event()],
@@ -52,7 +54,7 @@ impl Watches {
     /// Ends a watch as it was asked to. Only some end with a bookmark, since a server promises none.
     pub fn time_out(&mut self, cluster: &Cluster, number: u64) {
         if let Some(mut watch) = self.open.remove(&number).filter(|_| number.is_multiple_of(2)) {
-            let bookmark = watch.query.bookmark(cluster.api.revision().max(watch.query.from));
+            let bookmark = watch.query.bookmark(cluster.server(watch.is_abroad).revision().max(watch.query.from));
             self.sent.push(watch.send(cluster.now, Ok(bookmark)));
         }
     }
@@ -61,7 +63,8 @@ impl Watches {
         self.open.retain(|_, watch| !watch.stream.is_closed());
         let now = cluster.now;
         for (number, mut watch) in std::mem::take(&mut self.open) {
-            let Some(line) = watch.query.event(commit).filter(|_| commit.revision > watch.query.from) else {
+            let is_news = watch.is_abroad == (commit.address.namespace == ABROAD) && commit.revision > watch.query.from;
+            let Some(line) = watch.query.event(commit).filter(|_| is_news) else {
                 self.open.insert(number, watch);
                 continue;
             };
@@ -78,7 +81,7 @@ impl Watches {
                 Some(WatchEffect::Stall) => self.stalled.push(watch),
                 Some(WatchEffect::Break) => self.sent.push(watch.send(now, reset())),
                 Some(WatchEffect::Expire) => {
-                    cluster.api.compact();
+                    cluster.server_mut(watch.is_abroad).compact();
                     self.sent.push(watch.send(now, Ok(Reply::expired().as_event())));
                 }
             }
@@ -90,6 +93,16 @@ impl Watches {
         let is_open =
             |kind| self.open.values().chain(&self.stalled).any(|it| it.process == process && it.query.kind == kind);
         [Kind::Site, Kind::ConfigMap, Kind::Secret, Kind::Job, Kind::Shard].into_iter().all(is_open)
+    }
+
+    /// Breaks those of the second cluster, or else silences them, and returns how many there were.
+    pub fn cut_off_abroad(&mut self, now: Millis, is_silent: bool) -> usize {
+        let cut = Vec::from_iter(self.open.extract_if(.., |_, watch| watch.is_abroad && !watch.stream.is_closed()));
+        let count = cut.len();
+        for (_, mut watch) in cut {
+            if is_silent { self.stalled.push(watch) } else { self.sent.push(watch.send(now, reset())) }
+        }
+        count
     }
 
     /// Breaks them all, and returns when each process will have heard of that on all of its watches.

@@ -15,7 +15,7 @@ fn printed(arguments: &str) -> String {
 
 #[test]
 fn a_seed_gives_the_same_trace_in_another_process() {
-    for arguments in ["--from 3 --trace", "--shard --from 3 --trace"] {
+    for arguments in ["--from 3 --trace", "--shard --clusters --from 3 --trace"] {
         let trace = printed(arguments);
         assert!(trace.lines().count() > 1000);
         assert!(trace == printed(arguments));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{applier::CONFLICT_TRIES, history::Stray, pass::Pass, trouble::Trouble};
 use crate::{
-    cluster::{Answer, ApiError, Cause, Write},
+    cluster::{Answer, ApiError, Cause, Sender, Write},
     object::{Address, Object},
     ownership::{MANAGED_BY, MARKER, Marker, OWNER_UID},
     plan::{Action, Operation, Propagation},
@@ -63,7 +63,8 @@ async fn try_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<(), Ap
         Operation::Mark { patch, .. } => Write::Merge(patch),
         Operation::Delete { .. } | Operation::Release { .. } => return Ok(()),
     };
-    match pass.owned().clusters.get(*cluster).dry_run(kind, key, &manager, write).await {
+    let sender = Sender { manager: &manager, account: action.account.as_ref() };
+    match pass.owned().clusters.get(*cluster).dry_run(kind, key, sender, write).await {
         Ok(answer) => answer.stored().map_or(Ok(()), |answer| check(pass, marker, &action.address, &answer)),
         // The patch that comes before an update may clear its way, and the real one will tell.
         Err(error) if error.is_final() && matches!(action.operation, Operation::Update { .. }) => Ok(()),
@@ -87,7 +88,7 @@ async fn take_back(pass: &Pass, address: &Address, created: &Arc<Object>) -> Res
     };
     loop {
         let operation = Operation::Delete { live: live.clone(), propagation: Propagation::Background };
-        match pass.applier.executor.carry_out(&inbox.key, &Action { address: address.clone(), operation }).await {
+        match pass.applier.executor.carry_out(&inbox.key, &Action::new(address, operation)).await {
             Ok(Answer::Stored(_)) => return Ok(()),
             Ok(Answer::Removed(_)) => break,
             Err(error) if tries == CONFLICT_TRIES || !error.is_outdated() && !error.may_have_happened() => {

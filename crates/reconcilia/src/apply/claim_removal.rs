@@ -20,9 +20,7 @@ pub(super) async fn must_be_released(applier: &Applier, claim: &Owned) -> anyhow
     applier.permit.check_fresh()?;
     let address = beside(Kind::stateful_sets(), set);
     if let Some(live) = objects.refresh(&address).await? {
-        return Ok(
-            !live.deleting || objects.owned(address, live).is_none_or(|it| it.marker.owner.id != claim.marker.owner.id)
-        );
+        return Ok(!live.deleting || objects.owned(&claim.marker.owner.id.key(), address, live).is_none());
     }
     let ordinal = key.name().rsplit_once('-').map_or("", |(_, ordinal)| ordinal);
     let address = beside(Kind::pods(), &format!("{set}-{ordinal}"));
@@ -43,7 +41,7 @@ pub(super) async fn must_be_released(applier: &Applier, claim: &Owned) -> anyhow
             && items(&value["spec"]["volumes"]).iter().any(|it| it["persistentVolumeClaim"]["claimName"] == key.name());
     if is_left_by_the_set {
         let operation = Operation::Delete { live: pod, propagation: Propagation::Background };
-        let action = Action { address: address.clone(), operation };
+        let action = Action::new(&address, operation);
         if applier.try_on(claim, &action).await?.is_none() {
             return Err(Retry::stale(format!("{address} changed")));
         }

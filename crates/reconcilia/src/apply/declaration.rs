@@ -14,7 +14,7 @@ use crate::{
     failure::guarded,
     object::{Allowance, ClusterId, Key, Kind, Object, TypeName},
     ownership::{Ledger, Owned, Request},
-    plan::{Manifest, Manifests, ObjectRules, PlannedNode, Progress, Recreate, is_container, readiness},
+    plan::{Manifest, Manifests, ObjectRules, PlannedNode, Progress, Recreate, Shares, is_container, readiness},
 };
 
 const FALSE_CONDITION: &str = "its condition is false";
@@ -47,7 +47,15 @@ impl Declaration {
             );
             refuse(matches!(&node.sort, Sort::Operation(it) if it.steps.is_empty()), "the operation has no `step`");
             refuse(node.optional_kind && node.kind().is_none(), "the node has no one kind; say `may_be_absent`");
-            let Some(Managed { generators, rules, claims, .. }) = node.managed() else { continue };
+            refuse(
+                node.keeps_claims() && self.nodes.iter().any(|other| other.account.is_some()),
+                "a claim's template cannot be signed, so a reconciler with `as_account` cannot have claims",
+            );
+            let Some(Managed { generators, rules, claims, rolls, watches_pods, .. }) = node.managed() else { continue };
+            refuse(
+                rules.shares != Shares::None && (rules.collected || *rolls || *watches_pods || claims.is_some()),
+                "`garbage_collected`, `roll_on_change`, `watch_pods` and `claims` are about one primary, so the node cannot be `shared`",
+            );
             refuse(
                 rules.create_only && (!generators.is_empty() || claims.is_some()),
                 "a node with generated values or claims has to update its objects, so it cannot be `create_only`",
@@ -83,6 +91,24 @@ impl Declaration {
     pub fn mixed_allowance(&self) -> Option<Allowance> {
         let each = self.nodes.iter().filter_map(NodeSpec::mixed).map(|mixed| mixed.allowance.clone());
         each.reduce(|all, one| all.union(&one))
+    }
+
+    pub fn has_tenants(&self) -> bool {
+        self.nodes.iter().any(|node| node.account.is_some())
+    }
+
+    pub fn has_shared(&self) -> bool {
+        self.nodes.iter().any(NodeSpec::shares)
+    }
+
+    pub fn has_other_clusters(&self) -> bool {
+        self.nodes.iter().any(|node| node.cluster().is_some())
+    }
+
+    /// Whether it signs markers, or compares the values that owners desire of a Secret.
+    pub fn needs_key(&self) -> bool {
+        let makes_secrets = |node: &NodeSpec| node.makes().is_some_and(|makes| makes.allows_kind(&Kind::secrets()));
+        self.has_tenants() || self.nodes.iter().any(|node| node.shares() && makes_secrets(node))
     }
 
     /// Each external node, with its number.
@@ -168,6 +194,8 @@ pub(crate) struct NodeSpec {
     pub deleted: Option<Hook<Check>>,
     pub retain: bool,
     pub retain_when: Option<Test<Env, bool>>,
+    /// The ServiceAccount that it writes as.
+    pub account: Option<Test<Env, Option<String>>>,
     pub optional_kind: bool,
     pub max_items: usize,
     pub sort: Sort,
@@ -185,6 +213,7 @@ impl NodeSpec {
             deleted: None,
             retain: false,
             retain_when: None,
+            account: None,
             optional_kind: false,
             max_items: 100_000,
             sort,
@@ -197,6 +226,16 @@ impl NodeSpec {
 
     pub fn mixed(&self) -> Option<&Mixed> {
         if let Sort::Mixed(mixed) = &self.sort { Some(mixed) } else { None }
+    }
+
+    /// It gives the name of the Secret that registers the cluster which it writes to.
+    pub fn cluster(&self) -> Option<&Test<Env, Option<String>>> {
+        self.mixed()?.cluster.as_ref()
+    }
+
+    pub fn shares(&self) -> bool {
+        let rules = self.managed().map(|managed| &managed.rules).or(self.mixed().map(|mixed| &mixed.rules));
+        rules.is_some_and(|rules| rules.shares != Shares::None)
     }
 
     /// The kinds of the objects that it may make, if it makes any.
@@ -345,6 +384,7 @@ pub(crate) struct Mixed {
     pub rules: ObjectRules,
     /// Of CRDs and Namespaces, those that it does not retain.
     pub deleted_containers: Vec<Kind>,
+    pub cluster: Option<Test<Env, Option<String>>>,
 }
 
 impl Mixed {

@@ -1,6 +1,6 @@
 //! A declaration, joined to the caches that it needs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use reconcilia_workflow::Graph;
@@ -8,12 +8,14 @@ use reconcilia_workflow::Graph;
 use super::{
     declaration::{Declaration, Names, Observed, Sort},
     external::Lister,
+    keyring::Keyring,
     listed::Listed,
     mixed_observer::MixedObserver,
     observer::Observer,
     on_demand::OnDemand,
     owned_objects::OwnedObjects,
     pods::Pods,
+    registry::Registry,
     stripping::Stripping,
 };
 use crate::{
@@ -35,6 +37,8 @@ pub(crate) struct Dependents {
     pub pods: Option<Pods>,
     /// It is there if any node is mixed.
     pub on_demand: Option<OnDemand>,
+    /// It is there if any node may write to another cluster.
+    pub registry: Option<Registry>,
     pub listed: Listed,
     pub(super) stripping: Stripping,
     /// Whether the operator's RBAC lets it patch its primaries.
@@ -47,10 +51,12 @@ impl Dependents {
     /// `namespace` is the operator's own.
     pub fn new(
         declared: Declaration,
-        owned: OwnedObjects,
+        mut owned: OwnedObjects,
         may_write_primaries: bool,
         namespace: &str,
     ) -> anyhow::Result<Self> {
+        (owned.has_tenants, owned.has_shared) = (declared.has_tenants(), declared.has_shared());
+        owned.keyring = declared.needs_key().then(|| Keyring::new(&owned.identity, namespace));
         for managed in declared.managed() {
             owned.watch(managed.cluster, &managed.kind);
         }
@@ -74,6 +80,7 @@ impl Dependents {
         Ok(Self {
             pods,
             on_demand: declared.mixed_allowance().map(|allowance| OnDemand::new(allowance, &owned, namespace)),
+            registry: declared.has_other_clusters().then(|| Registry::new(&owned, namespace)),
             declared,
             owned,
             observers,
@@ -84,6 +91,29 @@ impl Dependents {
             graph,
             planned_nodes,
         })
+    }
+
+    /// Every primary that an object or a listed thing is marked for, or that a cluster's Secret lists.
+    pub fn owners(&self) -> impl Iterator<Item = Key> + use<> {
+        let registered = self.registry.as_ref().map(Registry::listed).into_iter().flatten();
+        self.owned.owners().into_iter().chain(self.listed.owners()).chain(registered)
+    }
+
+    /// Whether an object in any cluster, or a cluster's Secret, still names a primary.
+    pub fn has_traces_of(&self, primary: &Key) -> bool {
+        !self.owned.caches_with(primary).is_empty() || self.is_enlisted(primary)
+    }
+
+    pub fn is_enlisted(&self, primary: &Key) -> bool {
+        self.registry.as_ref().is_some_and(|registry| !registry.listing(primary).is_empty())
+    }
+
+    /// Closes the watches on demand that have not been needed for `rest`.
+    pub fn close_idle_watches(&self, rest: Duration) {
+        self.owned.close_idle(rest, |Cache { cluster, spec, .. }| match *cluster {
+            ClusterId::HOME => self.on_demand.as_ref().is_some_and(|it| it.may_have_made(&spec.kind)),
+            other => self.registry.as_ref().is_some_and(|it| it.may_have_made(other, &spec.kind)),
+        });
     }
 
     /// Each node whose things can be listed, with its number.

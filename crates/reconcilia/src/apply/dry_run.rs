@@ -14,7 +14,7 @@ use super::{
     hook::Call,
 };
 use crate::{
-    cluster::{Answer, ApiError, Clusters, Permit, Term, Write},
+    cluster::{Answer, ApiError, Clusters, Permit, Sender, Term, Write},
     json::merge_patch,
     object::{Address, Key, Kind, Object},
     ownership::Identity,
@@ -119,17 +119,21 @@ impl DryRun {
     /// has the server show the object without the rest.
     async fn without_dropped_fields(
         &self,
-        address: &Address,
+        action: &Action,
         live: &Object,
         applied: &Object,
         body: &Value,
     ) -> Result<Answer, ApiError> {
-        let (before, mut after) = (live.value(), applied.value());
+        let (address, before, mut after) = (&action.address, live.value(), applied.value());
         after["metadata"]["managedFields"] = before["metadata"]["managedFields"].clone();
         let after = Fields::of(&after, &self.manager, address.kind.api_version()).pruned(body);
         let mut patch = merge_patch(&before, &after).unwrap_or_default();
         live.guard(&mut patch, &live.meta());
-        self.write(&address.key, address, &self.manager, Write::Merge(&patch)).await
+        self.write(&address.key, address, self.sender(action), Write::Merge(&patch)).await
+    }
+
+    fn sender<'a>(&'a self, action: &'a Action) -> Sender<'a> {
+        Sender { manager: &self.manager, account: action.account.as_ref() }
     }
 
     async fn try_out(&self, lane: &Key, action: &Action) -> Result<Answer, ApiError> {
@@ -138,14 +142,14 @@ impl DryRun {
         if let Operation::Update { first: Some(patch), .. } = &action.operation
             && patch["metadata"].get("managedFields").is_none()
         {
-            return self.write(lane, address, &self.manager, Write::Merge(patch)).await;
+            return self.write(lane, address, self.sender(action), Write::Merge(patch)).await;
         }
         match (&action.operation, send(self, lane, &self.manager, action).await) {
             (Operation::Create { body, .. }, Err(error)) if self.is_refused_for_dry_run(address, &error) => {
                 Ok(Answer::Stored(Arc::new(Object::parse(&body.to_string()).map_err(|_| error)?)))
             }
             (Operation::Update { live, body, .. }, Ok(Answer::Stored(applied))) => {
-                self.without_dropped_fields(address, live, &applied, body).await
+                self.without_dropped_fields(action, live, &applied, body).await
             }
             // What would be terminating counts as gone, so that the plan shows what comes after it.
             (Operation::Delete { live, .. }, Ok(_)) => Ok(Answer::Removed(live.uid.clone())),
@@ -193,12 +197,12 @@ impl Executor for DryRun {
         &'a self,
         _: &'a Key,
         address: &'a Address,
-        manager: &'a str,
+        sender: Sender<'a>,
         write: Write<'a>,
     ) -> Request<'a, Answer> {
-        Box::pin(async move {
-            self.clusters.get(address.cluster).dry_run(&address.kind, &address.key, manager, write).await
-        })
+        Box::pin(
+            async move { self.clusters.get(address.cluster).dry_run(&address.kind, &address.key, sender, write).await },
+        )
     }
 
     fn take_warnings(&self) -> Vec<String> {

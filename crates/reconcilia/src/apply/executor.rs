@@ -10,7 +10,7 @@ use super::{
     hook::Call,
 };
 use crate::{
-    cluster::{Answer, ApiError, Write},
+    cluster::{Answer, ApiError, Sender, Write},
     object::{Address, Key, Object},
     plan::{Action, Operation, ThingAction},
 };
@@ -37,12 +37,11 @@ pub(crate) trait Executor: Send + Sync {
     /// Returns the thing as it is afterwards, if it exists.
     fn carry_out_external<'a>(&'a self, action: ThingAction, thing: Thing<'a>) -> Call<'a, Option<Found<Value>>>;
 
-    /// Sends one write under the field manager `manager`.
     fn write<'a>(
         &'a self,
         lane: &'a Key,
         address: &'a Address,
-        manager: &'a str,
+        sender: Sender<'a>,
         write: Write<'a>,
     ) -> Request<'a, Answer>;
 
@@ -70,34 +69,32 @@ pub(super) async fn send(
     manager: &str,
     action: &Action,
 ) -> Result<Answer, ApiError> {
-    let address = &action.address;
+    let (address, sender) = (&action.address, Sender { manager, account: action.account.as_ref() });
     let guarded = |body: &Value, live: &Object| {
         let mut body = body.clone();
         live.guard(&mut body, &live.meta());
         body
     };
     match &action.operation {
-        Operation::Create { body, by_apply: false } => {
-            executor.write(lane, address, manager, Write::Create(body)).await
-        }
-        Operation::Create { body, by_apply: true } => executor.write(lane, address, manager, Write::Apply(body)).await,
+        Operation::Create { body, by_apply: false } => executor.write(lane, address, sender, Write::Create(body)).await,
+        Operation::Create { body, by_apply: true } => executor.write(lane, address, sender, Write::Apply(body)).await,
         Operation::Mark { live, patch } | Operation::Release { live, patch } => {
-            executor.write(lane, address, manager, Write::Merge(&guarded(patch, live))).await
+            executor.write(lane, address, sender, Write::Merge(&guarded(patch, live))).await
         }
         Operation::Update { live, first, body } => {
             let mut base = live.clone();
             if let Some(patch) = first {
-                match executor.write(lane, address, manager, Write::Merge(&guarded(patch, live))).await? {
+                match executor.write(lane, address, sender, Write::Merge(&guarded(patch, live))).await? {
                     Answer::Stored(stored) => base = stored,
                     removed => return Ok(removed),
                 }
             }
-            executor.write(lane, address, manager, Write::Apply(&guarded(body, &base))).await
+            executor.write(lane, address, sender, Write::Apply(&guarded(body, &base))).await
         }
         Operation::Delete { live, propagation } => {
             let version = live.meta().resource_version;
             let delete = Write::Delete { uid: &live.uid, version: Some(&version), propagation: *propagation };
-            executor.write(lane, address, manager, delete).await
+            executor.write(lane, address, sender, delete).await
         }
     }
 }

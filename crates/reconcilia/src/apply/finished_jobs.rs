@@ -12,7 +12,8 @@ use crate::{
 
 /// The recorded run for the desired state.
 pub(super) fn finished_run(pass: &Pass, target: &Target) -> anyhow::Result<Option<RecordedRun>> {
-    let is_it = |run: &&RecordedRun| run.key() == target.address.key && run.hash == target.hash();
+    let cluster = pass.id_of(target.address.cluster);
+    let is_it = |run: &&RecordedRun| run.is_at(cluster.as_deref(), &target.address.key) && run.hash == target.hash();
     Ok(pass.inventory().runs()?.iter().find(is_it).cloned())
 }
 
@@ -32,7 +33,8 @@ pub(super) async fn record(
         histories.edit(address, |history| history.was_running = true);
         return Ok(false);
     };
-    let earlier = pass.inventory().runs()?.iter().find(|run| run.key() == address.key).cloned();
+    let cluster = pass.id_of(address.cluster);
+    let earlier = pass.inventory().runs()?.iter().find(|run| run.is_at(cluster.as_deref(), &address.key)).cloned();
     let is_needed = is_going
         || hash != target.hash()
         || has_ttl(&value)
@@ -54,6 +56,7 @@ pub(super) async fn record(
         // An update changes the hash of a Job that has finished, but does not run it.
         hash: earlier.filter(|run| *run.uid == *job.uid).map_or(hash.into(), |run| run.hash),
         failure: failure.map(|failure| shorten(&failure, 200)),
+        cluster,
     };
     pass.primary.edit_inventory(target.identity, |inventory| inventory.record_run(&run)).await?;
     Ok(pass.inventory().runs()?.contains(&run))
@@ -65,7 +68,10 @@ pub(super) async fn forget(pass: &Pass, is_dropped: impl Fn(&Address) -> bool) -
     if !pass.nodes().iter().any(|node| !is_run(node) && node.makes().is_some_and(|makes| makes.allows_kind(&jobs))) {
         return Ok(());
     }
-    let is_kept = |run: &RecordedRun| !is_dropped(&Address::new(ClusterId::HOME, &jobs, &run.key()));
+    let is_kept = |run: &RecordedRun| {
+        let clusters = run.cluster.as_ref().map_or(vec![ClusterId::HOME], |id| pass.clusters_of(id));
+        clusters.into_iter().chain([ClusterId::UNKNOWN]).any(|it| !is_dropped(&Address::new(it, &jobs, &run.key())))
+    };
     pass.primary
         .edit_inventory(&pass.owned().identity, |inventory: &mut Inventory| inventory.retain_runs(is_kept))
         .await?;

@@ -32,6 +32,7 @@ pub(super) async fn fill(
         record: record.value.clone().unwrap_or_default(),
         annotation: Request::Rotate.annotation(&spec.name),
         request: request(&pass.primary.at_start),
+        is_shared: spec.shares(),
     };
     // A watch that lags may lack the record, or show an earlier request, which differs from the last one too.
     if !generators.iter().all(|generator| generation.keeps(&generator.keys)) {
@@ -52,13 +53,19 @@ pub(super) async fn fill(
 /// This comes before the node's descendants run, so that nothing uses a value that is not on record.
 pub(super) async fn record(
     pass: &Pass,
+    node: usize,
     generators: &[Generator],
     address: &Address,
     live: &Arc<Object>,
 ) -> anyhow::Result<()> {
     pass.inbox().histories.edit(address, |history| history.generated = Some(live.clone()));
-    let keys = generators.iter().flat_map(|generator| generator.keys.clone()).collect();
-    let generated = GeneratedKeys { keys, request: live.meta().annotations.remove(ROTATED) };
+    let (spec, keys) = (&pass.nodes()[node], generators.iter().flat_map(|generator| generator.keys.clone()).collect());
+    // A shared Secret may note another owner's request.
+    let request = match spec.shares() {
+        true => Request::Rotate.read(&pass.primary.at_start.meta(), &spec.name),
+        false => live.meta().annotations.remove(ROTATED),
+    };
+    let generated = GeneratedKeys { keys, request };
     Recorded::read(pass, &address.key.to_string())?.write(generated).await
 }
 

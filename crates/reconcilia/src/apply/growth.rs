@@ -87,7 +87,7 @@ pub(super) async fn make_way(Claims { pass, set, .. }: Claims<'_>, live: &Arc<Ob
     if !ignored.0.is_empty() {
         Recorded::read(pass, &set.address.key.to_string())?.begin(ignored).await?;
     }
-    let options = DeleteOptions { retain: false, propagation: deletion_of_set(&value) };
+    let options = DeleteOptions { propagation: deletion_of_set(&value), ..DeleteOptions::default() };
     tracing::info!(node = set.marker.node, "the claim templates of {} changed their size", set.address);
     let predecessor = Predecessor { object: live.clone(), failed_creates: 0 };
     pass.inbox().histories.edit(&set.address, |history| history.predecessor = Some(predecessor));

@@ -22,6 +22,8 @@ pub(crate) struct History {
     pub(super) was_running: bool,
     /// Its last state with all its generated values, from which they are put back.
     pub(super) generated: Option<Arc<Object>>,
+    /// That we have created it and have yet to sign it, with its uid unless the answer was lost.
+    pub(super) unsigned: Option<Option<Box<str>>>,
 }
 
 impl History {
@@ -29,6 +31,12 @@ impl History {
     pub(super) fn note_presence(&mut self, live: &Object) {
         self.predecessor = None;
         self.departed.take_if(|last| last.version <= live.version);
+    }
+
+    fn is_calm(&self) -> bool {
+        let Self { departed, predecessor, stray, fight, futile, was_running, generated, unsigned } = self;
+        let has_no_states = departed.is_none() && predecessor.is_none() && stray.is_none() && generated.is_none();
+        has_no_states && fight.is_none() && futile.is_none() && !was_running && unsigned.is_none()
     }
 }
 
@@ -101,6 +109,13 @@ impl Histories {
     pub(super) fn edit_existing(&self, address: &Address, edit: impl FnOnce(&mut History)) {
         if let Some(history) = self.0.lock().get_mut(address) {
             edit(history);
+        }
+    }
+
+    pub(super) fn note_signature(&self, address: &Address) {
+        let mut all = self.0.lock();
+        if all.get_mut(address).is_some_and(|history| history.unsigned.take().is_some() && history.is_calm()) {
+            all.remove(address);
         }
     }
 

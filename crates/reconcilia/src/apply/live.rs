@@ -12,7 +12,7 @@ use super::{
     hook::Call,
 };
 use crate::{
-    cluster::{Answer, Clusters, Permit, Write, Writer},
+    cluster::{Answer, Clusters, Permit, Sender, Write, Writer},
     object::{Address, Key, Object},
     ownership::Identity,
     plan::{Action, Operation, ThingAction},
@@ -97,14 +97,14 @@ impl Executor for Live {
         &'a self,
         lane: &'a Key,
         address: &'a Address,
-        manager: &'a str,
+        sender: Sender<'a>,
         write: Write<'a>,
     ) -> Request<'a, Answer> {
         Box::pin(async move {
             let writer = Writer { controller: self.controller, lane: lane.clone() };
             let cluster = self.clusters.get(address.cluster);
             let written =
-                cluster.write(&self.permit, &address.kind, &address.key, manager, Some(&writer), write).await?;
+                cluster.write(&self.permit, &address.kind, &address.key, sender, Some(&writer), write).await?;
             self.keep_warnings(written.warnings);
             Ok(written.answer)
         })
@@ -123,6 +123,9 @@ impl Executor for Live {
     }
 
     fn write_primary<'a>(&'a self, address: &'a Address, _: &'a Arc<Object>, write: Write<'a>) -> Request<'a, Answer> {
-        Box::pin(async move { self.write(&address.key, address, &self.identity.manager_for("primary"), write).await })
+        Box::pin(async move {
+            let manager = self.identity.manager_for("primary");
+            self.write(&address.key, address, Sender::from(&manager), write).await
+        })
     }
 }

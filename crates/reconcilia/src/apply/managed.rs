@@ -88,7 +88,7 @@ impl NodeRun<'_> {
             && !managed.generators.is_empty()
         {
             pass.secrets.note(&address.kind, || object.value());
-            Box::pin(generated::record(pass, &managed.generators, address, object)).await?;
+            Box::pin(generated::record(pass, node, &managed.generators, address, object)).await?;
         }
         judge(pass, node, &target, applied)
     }
@@ -158,6 +158,6 @@ fn result_of(target: &Target, run: RecordedRun) -> anyhow::Result<Progress> {
 
 /// What there is of an object that could not be written.
 pub(super) fn as_cached(pass: &Pass, address: &Address) -> Option<Arc<Object>> {
-    let owned = pass.owned().owned(address.clone(), pass.owned().cached(address)?)?;
+    let owned = pass.as_owned(address, pass.owned().cached(address)?)?;
     (owned.marker.owner == pass.primary.owner()).then_some(owned.object)
 }

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     declaration::Mixed,
     dependents::CONCURRENCY,
+    destination::Destination,
     hook::Env,
     items::{check_count, prepared},
     managed::{as_cached, judge},
@@ -21,12 +22,13 @@ use super::{
     on_demand::{UNSERVED_RETRY, await_watch},
     output::Output,
     pass::{POLL, Pass},
-    recorded_kinds,
+    recorded_clusters, recorded_kinds,
 };
 use crate::{
-    cluster::{ApiError, Reach, awaited},
+    cluster::{ApiError, Reach, Remote, awaited},
     failure::{Failure, Retry},
     object::{Address, ClusterId, Key, Kind, Object, TypeName},
+    ownership::RecordedCluster,
     plan::{Manifest, Progress, Tally, defined_by, readiness},
 };
 
@@ -55,10 +57,20 @@ impl PartialEq for Item<'_> {
     }
 }
 
-pub(super) async fn apply_mixed(pass: &Pass, node: usize, mixed: &Mixed, env: &Env) -> Result<Progress, Failure> {
+pub(super) async fn apply_mixed(
+    pass: &Pass,
+    node: usize,
+    mixed: &Mixed,
+    env: &Env,
+    destination: &Destination,
+) -> Result<Progress, Failure> {
     let manifests = mixed.manifests(env).await?;
     check_count(pass, node, manifests.iter().map(|it| (&it.type_name, &it.key)))?;
-    let mut run = NodeRun { pass, node, mixed, tally: Tally::default(), live: Vec::new(), crd_deadline: None };
+    let away = match destination {
+        Destination::Cluster(secret) => Some((&**secret, recorded_clusters::enter(pass, secret).await?)),
+        Destination::Home | Destination::Account(_) => None,
+    };
+    let mut run = NodeRun { pass, node, mixed, away, tally: Tally::default(), live: Vec::new(), crd_deadline: None };
     let items = run.place(&manifests).await;
 
     pass.wait_for(|plan| plan.may_claim(node)).await;
@@ -87,33 +99,45 @@ pub(super) async fn apply_mixed(pass: &Pass, node: usize, mixed: &Mixed, env: &E
 }
 
 /// Where the desired objects would be, as far as their kinds are watched.
-pub(super) async fn watched_addresses(pass: &Pass, mixed: &Mixed, env: &Env) -> Vec<Address> {
+pub(super) async fn watched_addresses(pass: &Pass, node: usize, mixed: &Mixed, env: &Env) -> Vec<Address> {
+    let cluster = match Destination::of(&pass.nodes()[node], env, &pass.inbox().key) {
+        Ok(Destination::Cluster(secret)) => match pass.visits().unwrap_or_default().0.get(&secret) {
+            Some(Ok(visit)) => visit.remote.cluster,
+            _ => return Vec::new(),
+        },
+        _ => ClusterId::HOME,
+    };
     let address = |manifest: &Manifest| {
         let is_it = |kind: &Kind| kind.is(manifest.type_name.group(), manifest.type_name.name());
-        Some(address_of(pass, manifest, &pass.owned().served(ClusterId::HOME, is_it)?))
+        Some(address_of(pass, cluster, manifest, &pass.owned().served(cluster, is_it)?))
     };
     mixed.manifests(env).await.unwrap_or_default().iter().filter_map(address).collect()
 }
 
-fn address_of(pass: &Pass, manifest: &Manifest, kind: &Kind) -> Address {
-    Address::new(ClusterId::HOME, kind, &kind.place(&manifest.key, pass.inbox().key.namespace()))
+fn address_of(pass: &Pass, cluster: ClusterId, manifest: &Manifest, kind: &Kind) -> Address {
+    Address::new(cluster, kind, &kind.place(&manifest.key, pass.inbox().key.namespace()))
 }
 
-async fn find_served(pass: &Pass, type_name: &TypeName) -> Result<Option<Kind>, ApiError> {
-    match pass.owned().served(ClusterId::HOME, |kind| type_name.is(kind)) {
-        None => pass.owned().clusters.home().discover_at(type_name).await,
+async fn find_served(pass: &Pass, cluster: ClusterId, type_name: &TypeName) -> Result<Option<Kind>, ApiError> {
+    match pass.owned().served(cluster, |kind| type_name.is(kind)) {
+        None => pass.owned().clusters.get(cluster).discover_at(type_name).await,
         known => Ok(known),
     }
 }
 
-async fn find<'a>(pass: &Pass, type_name: &'a TypeName, all: &[Manifest]) -> (&'a TypeName, Result<Finding, Failure>) {
+async fn find<'a>(
+    pass: &Pass,
+    cluster: ClusterId,
+    type_name: &'a TypeName,
+    all: &[Manifest],
+) -> (&'a TypeName, Result<Finding, Failure>) {
     let among_the_objects = || {
         let finding =
             |crd: &Manifest| Some(Finding { kind: crd.defines(type_name)?, awaited: Some(Key::named(crd.key.name())) });
         let unserved = || anyhow!("{type_name} is not served; mend that, or install its CRD");
         all.iter().find_map(finding).ok_or_else(|| Retry::after(UNSERVED_RETRY, unserved()))
     };
-    let finding = match find_served(pass, type_name).await {
+    let finding = match find_served(pass, cluster, type_name).await {
         Ok(Some(kind)) => Ok(Finding { kind, awaited: None }),
         Ok(None) => among_the_objects(),
         Err(error) => Err(error.into()),
@@ -122,11 +146,15 @@ async fn find<'a>(pass: &Pass, type_name: &'a TypeName, all: &[Manifest]) -> (&'
 }
 
 /// Asks for a kind until the server serves it, for as long as a CRD of ours is about to bring it.
-async fn await_crd(pass: &Pass, type_name: &TypeName, crd: &Key, deadline: Instant) -> Result<Option<Kind>, ApiError> {
-    let crd = Address::new(ClusterId::HOME, &Kind::crds(), crd);
+async fn await_crd(
+    pass: &Pass,
+    type_name: &TypeName,
+    crd: Address,
+    deadline: Instant,
+) -> Result<Option<Kind>, ApiError> {
     let brings_it = |live: &Value| defined_by(live, type_name).is_some() && readiness(&crd.kind, live).is_ok();
     loop {
-        let found = find_served(pass, type_name).await?;
+        let found = find_served(pass, crd.cluster, type_name).await?;
         let is_coming = || as_cached(pass, &crd).is_some_and(|live| !live.deleting && brings_it(&live.value()));
         if found.is_some() || !pass.applier.executor.takes_effect() || Instant::now() >= deadline || !is_coming() {
             return Ok(found);
@@ -137,10 +165,12 @@ async fn await_crd(pass: &Pass, type_name: &TypeName, crd: &Key, deadline: Insta
 
 /// Watches the kind of an item, and returns it unless it is not served yet.
 async fn watch<'a>(pass: &Pass, item: &Item<'a>, deadline: Instant) -> (&'a TypeName, Result<Option<Kind>, Failure>) {
-    let (type_name, assumed) = (&item.manifest.type_name, &item.address.kind);
+    let (type_name, Address { cluster, kind: assumed, .. }) = (&item.manifest.type_name, &item.address);
     let watch = async {
         let served = match &item.awaited {
-            Some(crd) => awaited(await_crd(pass, type_name, crd, deadline), || {}).await?,
+            Some(crd) => {
+                awaited(await_crd(pass, type_name, Address::new(*cluster, &Kind::crds(), crd), deadline), || {}).await?
+            }
             None => Some(assumed.clone()),
         };
         let Some(kind) = served else { return Ok(None) };
@@ -148,7 +178,7 @@ async fn watch<'a>(pass: &Pass, item: &Item<'a>, deadline: Instant) -> (&'a Type
             kind.is_namespaced() == assumed.is_namespaced(),
             "{type_name} is served with another scope than its CRD has"
         );
-        let cache = pass.hold(pass.owned().watch_on_demand(ClusterId::HOME, &kind));
+        let cache = pass.hold(pass.owned().watch_on_demand(*cluster, &kind));
         await_watch(pass.owned(), &cache, Reach::PrimaryIn(pass.inbox().key.namespace())).await?;
         Ok((!cache.is_unserved()).then_some(kind))
     };
@@ -160,6 +190,8 @@ struct NodeRun<'a> {
     pass: &'a Pass,
     node: usize,
     mixed: &'a Mixed,
+    /// The name of the Secret and its cluster, unless the node writes to the primary's.
+    away: Option<(&'a str, Remote)>,
     tally: Tally,
     live: Vec<(Kind, Arc<Object>)>,
     /// It is set by the first wave that waits for a CRD, so that many waves do not wait for longer.
@@ -170,12 +202,13 @@ impl NodeRun<'_> {
     /// Each manifest whose kind is known. The others fail.
     async fn place<'m>(&mut self, manifests: &'m [Manifest]) -> Vec<Item<'m>> {
         let (pass, type_names) = (self.pass, BTreeSet::from_iter(manifests.iter().map(|it| &it.type_name)));
-        let findings = join_all(type_names.into_iter().map(|type_name| find(pass, type_name, manifests)));
+        let cluster = self.away.as_ref().map_or(ClusterId::HOME, |(_, remote)| remote.cluster);
+        let findings = join_all(type_names.into_iter().map(|type_name| find(pass, cluster, type_name, manifests)));
         let (findings, mut items) = (BTreeMap::from_iter(findings.await), Vec::new());
         for manifest in manifests {
             match findings[&manifest.type_name].clone() {
                 Ok(Finding { kind, awaited }) => {
-                    items.push(Item { manifest, address: address_of(pass, manifest, &kind), awaited });
+                    items.push(Item { manifest, address: address_of(pass, cluster, manifest, &kind), awaited });
                 }
                 Err(failure) => self.tally.add(Err(failure.into_error().context(manifest.place.to_string()))),
             }
@@ -188,7 +221,14 @@ impl NodeRun<'_> {
         let (pass, node, mixed) = (self.pass, self.node, self.mixed);
         let usable = self.prepare_wave(wave).await;
         let kinds = usable.iter().map(|(address, _)| address.kind.qualified()).collect();
-        if let Err(error) = recorded_kinds::record(pass, &kinds).await {
+        let recorded = match &self.away {
+            Some((secret, Remote { id, .. })) => {
+                recorded_clusters::record(pass, &RecordedCluster { secret: (*secret).into(), id: id.clone(), kinds })
+                    .await
+            }
+            None => recorded_kinds::record(pass, &kinds).await,
+        };
+        if let Err(error) = recorded {
             return self.tally.add(Err(error));
         }
         let work = stream::iter(0..usable.len()).map(|at| apply(pass, node, mixed, &usable[at].0, usable[at].1));

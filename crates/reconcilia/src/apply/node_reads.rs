@@ -6,6 +6,7 @@ use super::{
     declaration::{NodeSpec, Sort},
     output::Output,
     pass::Pass,
+    recorded_clusters,
 };
 use crate::{
     cluster::Reach,
@@ -45,7 +46,13 @@ impl Pass {
         if self.nodes()[node].mixed().is_some() {
             let reach = Reach::PrimaryIn(self.inbox().key.namespace());
             self.caches().iter().try_for_each(|cache| self.applier.premise.check_read(cache, reach))?;
-            let its_own = self.own().into_iter().filter(|owned| owned.marker.node == name);
+            let mut own = self.own();
+            if self.nodes()[node].cluster().is_some() {
+                let clusters = self.applier.premise.note(recorded_clusters::readable(self))?;
+                own = self.owned().owned_in(&clusters, &self.inbox().key, |_| false);
+            }
+            let its_own =
+                own.into_iter().filter(|it| it.marker.node == name && *it.marker.owner.uid == *self.inbox().uid);
             return Ok(Output::Mixed(its_own.map(|owned| (owned.address.kind, owned.object)).collect()));
         }
         if let Some(observers) = self.dependents().mixed_observers.get(&node) {

@@ -1,6 +1,6 @@
 //! Takes one object to its desired state.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use anyhow::{anyhow, bail};
 use serde_json::Value;
@@ -14,6 +14,7 @@ use super::{
     fitting::Fitting,
     history::{Futile, History},
     inbox::Ticket,
+    marking::{depends_on_object, discreet, is_made_here, last_marker, marker_for, note_creation},
     pass::Pass,
     recreation::{check_not_put_back, give_up, make_way, restoration, return_of_fields},
     refusal::{Finding, Inquiry},
@@ -71,7 +72,10 @@ struct ObjectApply<'a> {
 impl ObjectApply<'_> {
     async fn run(mut self, fitting: Option<Fitting<'_>>) -> anyhow::Result<Applied> {
         let (owned, address) = (self.pass.owned(), &self.target.address);
-        let mut live = owned.cached(address);
+        // A tenant is to learn from the server, and not from our cache, that another's object exists.
+        let may_know =
+            |live: &Arc<Object>| self.target.account.is_none() || self.pass.as_owned(address, live.clone()).is_some();
+        let mut live = owned.cached(address).filter(may_know);
         for tries in 0..CONFLICT_TRIES {
             live = match self.attempt(live.as_ref(), tries > 0, fitting).await {
                 Ok(Attempt::Ended(applied)) => return Ok(applied),
@@ -83,6 +87,10 @@ impl ObjectApply<'_> {
                     owned.refresh(address).await?
                 }
             };
+        }
+        // Other owners are taking their turns, or a controller is at work on what is new.
+        if depends_on_object(self.target) {
+            return Err(Retry::stale(format!("{address} keeps changing")));
         }
         bail!("cannot write {address}: it keeps changing")
     }
@@ -103,13 +111,26 @@ impl ObjectApply<'_> {
                 return Ok(Attempt::Ended(Applied::Absent(self.departed())));
             }
         };
-        let Some(fitting) = fitting else { return self.write(found).await };
-        let departed = self.departed().filter(|_| live.is_none());
-        let desired = match Box::pin(fitting.fit(self.target, live, departed.as_ref())).await {
-            Err(_) if live.is_none() && !is_confirmed => return Ok(Attempt::Outdated),
-            desired => desired?,
+        let marked = live.filter(|_| depends_on_object(self.target));
+        if fitting.is_none() && marked.is_none() {
+            return self.write(found).await;
+        }
+        let marker = match marked {
+            Some(live) => {
+                let last = last_marker(self.pass, &self.target.address, live, self.departed());
+                Box::pin(marker_for(self.pass, self.target, live, last)).await.inspect_err(|_| self.confirm())?
+            }
+            None => self.target.marker.clone(),
         };
-        let target = Box::new(Target { desired: &desired, ..self.target.clone() });
+        let departed = self.departed().filter(|_| live.is_none());
+        let desired = match fitting {
+            None => Cow::Borrowed(self.target.desired),
+            Some(fitting) => match Box::pin(fitting.fit(self.target, live, departed.as_ref())).await {
+                Err(_) if live.is_none() && !is_confirmed => return Ok(Attempt::Outdated),
+                desired => Cow::Owned(desired?),
+            },
+        };
+        let target = Box::new(Target { desired: &desired, marker, ..self.target.clone() });
         let mut fitted =
             ObjectApply { target: &target, ticket: self.ticket.take(), last_ours: self.last_ours.take(), ..*self };
         let attempt = fitted.write(found).await;
@@ -198,13 +219,15 @@ impl ObjectApply<'_> {
             pass.inbox().histories.edit(&target.address, |history| history.was_running = true);
         }
         // After a POST, only an update makes the empty values ours.
-        Ok(if is_whole { ended(created) } else { Attempt::Next(created) })
+        let is_unsigned = target.marker.signed.is_some() && pass.applier.executor.takes_effect();
+        Ok(if is_whole && !is_unsigned { ended(created) } else { Attempt::Next(created) })
     }
 
     async fn send_create(&mut self, action: &Action, marker: &Marker) -> Result<Option<Arc<Object>>, ApiError> {
         let was_unconfirmed = self.ticket.is_some();
         self.unconfirm();
         let created = admission::carry_out(self.pass, marker, action).await;
+        note_creation(self.pass, self.target, &created);
         if !created.as_ref().is_err_and(|error| was_unconfirmed || error.may_have_happened() || error.is_outdated()) {
             self.confirm();
         }
@@ -217,10 +240,9 @@ impl ObjectApply<'_> {
             pass.plan().note_full_quota(&target.address);
         }
         let Some(old) = give_up(pass, target, &error) else { return error.into() };
-        let marker = pass
-            .owned()
-            .owned(target.address.clone(), old.clone())
-            .map_or_else(|| target.marker.clone(), |old| old.marker);
+        let marker =
+            pass.as_owned(&target.address, old.clone()).map(|old| old.marker).filter(|old| old.signed.is_none());
+        let marker = marker.unwrap_or_else(|| target.marker.clone());
         let restored = match self.send_create(&restoration(pass, target, &old, &error), &marker).await {
             Ok(Some(restored)) => restored,
             Ok(None) => return error.into(),
@@ -266,12 +288,18 @@ impl ObjectApply<'_> {
             _ if self.recall(|history| history.stray.as_ref()?.recognise(&self.target.address, live)).is_some() => {
                 Ownership::Ours
             }
-            _ => self.target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid))?,
+            _ => match self.target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid)) {
+                Ok(ownership) => ownership,
+                Err(refusal) => return Err(Box::pin(discreet(self.pass, self.target, refusal)).await),
+            },
         };
         match ownership {
             Ownership::Namesakes(ref uid) => self.pass.check_bears_name(uid).await?,
             Ownership::Ours if !self.target.marker.retain => self.last_ours = Some(live.clone()),
-            Ownership::Ours | Ownership::ToAdopt | Ownership::Replaced => {}
+            Ownership::ToJoin if self.pass.inbox().is_ending() => {
+                return Err(Retry::stale("the primary is being deleted"));
+            }
+            Ownership::Ours | Ownership::ToAdopt | Ownership::ToJoin | Ownership::Replaced => {}
         }
         Ok(ownership)
     }
@@ -279,9 +307,16 @@ impl ObjectApply<'_> {
     async fn update(&mut self, found: &Arc<Object>, ownership: Ownership) -> anyhow::Result<Attempt> {
         let (pass, target) = (self.pass, self.target);
         let mut live = found.clone();
-        if let Some(action) = target.mark(found) {
-            if let Some(braked) = self.braked() {
+        if let Some(mut action) = target.mark(found) {
+            if let Some(braked) = self.braked().filter(|_| !is_made_here(pass, &target.address, &found.uid)) {
                 return Ok(braked);
+            }
+            // Whoever comes to own an object must be able to patch it.
+            if ownership != Ownership::Ours {
+                action.account.clone_from(&target.account);
+            }
+            if ownership == Ownership::ToJoin {
+                self.unconfirm();
             }
             if matches!(ownership, Ownership::ToAdopt | Ownership::Replaced) || target.ends_retention(&found.meta()) {
                 Box::pin(pass.primary.check_up_to_date()).await?;
@@ -293,11 +328,13 @@ impl ObjectApply<'_> {
             live = marked;
         }
         self.confirm();
+        pass.inbox().histories.note_signature(&target.address);
         if live.deleting {
             let why = format!("{} is terminating, and will be made again", target.address);
             return Ok(self.finished_run(Some(&live)).await?.unwrap_or(Attempt::Ended(Applied::Terminating(why))));
         }
         self.note_presence(&live);
+        target.conflict().map_err(Retry::never)?.into_iter().for_each(|why| pass.note_conflict(why));
         if let Some(action) = check_not_put_back(pass, target, &live)? {
             return Ok(self.carry_out(&action).await?.map_or(Attempt::Outdated, |live| Attempt::Next(Some(live))));
         }

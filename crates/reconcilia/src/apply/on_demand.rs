@@ -8,24 +8,24 @@ use std::{
     time::Duration,
 };
 
-use anyhow::bail;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::{
     executor::Executor,
+    installation_record,
     owned_objects::{Hold, OwnedObjects},
 };
 use crate::{
-    cluster::{ApiError, Cache, Query, Reach, Rewinds, Write, awaited},
+    cluster::{ApiError, Cache, Reach, Rewinds, awaited},
     failure::Retry,
-    object::{Address, Allowance, Buckets, ClusterId, Key, Kind, Namespaces},
-    ownership::KindsRecord,
+    object::{Allowance, Buckets, ClusterId, Key, Kind, Namespaces},
+    ownership::InstallationRecord,
 };
 
 /// How long a job waits for a list before it starts over.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
 /// No watch tells when somebody else installs a CRD.
 pub(super) const UNSERVED_RETRY: Duration = Duration::from_secs(10);
@@ -56,7 +56,7 @@ pub(crate) struct OnDemand {
     /// What all the mixed nodes together may make.
     pub allowance: Allowance,
     /// An allowance that names its kinds needs none.
-    record: Option<KindsRecord>,
+    record: Option<InstallationRecord>,
     /// What the record had when it was last read or written. No other lock is taken under this one.
     recorded: Mutex<BTreeSet<String>>,
     /// This is held while the record is read or written.
@@ -71,7 +71,7 @@ impl OnDemand {
         let needs_record = allowance.kinds().is_none();
         Self {
             allowance,
-            record: needs_record.then(|| KindsRecord::new(&owned.identity, namespace, &owned.primary_kind)),
+            record: needs_record.then(|| InstallationRecord::of_kinds(&owned.identity, namespace, &owned.primary_kind)),
             recorded: Mutex::default(),
             recording: Default::default(),
             surveyed: Mutex::default(),
@@ -87,36 +87,16 @@ impl OnDemand {
     pub(super) async fn record(
         &self,
         owned: &OwnedObjects,
-        (executor, lane): (&dyn Executor, &Key),
+        writer: (&dyn Executor, &Key),
         kinds: &BTreeSet<String>,
         in_doubt: bool,
     ) -> anyhow::Result<()> {
-        let is_needed = || executor.takes_effect() && (in_doubt || !kinds.is_subset(&self.recorded.lock()));
+        let is_needed = || writer.0.takes_effect() && (in_doubt || !kinds.is_subset(&self.recorded.lock()));
         let Some(record) = self.record.as_ref().filter(|_| is_needed()) else { return Ok(()) };
         let _alone = self.recording.lock().await;
-        let address = Address::new(ClusterId::HOME, &Kind::config_maps(), &record.key);
-        let manager = owned.identity.manager_for("kinds");
-        // Each conflict means that another replica has had its turn.
-        for _ in 0..32 {
-            let live = owned.clusters.home().get(&address.kind, &address.key).await?;
-            let mut stored = live.as_ref().map(|live| record.read(live)).transpose()?.unwrap_or_default();
-            if !kinds.is_subset(&stored) {
-                let mut body = record.body(&(&stored | kinds));
-                live.iter().for_each(|live| live.guard(&mut body, &live.meta()));
-                let write = if live.is_some() { Write::Merge(&body) } else { Write::Create(&body) };
-                let written = match executor.write(lane, &address, &manager, write).await {
-                    Err(error) if error.is_outdated() => continue,
-                    answer => answer?.stored(),
-                };
-                stored = written.map(|written| record.read(&written)).transpose()?.unwrap_or_default();
-            }
-            if !kinds.is_subset(&stored) {
-                bail!("the server did not keep our data in {address}; does a webhook or a policy undo that?");
-            }
-            *self.recorded.lock() = stored;
-            return Ok(());
-        }
-        bail!("cannot write {address}: it keeps changing")
+        let stored = installation_record::add(owned, writer, record, kinds).await?;
+        *self.recorded.lock() = stored;
+        Ok(())
     }
 
     /// Whether the last survey has missed a kind, or a bucket or a namespace has come since, or a restore.
@@ -144,7 +124,7 @@ impl OnDemand {
         if let Some(last) = self.surveyed.lock().as_ref().filter(|last| last.coverage == coverage) {
             kinds = &kinds & &last.unfound;
         }
-        let failures = open_each(owned, &kinds).await;
+        let failures = open_each(owned, ClusterId::HOME, &kinds).await;
         *self.surveyed.lock() = Some(Survey { coverage, unfound: failures.keys().cloned().collect() });
         failures.into_values().next().map_or(Ok(()), |error| Err(error.into()))
     }
@@ -154,8 +134,7 @@ impl OnDemand {
             return Ok(self.allowance.kinds().unwrap_or_default().iter().map(Kind::qualified).collect());
         };
         let _alone = self.recording.lock().await;
-        let live = owned.clusters.home().get(&Kind::config_maps(), &record.key).await?;
-        let kinds = live.map(|live| record.read(&live)).transpose()?.unwrap_or_default();
+        let kinds = installation_record::read(owned, record).await?;
         self.recorded.lock().clone_from(&kinds);
         Ok(kinds)
     }
@@ -175,13 +154,7 @@ impl OnDemand {
     ) -> anyhow::Result<()> {
         self.survey(owned, true).await?;
         if let Some(record) = &self.record {
-            let query = Query { labels: record.selector().to_string(), ..Query::new(&Kind::config_maps(), namespace) };
-            let found = match owned.clusters.home().list(&query).await {
-                // Then this is the operator's own account, whose namespace the survey has looked in.
-                Err(error) if error.code() == Some(403) => Vec::new(),
-                found => found?,
-            };
-            found.iter().try_for_each(|live| record.read(live).map(|kinds| more.extend(kinds)))?;
+            more.extend(installation_record::read_from_afar(owned, record, namespace).await?);
         }
         self.recorded.lock().extend(more.iter().cloned());
         self.watch(owned, more).await
@@ -190,38 +163,41 @@ impl OnDemand {
     /// Watches those of these kinds that a mixed node may make.
     pub async fn watch(&self, owned: &OwnedObjects, mut kinds: BTreeSet<String>) -> anyhow::Result<()> {
         kinds.retain(|kind| self.allowance.allows_qualified(kind));
-        open_each(owned, &kinds).await.into_values().next().map_or(Ok(()), |error| Err(error.into()))
+        open_each(owned, ClusterId::HOME, &kinds).await.into_values().next().map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// Closes the watches that have not been needed for `rest`, and follows a kind whose version is no longer served.
-    pub async fn tidy(&self, owned: &OwnedObjects, rest: Duration) {
-        let is_stuck = |cache: &Arc<Cache>| {
-            cache.spec.is_on_demand
-                && !cache.problems().is_empty()
-                && !cache.is_unserved()
-                && self.may_have_made(&cache.spec.kind)
-        };
-        let stuck = owned.caches().into_iter().filter(is_stuck).map(|cache| cache.spec.kind.qualified()).collect();
-        // The failing watch has said what is wrong.
-        open_each(owned, &stuck).await;
-        owned.close_idle(rest, |kind| self.may_have_made(kind));
+    /// Follows a kind whose version is no longer served. The failing watch has said what is wrong.
+    pub async fn reopen_stuck(&self, owned: &OwnedObjects) {
+        open_each(owned, ClusterId::HOME, &stuck(owned, ClusterId::HOME, |kind| self.may_have_made(kind))).await;
     }
 }
 
+/// The kinds whose watches fail although they may hide something.
+pub(super) fn stuck(owned: &OwnedObjects, cluster: ClusterId, may_hide: impl Fn(&Kind) -> bool) -> BTreeSet<String> {
+    let is_stuck = |cache: &Arc<Cache>| {
+        cache.spec.is_on_demand && !cache.problems().is_empty() && !cache.is_unserved() && may_hide(&cache.spec.kind)
+    };
+    owned.caches_in(cluster).into_iter().filter(is_stuck).map(|cache| cache.spec.kind.qualified()).collect()
+}
+
 /// Watches a kind such as `Deployment.apps` at any version. `None` means that the server said it serves none.
-pub(super) async fn open(owned: &OwnedObjects, qualified: &str) -> Result<Option<Hold>, ApiError> {
-    let kind = match owned.served(ClusterId::HOME, |kind| kind.qualified() == qualified) {
-        None => owned.clusters.home().discover(qualified).await?,
+pub(super) async fn open(owned: &OwnedObjects, cluster: ClusterId, qualified: &str) -> Result<Option<Hold>, ApiError> {
+    let kind = match owned.served(cluster, |kind| kind.qualified() == qualified) {
+        None => owned.clusters.get(cluster).discover(qualified).await?,
         known => known,
     };
-    let hold = kind.map(|kind| owned.watch_on_demand(ClusterId::HOME, &kind));
+    let hold = kind.map(|kind| owned.watch_on_demand(cluster, &kind));
     hold.iter().filter(|hold| hold.cache.is_unserved()).for_each(|hold| hold.cache.retry_now());
     Ok(hold)
 }
 
 /// Returns why each has failed that has.
-async fn open_each(owned: &OwnedObjects, kinds: &BTreeSet<String>) -> BTreeMap<String, ApiError> {
-    let opened = join_all(kinds.iter().map(|kind| open(owned, kind))).await;
+pub(super) async fn open_each(
+    owned: &OwnedObjects,
+    cluster: ClusterId,
+    kinds: &BTreeSet<String>,
+) -> BTreeMap<String, ApiError> {
+    let opened = join_all(kinds.iter().map(|kind| open(owned, cluster, kind))).await;
     kinds.iter().zip(opened).filter_map(|(kind, opened)| Some((kind.clone(), opened.err()?))).collect()
 }
 

@@ -1,14 +1,19 @@
 //! All that the primaries of one kind own, as the caches show it. A kind, in any cluster, can come and go at any time.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
+use super::keyring::Keyring;
 use crate::{
     cluster::{ApiError, Cache, CacheSpec, Clusters, Content, Query, Reach, Scope, Sharing},
     object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
-    ownership::{Identity, Marker, OWNER_UID, Owned, Reading},
+    ownership::{Identity, Marker, OWNER_UID, Owned, Proof, Reading, SHARED_UID, SigningKey},
 };
 
 type Subscriber = Box<dyn Fn(&Arc<Cache>) + Send + Sync>;
@@ -19,6 +24,13 @@ pub(crate) struct OwnedObjects {
     pub primary_kind: Kind,
     /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.
     pub targets: Option<BTreeSet<String>>,
+    /// The id of the primaries' cluster. It is known before anything is watched in another.
+    pub home_id: OnceLock<String>,
+    pub keyring: Option<Keyring>,
+    /// Whether a marker in the primaries' cluster counts only if it is signed.
+    pub has_tenants: bool,
+    /// Whether any object may have several owners.
+    pub has_shared: bool,
     /// The kinds that the author has an index on.
     indexed: Vec<Kind>,
     /// This lock is held while a kind is added or dropped, so that each subscriber hears of each cache once. It comes first.
@@ -71,6 +83,10 @@ impl OwnedObjects {
             identity,
             primary_kind,
             targets,
+            home_id: OnceLock::new(),
+            keyring: None,
+            has_tenants: false,
+            has_shared: false,
             indexed,
             subscribers: Mutex::default(),
             watched: RwLock::default(),
@@ -104,13 +120,17 @@ impl OwnedObjects {
             *asked_at.lock() = Instant::now();
             return Hold { cache: cache.clone(), _asked_at: asked_at.clone() };
         }
-        let spec = CacheSpec::new(kind, self.identity.dependents(), self.scope());
+        let (home, connection) = (self.home_from(cluster).map(str::to_owned), self.clusters.get(cluster));
+        let spec = CacheSpec::new(kind, self.identity.dependents(home.as_deref()), self.scope());
         let (content, sharing) = (Content::ObjectAndManagedFields, self.sharing(kind, Sharing::ByMarker));
-        let cache = self.clusters.get(cluster).cache(CacheSpec { content, sharing, is_on_demand, ..spec });
+        let cache = connection.cache(CacheSpec { content, sharing, is_on_demand, ..spec });
         let (operator, primary_kind, kind) = (self.identity.operator.clone(), self.primary_kind.clone(), kind.clone());
+        let secret = connection.secret.clone();
         let by_owner = cache.add_index(Arc::new(move |object| {
-            let marker = Marker::read(&kind, &object.key, &object.meta()).ours(&operator, &primary_kind);
-            Vec::from_iter(marker.map(|marker| marker.owner.id.key().to_string()))
+            let marker =
+                Marker::read(&kind, &object.key, &object.meta()).ours(&operator, &primary_kind, home.as_deref());
+            let owners = marker.iter().flat_map(Marker::owners).map(|owner| owner.id.key());
+            owners.filter(|owner| may_use(owner, secret.as_ref())).map(|owner| owner.to_string()).collect()
         }));
         let asked_at = Arc::new(Mutex::new(Instant::now()));
         self.watched.write().push(WatchedKind { cache: cache.clone(), by_owner, asked_at: asked_at.clone() });
@@ -119,18 +139,20 @@ impl OwnedObjects {
     }
 
     /// Closes each watch on demand that nobody has held for `rest`, if it has nothing to show. One that fails stays
-    /// open while it `may_hide` something.
-    pub fn close_idle(&self, rest: Duration, may_hide: impl Fn(&Kind) -> bool) {
+    /// open while it `may_hide` something, unless its cluster has been closed.
+    pub fn close_idle(&self, rest: Duration, may_hide: impl Fn(&Cache) -> bool) {
         let _alone = self.subscribers.lock();
+        let open = self.clusters.ids();
         let watched = self.watched.read();
         let may_close = |it: &&WatchedKind| {
             let (cache, is_held) =
                 (&it.cache, Arc::strong_count(&it.asked_at) > 1 || it.asked_at.lock().elapsed() < rest);
-            let is_empty =
-                || cache.is_index_empty(it.by_owner) && (cache.is_current(Reach::ALL) || !may_hide(&cache.spec.kind));
+            let is_empty = || cache.is_index_empty(it.by_owner) && (cache.is_current(Reach::ALL) || !may_hide(cache));
             cache.spec.is_on_demand
                 && !is_held
-                && (is_empty() || it.is_superseded(&watched) && !cache.problems().is_empty())
+                && (is_empty()
+                    || it.is_superseded(&watched) && !cache.problems().is_empty()
+                    || !open.contains(&cache.cluster))
         };
         let idle = Vec::from_iter(watched.iter().filter(may_close).map(|it| it.cache.clone()));
         drop(watched);
@@ -140,10 +162,11 @@ impl OwnedObjects {
         }
     }
 
-    /// The kinds that are watched on demand and of which there is something of ours.
+    /// The kinds that are watched on demand at home, and of which there is something of ours.
     pub fn kinds_in_use(&self) -> BTreeSet<String> {
         let watched = self.watched.read();
-        let in_use = watched.iter().filter(|it| it.cache.spec.is_on_demand && !it.cache.is_index_empty(it.by_owner));
+        let at_home = watched.iter().filter(|it| it.cache.cluster == ClusterId::HOME);
+        let in_use = at_home.filter(|it| it.cache.spec.is_on_demand && !it.cache.is_index_empty(it.by_owner));
         in_use.map(|it| it.cache.spec.kind.qualified()).collect()
     }
 
@@ -155,10 +178,16 @@ impl OwnedObjects {
         subscribers.push(Box::new(subscriber));
     }
 
-    /// Every cache, but for one on demand that does not work while another version of its kind does.
+    /// Those of the primaries' own cluster.
     pub fn caches(&self) -> Vec<Arc<Cache>> {
+        self.caches_in(ClusterId::HOME)
+    }
+
+    /// Every cache of a cluster, but for one on demand that does not work while another version of its kind does.
+    pub fn caches_in(&self, cluster: ClusterId) -> Vec<Arc<Cache>> {
         let watched = self.watched.read();
-        watched.iter().filter(|it| !it.is_superseded(&watched)).map(|it| it.cache.clone()).collect()
+        let its_own = watched.iter().filter(|it| it.cache.cluster == cluster && !it.is_superseded(&watched));
+        its_own.map(|it| it.cache.clone()).collect()
     }
 
     pub fn cache(&self, cluster: ClusterId, kind: &Kind) -> Option<Arc<Cache>> {
@@ -167,13 +196,13 @@ impl OwnedObjects {
 
     /// The kind of a cache that passes `test` and whose watches work, so that the server need not be asked about it.
     pub fn served(&self, cluster: ClusterId, test: impl Fn(&Kind) -> bool) -> Option<Kind> {
-        let mut caches = self.caches().into_iter().filter(|cache| cache.cluster == cluster);
+        let mut caches = self.caches_in(cluster).into_iter();
         Some(caches.find(|cache| test(&cache.spec.kind) && cache.problems().is_empty())?.spec.kind.clone())
     }
 
     /// The same address, at an API version that is watched if its own is not.
     pub fn as_watched(&self, address: &Address) -> Address {
-        let is_watched = self.caches().iter().any(|it| it.cluster == address.cluster && it.spec.kind == address.kind);
+        let is_watched = self.caches_in(address.cluster).iter().any(|it| it.spec.kind == address.kind);
         let kind = (!is_watched).then(|| self.served(address.cluster, |kind| kind.is_same(&address.kind))).flatten();
         kind.map_or_else(|| address.clone(), |kind| Address { kind, ..address.clone() })
     }
@@ -194,26 +223,100 @@ impl OwnedObjects {
         self.clusters.get(address.cluster).refresh(&address.kind, &address.key).await
     }
 
-    /// The marker, if this operator wrote it for a primary of this kind.
-    pub fn marker(&self, reading: Reading) -> Option<Marker> {
-        reading.ours(&self.identity.operator, &self.primary_kind)
+    /// What a marker in `cluster` gives as its home.
+    pub fn home_from(&self, cluster: ClusterId) -> Option<&str> {
+        (cluster != ClusterId::HOME).then(|| self.home_id.get().map_or("", String::as_str))
     }
 
-    pub fn owned(&self, address: Address, object: Arc<Object>) -> Option<Owned> {
-        let marker = self.marker(Marker::read(&address.kind, &object.key, &object.meta()))?;
-        Some(Owned { address, object, marker })
+    /// An address as it reads to someone who does not know its cluster.
+    pub fn describe(&self, address: &Address) -> String {
+        let secret = self.clusters.find(address.cluster).and_then(|cluster| cluster.secret.clone());
+        secret.map_or_else(|| address.to_string(), |secret| format!("{address} in cluster {}", secret.name()))
     }
 
-    /// What is marked for a primary of this name, whatever its uid.
+    /// The marker, if it says that this operator wrote it for a primary of this kind.
+    pub fn marker(&self, cluster: ClusterId, reading: Reading) -> Option<Marker> {
+        reading.ours(&self.identity.operator, &self.primary_kind, self.home_from(cluster))
+    }
+
+    /// The same for each of its owners that may have something in `cluster`.
+    pub fn views(&self, cluster: ClusterId, reading: Reading) -> Vec<Marker> {
+        let mut views = self.marker(cluster, reading).map(Marker::views).unwrap_or_default();
+        if cluster != ClusterId::HOME {
+            let secret = self.clusters.find(cluster).and_then(|cluster| cluster.secret.clone());
+            views.retain(|view| may_use(&view.owner.id.key(), secret.as_ref()));
+        }
+        views
+    }
+
+    pub fn key(&self) -> Option<Arc<SigningKey>> {
+        self.keyring.as_ref()?.key()
+    }
+
+    /// In another cluster, what writes an object also deletes it, so there a marker needs no signature.
+    pub fn is_signed_in(&self, cluster: ClusterId) -> bool {
+        self.has_tenants && cluster == ClusterId::HOME
+    }
+
+    /// How far a marker on the object with this uid can be believed.
+    pub fn proof(&self, cluster: ClusterId, marker: &Marker, uid: &str) -> Proof {
+        match self.is_signed_in(cluster) {
+            true => self.key().map_or(Proof::None, |key| key.verify(marker, uid)),
+            false => Proof::Whole,
+        }
+    }
+
+    /// The object, if it is marked for a primary of this name, and nobody can have forged that.
+    pub fn owned(&self, owner: &Key, address: Address, object: Arc<Object>) -> Option<Owned> {
+        self.marked(owner, address, object).filter(|owned| self.is_believed(owned))
+    }
+
+    fn marked(&self, owner: &Key, address: Address, object: Arc<Object>) -> Option<Owned> {
+        let marker = self.marker(address.cluster, Marker::read(&address.kind, &object.key, &object.meta()))?;
+        Some(Owned { marker: marker.view(owner)?, address, object })
+    }
+
+    fn is_believed(&self, Owned { address, object, marker }: &Owned) -> bool {
+        self.proof(address.cluster, marker, &object.uid) != Proof::None
+    }
+
+    /// What a primary of this name owns in its own cluster, whatever its uid.
     pub fn owned_by(&self, owner: &Key) -> Vec<Owned> {
-        self.owned_by_except(owner, |_| false)
+        self.owned_in(&[ClusterId::HOME], owner, |_| false)
     }
 
-    /// The same, without the cost of reading the markers of objects that are left out.
-    pub fn owned_by_except(&self, owner: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
-        let (owner, mut found) = (owner.to_string(), Vec::new());
+    /// The same in these clusters, without the cost of reading the markers of objects that are left out.
+    pub fn owned_in(&self, clusters: &[ClusterId], owner: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
+        let mut marked = self.marked_for(clusters, owner, is_left_out);
+        marked.retain(|owned| self.is_believed(owned));
+        marked
+    }
+
+    /// Says of each object that is marked for a primary, and has no proof of that, why it is left alone.
+    pub fn unproven(&self, owner: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<String> {
+        let Some(keyring) = self.keyring.as_ref().filter(|_| self.has_tenants) else { return Vec::new() };
+        let unproven =
+            self.marked_for(&[ClusterId::HOME], owner, is_left_out).into_iter().filter(|it| !self.is_believed(it));
+        unproven
+            .map(|it| format!("{}, whose marker is not signed with the key in Secret {}", it.address, keyring.secret))
+            .collect()
+    }
+
+    /// The caches, of any cluster, that have something which is marked for a primary of this name.
+    pub fn caches_with(&self, owner: &Key) -> Vec<Arc<Cache>> {
+        let (owner, watched) = (owner.to_string(), self.watched.read());
+        watched
+            .iter()
+            .filter(|it| !it.cache.indexed(it.by_owner, &owner).is_empty())
+            .map(|it| it.cache.clone())
+            .collect()
+    }
+
+    fn marked_for(&self, clusters: &[ClusterId], key: &Key, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
+        let (owner, mut found) = (key.to_string(), Vec::new());
         let watched = self.watched.read();
-        for WatchedKind { cache, by_owner, .. } in watched.iter().filter(|it| !it.is_superseded(&watched)) {
+        let is_read = |it: &&WatchedKind| clusters.contains(&it.cache.cluster) && !it.is_superseded(&watched);
+        for WatchedKind { cache, by_owner, .. } in watched.iter().filter(is_read) {
             found.extend(
                 cache.indexed(*by_owner, &owner).into_iter().map(|object| (cache.address(&object.key), object)),
             );
@@ -223,7 +326,7 @@ impl OwnedObjects {
         // A kind may be watched at two versions. Then the later state counts.
         found.sort_by(|(a, a_state), (b, b_state)| a.cmp(b).then(b_state.version.cmp(&a_state.version)));
         found.dedup_by(|(a, _), (b, _)| a == b);
-        found.into_iter().filter_map(|(address, object)| self.owned(address, object)).collect()
+        found.into_iter().filter_map(|(address, object)| self.marked(key, address, object)).collect()
     }
 
     /// Every primary that something is marked for.
@@ -247,13 +350,21 @@ impl OwnedObjects {
             _ => BTreeSet::from([None]),
         };
         let mut found = Vec::new();
-        for namespace in namespaces {
-            let query = Query { labels: Selector::equal(OWNER_UID, uid).to_string(), ..Query::new(kind, namespace) };
-            for object in self.clusters.get(cluster).list(&query).await? {
-                found.extend(self.owned(Address::new(cluster, kind, &object.key), object));
+        for label in [uid].into_iter().chain(self.has_shared.then_some(SHARED_UID)) {
+            for &namespace in &namespaces {
+                let query =
+                    Query { labels: Selector::equal(OWNER_UID, label).to_string(), ..Query::new(kind, namespace) };
+                for object in self.clusters.get(cluster).list(&query).await? {
+                    found.extend(self.owned(owner, Address::new(cluster, kind, &object.key), object));
+                }
             }
         }
-        found.retain(|owned| owned.marker.owner.uid == uid && owned.marker.owner.id.key() == *owner);
+        found.retain(|owned| owned.marker.owner.uid == uid);
         Ok(found)
     }
+}
+
+/// A Secret registers a cluster only for the primaries of its own namespace.
+fn may_use(primary: &Key, secret: Option<&Key>) -> bool {
+    primary.namespace().zip(secret).is_none_or(|(namespace, secret)| secret.namespace() == Some(namespace))
 }

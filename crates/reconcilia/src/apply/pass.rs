@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::Serialize;
 use serde_json::json;
@@ -15,7 +15,7 @@ use tokio::sync::Notify;
 
 use super::{
     applier::{Applier, check_evidence_in},
-    declaration::{Managed, NodeSpec, UNDECODABLE},
+    declaration::{NodeSpec, UNDECODABLE},
     dependents::Dependents,
     hook::Env,
     inbox::Inbox,
@@ -24,13 +24,14 @@ use super::{
     primary::Primary,
     secrets::Secrets,
     trouble::{Trouble, Troubles},
+    visits::Visits,
 };
 use crate::{
     cluster::Cache,
     failure::{Failure, Retry, guarded},
-    object::{Address, Key},
-    ownership::{Inventory, Marker, ObjectId, Owned},
-    plan::{Desired, Input, ObjectRules, Plan, Target},
+    object::{Address, ClusterId, Key, Object},
+    ownership::{Inventory, Owned},
+    plan::{Input, Plan},
 };
 
 /// How often something is looked at whose end no watch reports.
@@ -84,6 +85,12 @@ struct Results {
     holds: Vec<Hold>,
     /// The kinds in the inventory of which the server has not said whether it serves them, and why.
     unfound_kinds: BTreeMap<String, Failure>,
+    /// The primary's other clusters, once they have been asked.
+    visits: Option<Visits>,
+    /// By node, the ServiceAccount that it writes as.
+    accounts: BTreeMap<usize, Key>,
+    /// The first shared object that is as this primary desires, and not as another does.
+    conflict: Option<String>,
 }
 
 impl Pass {
@@ -107,6 +114,9 @@ impl Pass {
                 next_within: None,
                 holds: Vec::new(),
                 unfound_kinds: BTreeMap::new(),
+                visits: None,
+                accounts: BTreeMap::new(),
+                conflict: None,
             }),
             plan_changed: Notify::new(),
             outlived: Default::default(),
@@ -160,58 +170,59 @@ impl Pass {
         }
     }
 
-    /// The marker that a node puts on what it makes.
-    pub(super) fn marker(&self, node: usize, object: ObjectId, retain: bool) -> Marker {
-        let spec = &self.nodes()[node];
-        let mut marker = Marker::new(&self.owned().identity, self.primary.owner(), &spec.name, retain, object);
-        marker.retainable = self.is_retainable(node);
-        marker
-    }
-
-    /// Fails if the object may not be where it is desired, or cannot be watched there.
-    pub(super) fn target<'a>(
-        &'a self,
-        node: usize,
-        managed: &'a Managed,
-        desired: &'a Desired,
-    ) -> anyhow::Result<Target<'a>> {
-        self.target_at(node, &managed.rules, Address::new(managed.cluster, &managed.kind, &desired.key), desired)
-    }
-
-    pub(super) fn target_at<'a>(
-        &'a self,
-        node: usize,
-        rules: &'a ObjectRules,
-        address: Address,
-        desired: &'a Desired,
-    ) -> anyhow::Result<Target<'a>> {
-        self.check_address(rules, &address)?;
-        let mut marker = self.marker(node, ObjectId::new(&address.kind, &address.key), self.retains(node)?);
-        // A namesake of the primary is to take it over again.
-        if self.nodes()[node].retains_kind(&address.kind) {
-            (marker.retain, marker.retainable) = (true, true);
-        }
-        Ok(Target {
-            identity: &self.owned().identity,
-            primary_kind: &self.owned().primary_kind,
-            rules,
-            marker,
-            is_recorded_run: address.kind.is_job() && self.dependents().may_write_primaries,
-            may_create: true,
-            address,
-            desired,
-        })
-    }
-
-    pub(super) fn check_address(&self, rules: &ObjectRules, address: &Address) -> anyhow::Result<()> {
-        rules.check_address(address, &self.inbox().key, self.owned().targets.as_ref()).map_err(Retry::never)?;
-        self.owned().check_current(address)
-    }
-
     /// Fails unless a watch that is current would show the object at `address`.
     pub(super) fn check_is_watched(&self, address: &Address) -> anyhow::Result<()> {
-        self.check_is_found(&address.kind.qualified())?;
+        if address.cluster == ClusterId::HOME {
+            self.check_is_found(&address.kind.qualified())?;
+        } else if self.owned().cache(address.cluster, &address.kind).is_some() {
+            ensure!(self.seen_clusters().contains(&address.cluster), "the cluster of {address} has not answered");
+        }
         self.owned().check_current(&self.owned().as_watched(address))
+    }
+
+    pub(super) fn visits(&self) -> Option<Visits> {
+        self.results.lock().visits.clone()
+    }
+
+    pub(super) fn edit_visits<T>(&self, edit: impl FnOnce(&mut Visits) -> T) -> T {
+        edit(self.results.lock().visits.get_or_insert_default())
+    }
+
+    /// The clusters whose caches this job may act on.
+    pub(super) fn seen_clusters(&self) -> Vec<ClusterId> {
+        self.results.lock().visits.as_ref().map_or_else(|| vec![ClusterId::HOME], Visits::seen)
+    }
+
+    /// The id of a cluster that is not the primary's.
+    pub(super) fn id_of(&self, cluster: ClusterId) -> Option<String> {
+        let results = self.results.lock();
+        Some(results.visits.as_ref()?.reached().find(|visit| visit.remote.cluster == cluster)?.remote.id.clone())
+    }
+
+    /// Each connection that leads to the cluster of this id. Two Secrets may, and one may lead to the primary's own.
+    pub(super) fn clusters_of(&self, id: &str) -> Vec<ClusterId> {
+        let (visits, is_home) =
+            (self.visits().unwrap_or_default(), self.owned().home_id.get().is_some_and(|it| it == id));
+        let others = visits.reached().filter(|visit| visit.remote.id == id).map(|visit| visit.remote.cluster);
+        others.chain(is_home.then_some(ClusterId::HOME)).collect()
+    }
+
+    /// Whether a node claims an object, through whichever connection.
+    pub(super) fn is_claimed(&self, address: &Address) -> bool {
+        let is_claimed_in = |cluster| self.plan().is_claimed(&Address { cluster, ..address.clone() });
+        let id = || self.id_of(address.cluster).or_else(|| self.owned().home_id.get().cloned());
+        let is_claimed = self.plan().is_claimed(address);
+        is_claimed
+            || self.dependents().registry.is_some()
+                && id().is_some_and(|id| self.clusters_of(&id).into_iter().any(is_claimed_in))
+    }
+
+    pub(super) fn set_account(&self, node: usize, account: Key) {
+        self.results.lock().accounts.insert(node, account);
+    }
+
+    pub(super) fn account(&self, node: usize) -> Option<Key> {
+        self.results.lock().accounts.get(&node).cloned()
     }
 
     /// Keeps a watch open until the job ends.
@@ -291,10 +302,16 @@ impl Pass {
     /// The objects of this primary and of its earlier namesakes, as the caches show them, and its strays.
     pub(super) fn owned_except(&self, is_left_out: impl Fn(&Address) -> bool) -> Vec<Owned> {
         let strays = self.results.lock().strays.clone();
+        let key = &self.inbox().key;
         let mut owned =
-            self.owned().owned_by_except(&self.inbox().key, |it| is_left_out(it) || strays.contains_key(it));
+            self.owned().owned_in(&self.seen_clusters(), key, |it| is_left_out(it) || strays.contains_key(it));
         owned.extend(strays.into_values().filter(|stray| !is_left_out(&stray.address)));
         owned
+    }
+
+    /// The object, if it is this primary's or an earlier namesake's.
+    pub(super) fn as_owned(&self, address: &Address, object: Arc<Object>) -> Option<Owned> {
+        self.owned().owned(&self.inbox().key, address.clone(), object)
     }
 
     pub(super) fn note_stray(&self, stray: Owned) {
@@ -382,6 +399,15 @@ impl Pass {
         } else {
             results.notices_left_out += 1;
         }
+    }
+
+    pub(super) fn note_conflict(&self, why: String) {
+        self.notify("SharedConflict", &why);
+        self.results.lock().conflict.get_or_insert(why);
+    }
+
+    pub fn conflict(&self) -> Option<String> {
+        self.results.lock().conflict.clone()
     }
 
     pub fn note_trouble(&self, trouble: Trouble) {

@@ -12,7 +12,7 @@ use super::{
     dependents::CONCURRENCY,
     inbox::Ticket,
     pass::Pass,
-    recorded_kinds,
+    recorded_clusters, recorded_kinds,
     removal::is_collected,
     retention::write_retention,
 };
@@ -25,9 +25,16 @@ use crate::{
 
 /// Brings all that is ours into the caches, with retention written down.
 pub(crate) async fn prepare(pass: &Pass) -> anyhow::Result<()> {
-    recorded_kinds::watch_all(pass).await?;
+    open_all(pass).await?;
     confirm_all(pass).await?;
     write_retention(pass).await
+}
+
+/// Gets what it takes to see all that a primary owns: the key, the watches on demand, and its other clusters.
+pub(super) async fn open_all(pass: &Pass) -> anyhow::Result<()> {
+    pass.applier.load_key(&pass.inbox().key).await?;
+    recorded_kinds::watch_all(pass).await?;
+    recorded_clusters::visit_all(pass).await
 }
 
 /// Settles each unconfirmed object, but for one that cannot be watched, or whose labels a rival keeps stripping while
@@ -68,12 +75,13 @@ async fn confirm(pass: &Pass, address: &Address) -> anyhow::Result<Option<Owned>
     }
     let as_ours = |live: Arc<Object>| {
         let stray = pass.inbox().histories.find(address, |history| history.stray.as_ref()?.recognise(address, &live));
-        stray
-            .or_else(|| objects.owned(address.clone(), live))
-            .filter(|owned| owned.marker.owner == pass.primary.owner())
+        stray.or_else(|| pass.as_owned(address, live)).filter(|owned| owned.marker.owner == pass.primary.owner())
     };
     for _ in 0..CONFLICT_TRIES {
         let Some(owned) = objects.refresh(address).await?.and_then(as_ours) else { return Ok(None) };
+        if owned.is_left_to_another_instance(&objects.identity) {
+            return Ok(Some(owned));
+        }
         let Some(action) = Action::mark(&objects.identity, &owned, None) else { return Ok(None) };
         match admission::carry_out(pass, &owned.marker, &action).await {
             Err(error) if error.is_outdated() => {}

@@ -7,6 +7,7 @@ use anyhow::Context;
 use super::{
     hook::{Env, call},
     pass::{POLL, Pass},
+    recorded_clusters::check_all_are_seen,
     recorded_kinds::check_all_are_visible,
     removal::{check_nothing_hidden, is_collected, removable, remove_in_waves, remove_objects},
     report::{NodeState, Report},
@@ -40,6 +41,7 @@ pub(super) async fn remove_node(
     }
     let mut progress = remove_of(pass, &spec.name, &owned).await?;
     is_complete?;
+    spec.cluster().map_or(Ok(()), |_| check_all_are_seen(pass))?;
     if let Some(external) = spec.external() {
         progress = progress.and(remove_things(pass, node, external, &BTreeSet::new()).await?);
     }
@@ -95,7 +97,7 @@ async fn remove_dropped_kinds(pass: &Pass) -> Result<Progress, Failure> {
     dropped.retain(|kind| !pass.dependents().declared.managed().any(|node| node.kind.qualified() == *kind));
     if pass.dependents().on_demand.is_some() {
         let plan = pass.plan();
-        dropped = &dropped - &plan.claimed_kinds();
+        dropped = &dropped - &plan.claimed_kinds(ClusterId::HOME);
         dropped.retain(|kind| !plan.may_yet_want(kind));
     }
     let (mut emptied, mut progress) = (BTreeSet::new(), Progress::Done);
@@ -105,7 +107,10 @@ async fn remove_dropped_kinds(pass: &Pass) -> Result<Progress, Failure> {
             if let Some(cache) = pass.owned().caches().iter().find(|cache| cache.spec.kind.qualified() == kind) {
                 pass.applier.permit.has_fresh_caches()
                     && cache.is_current(Reach::PrimaryIn(pass.inbox().key.namespace()))
-                    && !pass.own().iter().any(|it| it.address.kind.qualified() == kind)
+                    && !pass
+                        .own()
+                        .iter()
+                        .any(|it| it.address.cluster == ClusterId::HOME && it.address.kind.qualified() == kind)
             } else {
                 let removed = remove_unwatched_kind(pass, &kind).await?;
                 let is_empty = removed.is_done();

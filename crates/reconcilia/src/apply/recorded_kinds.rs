@@ -12,6 +12,7 @@ use super::{
 use crate::{
     cluster::Reach,
     failure::{Failure, Retry},
+    object::ClusterId,
 };
 
 /// The installation's record comes first, since a primary can vanish with its own.
@@ -53,7 +54,7 @@ pub(super) async fn watch_all(pass: &Pass) -> anyhow::Result<()> {
 
 async fn watch(pass: &Pass, kind: &str) {
     let watch = async {
-        let Some(hold) = on_demand::open(pass.owned(), kind).await? else { return Ok(()) };
+        let Some(hold) = on_demand::open(pass.owned(), ClusterId::HOME, kind).await? else { return Ok(()) };
         let cache = pass.hold(hold);
         await_watch(pass.owned(), &cache, Reach::PrimaryIn(pass.inbox().key.namespace())).await?;
         if cache.is_unserved() { Err(Retry::stale(format!("{kind} is not watched yet"))) } else { Ok(()) }

@@ -30,7 +30,7 @@ pub(super) async fn make_way(
     tracing::info!(node = target.marker.node, "an immutable field of {} changed", target.address);
     let predecessor = Predecessor { object: live.clone(), failed_creates: 0 };
     pass.inbox().histories.edit(&target.address, |history| history.predecessor = Some(predecessor));
-    remove_object(pass, &target.as_owned(live), DeleteOptions { retain: false, propagation }).await
+    remove_object(pass, &target.as_owned(live), DeleteOptions { propagation, ..DeleteOptions::default() }).await
 }
 
 /// Takes note that the successor was not created, and returns the old object if it is time to put that back.
@@ -47,7 +47,12 @@ pub(super) fn give_up(pass: &Pass, target: &Target, error: &ApiError) -> Option<
 pub(super) fn restoration(pass: &Pass, target: &Target, old: &Object, error: &ApiError) -> Action {
     let refused =
         Refused { desired: fingerprint(pass, target), cause: shorten(&pass.secrets.scrub(error.to_string()), 500) };
-    target.action(Operation::Create { body: put_back(&target.address.kind, old.value(), &refused), by_apply: false })
+    let mut body = put_back(&target.address.kind, old.value(), &refused);
+    // Its old signature is for its old uid.
+    if target.marker.signed.is_some() {
+        target.marker.stamp(target.identity, &mut body);
+    }
+    target.action(Operation::Create { body, by_apply: false })
 }
 
 /// A create makes every field ours. This gives each back to the manager who had it.

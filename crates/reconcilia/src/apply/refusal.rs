@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::pass::Pass;
 use crate::{
-    cluster::{Answer, ApiError, Write},
+    cluster::{Answer, ApiError, Sender, Write},
     object::{Key, Object},
     plan::{Action, Target, Update, renamed_trial, trial},
 };
@@ -35,7 +35,8 @@ impl Inquiry<'_> {
     async fn dry_run(self, key: &Key, write: Write<'_>) -> Result<Option<Arc<Object>>, ApiError> {
         let (address, manager) = (&self.target.address, self.target.identity.manager());
         let cluster = self.pass.owned().clusters.get(address.cluster);
-        cluster.dry_run(&address.kind, key, &manager, write).await.map(Answer::stored)
+        let sender = Sender { manager: &manager, account: self.target.account.as_ref() };
+        cluster.dry_run(&address.kind, key, sender, write).await.map(Answer::stored)
     }
 
     /// What the server would make of the desired object as a new one. Some kinds allow no other name, and do not tell.

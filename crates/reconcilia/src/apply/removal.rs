@@ -8,7 +8,9 @@ use futures::{StreamExt, stream};
 use super::{
     claim_removal::must_be_released,
     dependents::CONCURRENCY,
+    marking::is_made_here,
     pass::{POLL, Pass},
+    visits::heed_retention,
 };
 use crate::{
     cluster::{Cache, Reach},
@@ -19,12 +21,15 @@ use crate::{
 
 /// The objects that are marked for this primary or an earlier namesake, are `wanted`, and that no node claims.
 pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> anyhow::Result<Vec<Owned>> {
-    let mut owned = pass.owned_except(|address| pass.plan().is_claimed(address));
+    let mut owned = pass.owned_except(|address| pass.is_claimed(address));
     owned.retain(wanted);
     let is_own = |owned: &Owned| owned.marker.owner.uid == *pass.inbox().uid;
     let others = Vec::from_iter(owned.iter().filter(|it| !is_own(it)).map(|it| &*it.marker.owner.uid));
     if !others.is_empty() && !pass.bears_name(&others).await? {
         owned.retain(is_own);
+    }
+    if let Some(registry) = &pass.dependents().registry {
+        Box::pin(heed_retention((registry, pass.owned()), &mut owned, &pass.inbox().uid)).await?;
     }
     Ok(owned)
 }
@@ -62,6 +67,7 @@ pub(super) fn delete_options(pass: &Pass, owned: &Owned) -> DeleteOptions {
             .and_then(|node| node.managed())
             .map(|managed| managed.rules.propagation())
             .unwrap_or_default(),
+        is_made_here: is_made_here(pass, &owned.address, &owned.object.uid),
     }
 }
 
@@ -124,4 +130,11 @@ async fn remove_as_declared(pass: &Pass, owned: &Owned) -> anyhow::Result<Progre
         options.retain |= Box::pin(must_be_released(&pass.applier, owned)).await?;
     }
     remove_object(pass, owned, options).await
+}
+
+/// Tells of what is marked for this primary by somebody who lacks the key.
+pub(super) fn report_unproven(pass: &Pass) {
+    for what in pass.owned().unproven(&pass.inbox().key, |address| pass.is_claimed(address)) {
+        pass.notify("MarkerNotSigned", &format!("leaving {what}"));
+    }
 }

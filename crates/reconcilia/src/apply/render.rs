@@ -189,10 +189,9 @@ impl Renderer {
             let kind = type_name.with_scope(known.map_or(key.namespace().is_some(), |kind| kind.is_namespaced()));
             desired.push((Desired::new(&kind, &self.owner, body.clone(), None)?, kind));
         }
-        let mut live = Vec::new();
-        for claimed in
-            plan.claim_at(node, &desired, |(desired, kind)| Address::new(ClusterId::HOME, kind, &desired.key))
-        {
+        // Two nodes may desire one name in two clusters.
+        let (cluster, mut live) = (spec.cluster().map_or(ClusterId::HOME, |_| ClusterId(node + 1)), Vec::new());
+        for claimed in plan.claim_at(node, &desired, |(desired, kind)| Address::new(cluster, kind, &desired.key)) {
             let (desired, kind) = claimed?;
             let manifest = self.plain_manifest(&mixed.rules, kind, desired)?;
             live.push((kind.clone(), self.as_live(kind, desired, &manifest)?));

@@ -19,7 +19,8 @@ pub(super) async fn write_retention(pass: &Pass) -> anyhow::Result<()> {
         return Ok(());
     }
     // The evidence of `--cascade=orphan` is about to go, and where the marker does not decide, a restart needs it too.
-    if retains_all && pass.inbox().latest().deleting && (has_retainable || declared.externals().next().is_some()) {
+    let needs_note = has_retainable || declared.externals().next().is_some() || declared.has_other_clusters();
+    if retains_all && pass.inbox().latest().deleting && needs_note {
         let note = json!({"metadata": {"annotations": {ON_DELETE: "retain"}}});
         pass.primary.edit(|_, meta| (!asks_to_retain(meta)).then(|| note.clone())).await?;
     }

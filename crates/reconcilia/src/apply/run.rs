@@ -102,7 +102,8 @@ impl<'a> Runner<'a> {
         }
         self.pass.check_address(&self.managed.rules, &address)?;
         // The cache may not show yet that its gate has been opened, and does not show one that has been released.
-        let is_released = owned.refresh(&address).await?.is_some_and(|live| owned.owned(address, live).is_none());
+        let is_released =
+            owned.refresh(&address).await?.is_some_and(|live| self.pass.as_owned(&address, live).is_none());
         let live = if is_released { None } else { self.follow(run.clone(), false).await? };
         if live.is_none() && self.record.value.as_ref() == Some(&run) {
             match run.uid {
@@ -168,7 +169,7 @@ impl<'a> Runner<'a> {
         };
         let executor = &self.pass.applier.executor;
         let Some(patch) = patch.filter(|_| executor.takes_effect()) else { return Ok(live) };
-        let action = Action { address: address.clone(), operation: Operation::Mark { live: live.clone(), patch } };
+        let action = Action::new(&address, Operation::Mark { live: live.clone(), patch });
         match executor.carry_out(&self.pass.inbox().key, &action).await {
             Err(error) if error.is_outdated() => Err(Retry::stale(format!("{address} changed"))),
             answer => Ok(answer?.stored().unwrap_or(live)),

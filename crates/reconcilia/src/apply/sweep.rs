@@ -7,11 +7,12 @@ use super::{
     executor::Thing,
     external::{Claim, Lister},
     listed::ListedThing,
+    visits::{Visits, heed_retention},
 };
 use crate::{
     cluster::ApiError,
     failure::Retry,
-    object::{Key, Object, check_dns_label},
+    object::{ClusterId, Key, Object, check_dns_label},
     ownership::{Finalizer, Identity, Marker, Owned},
     plan::{Action, DeleteOptions, Progress, ThingAction, thing_removal},
 };
@@ -23,19 +24,35 @@ pub(crate) struct Orphans {
     pub things: Vec<ListedThing>,
     /// Whether all are to be kept, as after `--cascade=orphan`.
     pub retain: bool,
+    /// Whether the Secret of some cluster lists it.
+    pub is_enlisted: bool,
+    pub visits: Visits,
 }
 
 impl Orphans {
+    /// Those in the primary's own cluster.
+    pub fn at_home(dependents: &Dependents, owner: &Key) -> Self {
+        Self::within(dependents, owner, Visits::default())
+    }
+
     /// They must be read before the server is asked about their owner. Each write then depends on the state that was
     /// read, so it cannot undo an adoption by a namesake.
-    pub fn of(dependents: &Dependents, owner: &Key) -> Self {
-        let objects = dependents.owned.owned_by(owner);
-        let retain = objects.iter().any(Owned::shows_orphaning);
-        Self { owner: owner.clone(), objects, things: dependents.listed.of(owner), retain }
+    pub async fn find(dependents: &Dependents, owner: &Key) -> anyhow::Result<Self> {
+        let Some(registry) = &dependents.registry else { return Ok(Self::at_home(dependents, owner)) };
+        let registered = (registry, &dependents.owned);
+        let mut orphans = Self::within(dependents, owner, Box::pin(Visits::begin(registered, owner, &[])).await?);
+        heed_retention(registered, &mut orphans.objects, "").await?;
+        Ok(orphans)
+    }
+
+    fn within(dependents: &Dependents, owner: &Key, visits: Visits) -> Self {
+        let objects = dependents.owned.owned_in(&visits.seen(), owner, |_| false);
+        let (retain, is_enlisted) = (objects.iter().any(Owned::shows_orphaning), dependents.is_enlisted(owner));
+        Self { owner: owner.clone(), objects, things: dependents.listed.of(owner), retain, is_enlisted, visits }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.objects.is_empty() && self.things.is_empty()
+        self.objects.is_empty() && self.things.is_empty() && !self.is_enlisted
     }
 }
 
@@ -76,7 +93,7 @@ pub(crate) async fn list_things(
     missing: impl Fn(&Key, &str) -> bool,
 ) -> anyhow::Result<Vec<Key>> {
     let things = (lister.list)().await?.into_iter().filter_map(|found| {
-        let tag = dependents.owned.marker(Marker::parse(found.tag.as_deref()?))?;
+        let tag = dependents.owned.marker(ClusterId::HOME, Marker::parse(found.tag.as_deref()?))?;
         let is_candidate = tag.node == dependents.declared.nodes[node].name && !tag.retain;
         (is_candidate && missing(&tag.owner.id.key(), &tag.owner.uid)).then_some(ListedThing {
             node,
@@ -88,13 +105,29 @@ pub(crate) async fn list_things(
 }
 
 /// Removes the orphans of an owner that the server has said is [`Gone`](OwnerState::Gone).
-pub(crate) async fn sweep(applier: &Applier, Orphans { objects, things, retain, .. }: Orphans) -> anyhow::Result<()> {
+pub(crate) async fn sweep(applier: &Applier, orphans: Orphans) -> anyhow::Result<()> {
+    let Orphans { owner, objects, things, retain, visits, .. } = orphans;
     // The objects hold the evidence for retaining, so they go last.
-    let things = sweep_things(applier, things, retain).await;
-    if retain && things.is_err() {
-        return things;
+    let others = sweep_things(applier, things, retain).await.and(visits.check_all_are_seen());
+    if retain && others.is_err() {
+        return others;
     }
-    sweep_objects(applier, objects, retain).await.and(things)
+    sweep_objects(applier, objects, retain).await?;
+    let_go_of_secrets(applier, &owner, &visits).await.and(others)
+}
+
+/// Strikes an owner from the Secret of each cluster in which this instance has nothing of it but what others share.
+async fn let_go_of_secrets(applier: &Applier, owner: &Key, visits: &Visits) -> anyhow::Result<()> {
+    let (Some(registry), owned) = (&applier.dependents.registry, applier.owned()) else { return Ok(()) };
+    for cluster in registry.listing(owner) {
+        let Some(Ok(visit)) = visits.0.get(&cluster.secret) else { continue };
+        let left = owned.owned_in(&[visit.remote.cluster], owner, |_| false);
+        if visit.blind.is_none() && left.iter().all(|it| it.marker.has_others()) {
+            registry.check_still(owned, &registry.secret(owner, &cluster.secret), &visit.remote).await?;
+            registry.strike(owned, (&*applier.executor, owner), &cluster.secret).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn sweep_objects(applier: &Applier, mut orphans: Vec<Owned>, retain: bool) -> anyhow::Result<()> {
@@ -147,10 +180,11 @@ fn count_swept(applier: &Applier, kind: String) {
 
 /// Labels objects for the instance that holds their owner. Only that one knows whether they are desired.
 ///
-/// The holder looked for them when it took the primary over, so these are from writes of ours that landed later.
+/// The holder looked for them when it took the primary over, so these are from writes of ours that landed later. One with
+/// other owners stays where those can see it.
 pub(crate) async fn hand_over(applier: &Applier, objects: &[Owned], holder: &str) -> anyhow::Result<()> {
     let holder = Identity { instance: holder.into(), ..applier.owned().identity.clone() };
-    for owned in objects {
+    for owned in objects.iter().filter(|owned| !owned.marker.has_others()) {
         if applier.try_on(owned, &Action::hand_over(owned, &holder)).await?.is_none() {
             applier.owned().refresh(&owned.address).await?;
             return Err(Retry::stale(format!("{} changed", owned.address)));
@@ -158,4 +192,11 @@ pub(crate) async fn hand_over(applier: &Applier, objects: &[Owned], holder: &str
         tracing::info!("handed {} over to the instance {}", owned.address, holder.instance);
     }
     Ok(())
+}
+
+/// The same for all that the sweep has found.
+pub(crate) async fn hand_over_all(applier: &Applier, found: &Orphans, holder: &str) -> anyhow::Result<()> {
+    hand_over(applier, &found.objects, holder).await?;
+    let_go_of_secrets(applier, &found.owner, &found.visits).await?;
+    found.visits.check_all_are_seen()
 }

@@ -5,15 +5,24 @@
 
 use std::sync::Arc;
 
-use super::{pass::Pass, prepare::confirm_all, recorded_kinds};
-use crate::object::Object;
+use super::{
+    pass::Pass,
+    prepare::{confirm_all, open_all},
+    recorded_clusters, recorded_kinds,
+};
+use crate::object::{ClusterId, Object};
 
 /// Finds the dependents that another instance made, before this one takes their primary over.
 pub(crate) async fn find_handed_over(pass: &Pass) -> anyhow::Result<()> {
     let inbox = pass.inbox();
-    recorded_kinds::watch_all(pass).await?;
+    open_all(pass).await?;
     recorded_kinds::check_all_are_visible(pass)?;
-    for cache in pass.caches().into_iter().filter(|cache| !cache.is_unserved()) {
+    recorded_clusters::check_all_are_seen(pass)?;
+    let others = pass.seen_clusters().into_iter().filter(|cluster| *cluster != ClusterId::HOME);
+    let elsewhere = others.flat_map(|cluster| pass.owned().caches_in(cluster));
+    for cache in
+        Vec::from_iter(pass.caches().into_iter().chain(elsewhere)).into_iter().filter(|cache| !cache.is_unserved())
+    {
         for owned in pass.owned().search(cache.cluster, &cache.spec.kind, &inbox.key, &inbox.uid).await? {
             inbox.post_unconfirmed(&owned.address);
         }

@@ -10,10 +10,10 @@ use super::{
     mixed::watched_addresses,
     observed::observe,
     pass::Pass,
-    prepare::{confirm_all, prepare},
+    prepare::{confirm_all, open_all, prepare},
     prune::prune,
-    recorded_kinds,
-    removal::{check_nothing_hidden, is_collected},
+    recorded_clusters,
+    removal::{check_nothing_hidden, is_collected, report_unproven},
     report::{NodeState, Report},
     workflow::{Nodes, record},
 };
@@ -38,6 +38,12 @@ pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
         report.set("markers", NodeState::Removing("a dependent changed meanwhile".into()));
         pass.poll_within(Duration::from_millis(50));
     }
+    if report.is_ready()
+        && let Err(failure) = Box::pin(recorded_clusters::leave_unused(pass)).await
+    {
+        report.fail("clusters", pass.secrets.scrub_failure(failure));
+    }
+    report_unproven(pass);
     report.poll = pass.poll();
     report
 }
@@ -69,7 +75,8 @@ fn check_all_is_visible(pass: &Pass) -> anyhow::Result<()> {
 fn is_anything_left(pass: &Pass) -> bool {
     let is_cached = pass.own().iter().any(|owned| !is_collected(pass, owned));
     // An object leaves its cache a moment before the listener reports it as unconfirmed.
-    pass.owned().caches().iter().for_each(|cache| cache.wait_for_listeners());
+    let caches = pass.seen_clusters().into_iter().flat_map(|cluster| pass.owned().caches_in(cluster));
+    caches.for_each(|cache| cache.wait_for_listeners());
     is_cached || pass.inbox().unconfirmed().iter().any(|ticket| pass.check_is_watched(&ticket.address).is_ok())
 }
 
@@ -79,7 +86,7 @@ fn is_anything_left(pass: &Pass) -> bool {
 /// As in a pass, no function of a node is called unless the conditions of the node and of its ancestors hold. The
 /// desired state may well be past computing, so errors are passed over.
 pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
-    let _ = recorded_kinds::watch_all(pass).await;
+    let _ = open_all(pass).await;
     if !seek_unlabelled && !pass.nodes().iter().any(|node| matches!(node.sort, Sort::Observed(_))) {
         return;
     }
@@ -99,7 +106,9 @@ pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
                 let address = |item: &Item| Address::new(managed.cluster, &managed.kind, item.as_ref());
                 seek(pass, node, Vec::from_iter(items.iter().map(address))).await;
             }
-            Sort::Mixed(mixed) if seek_unlabelled => seek(pass, node, watched_addresses(pass, mixed, env).await).await,
+            Sort::Mixed(mixed) if seek_unlabelled => {
+                seek(pass, node, watched_addresses(pass, node, mixed, env).await).await
+            }
             _ => {}
         }
     }

@@ -7,6 +7,7 @@ use super::{
     claims::take_retained,
     declaration::{Desires, Sort, UNDECODABLE},
     dependents::CONCURRENCY,
+    destination::Destination,
     finished_jobs, generated,
     held::hold,
     hook::Env,
@@ -18,7 +19,9 @@ use super::{
     pass::{POLL, Pass},
     prepare::prepare,
     prune::{prune, remove_node},
+    recorded_clusters,
     records::report_unknown_requests,
+    removal::report_unproven,
     report::{NodeState, Report},
     retention::retain_held_back_things,
     run::apply_run,
@@ -53,6 +56,8 @@ pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     }
     prune_unused(pass, &excluded, &mut report).await;
     forget_undesired(pass, &excluded, &mut report).await;
+    leave_clusters(pass, &mut report).await;
+    report_unproven(pass);
     report.poll = pass.poll();
     report
 }
@@ -92,7 +97,7 @@ async fn prune_unused(pass: &Pass, excluded: &[bool], report: &mut Report) {
     let is_surplus = |owned: &Owned| pass.plan().is_surplus(owned, excluded);
     let consumer = |owned: &Owned| pass.plan().consumer(owned, &unsettled).map(str::to_owned);
     if unsettled.contains(&true) {
-        let unclaimed = pass.owned_except(|address| pass.plan().is_claimed(address));
+        let unclaimed = pass.owned_except(|address| pass.is_claimed(address));
         for owned in unclaimed.iter().filter(|owned| is_surplus(owned)) {
             if let Some(consumer) = consumer(owned) {
                 let why = format!("{} is kept until {consumer} is ready", owned.address);
@@ -119,6 +124,17 @@ async fn forget_undesired(pass: &Pass, excluded: &[bool], report: &mut Report) {
         && let Err(error) = Box::pin(forget).await
     {
         report.fail("markers", pass.failure(&error));
+    }
+}
+
+/// A node that has failed for the same cluster has said what is wrong with it.
+async fn leave_clusters(pass: &Pass, report: &mut Report) {
+    let has_decided = |node: usize| pass.nodes()[node].cluster().is_none() || pass.plan().has_decided(node);
+    if (0..pass.nodes().len()).all(has_decided)
+        && let Err(failure) = Box::pin(recorded_clusters::leave_unused(pass)).await
+        && !report.errors().any(|error| error.ends_with(&failure.message))
+    {
+        report.fail("clusters", pass.secrets.scrub_failure(failure));
     }
 }
 
@@ -172,6 +188,10 @@ impl Nodes<'_> {
             let missing = || anyhow!("{}; install its CRD", not_served(kind)).into();
             return awaited_crd(pass, node).map(Ran::Waiting).ok_or_else(missing);
         }
+        let destination = Destination::of(spec, env, &pass.inbox().key)?;
+        if let Destination::Account(account) = &destination {
+            pass.set_account(node, account.clone());
+        }
         let progress = match &spec.sort {
             Sort::Managed(managed) => match &managed.desires {
                 Desires::Run(run) => Box::pin(apply_run(pass, node, managed, run, env)).await?,
@@ -183,7 +203,7 @@ impl Nodes<'_> {
                 }
                 Desires::Whole(_) | Desires::ByKey { .. } => apply_objects(pass, node, managed, env).await?,
             },
-            Sort::Mixed(mixed) => Box::pin(apply_mixed(pass, node, mixed, env)).await?,
+            Sort::Mixed(mixed) => Box::pin(apply_mixed(pass, node, mixed, env, &destination)).await?,
             Sort::Held(held) => Box::pin(hold(pass, node, held, env)).await?,
             Sort::Operation(steps) => Box::pin(operate(pass, node, steps, env)).await?,
             Sort::Observed(observed) => observe(pass, node, observed, env).await?,

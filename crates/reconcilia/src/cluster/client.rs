@@ -55,6 +55,8 @@ pub(super) struct Call<'a> {
     pub is_list_or_watch: bool,
     /// Only a read or a dry run may go without.
     pub permit: Option<&'a Permit>,
+    /// The ServiceAccount that is impersonated, if any is.
+    pub account: Option<&'a Key>,
 }
 
 impl<'a> Call<'a> {
@@ -69,6 +71,7 @@ impl<'a> Call<'a> {
             key,
             is_list_or_watch: false,
             permit: None,
+            account: None,
         }
     }
 
@@ -103,6 +106,24 @@ impl Client {
             Err(Cause::NotFound) => Ok(None),
             Err(cause) => Err(ApiError { action: format!("get {kind} {key}"), cause }),
         }
+    }
+
+    /// Fails unless a ServiceAccount may read an object, if that exists.
+    pub async fn check_may_get(&self, account: &Key, kind: &Kind, key: &Key) -> Result<(), ApiError> {
+        let call = Call::get(kind.path(key.namespace(), Some(key.name())), Some(kind), Some(key));
+        match self.fetch(&Call { account: Some(account), ..call }).await {
+            Ok(_) | Err(Cause::NotFound) => Ok(()),
+            Err(cause) => Err(ApiError { action: format!("get {kind} {key}"), cause }),
+        }
+    }
+
+    /// What tells one cluster from another: the uid of its namespace `kube-system`.
+    pub async fn cluster_id(&self) -> Result<String, ApiError> {
+        let found = self.try_get(&Kind::of::<Namespace>(), &Key::named("kube-system")).await;
+        let is_uid = |uid: &str| (1..=64).contains(&uid.len()) && uid.bytes().all(|byte| byte.is_ascii_graphic());
+        let uid = |found: Arc<Object>| Some(found.uid.to_string()).filter(|uid| is_uid(uid));
+        let id = found.and_then(|found| uid(found).ok_or_else(|| Cause::Unanswered("it has no uid".into())));
+        id.map_err(|cause| ApiError { action: "get Namespace kube-system, which identifies the cluster".into(), cause })
     }
 
     async fn try_get(&self, kind: &Kind, key: &Key) -> Result<Arc<Object>, Cause> {
@@ -171,7 +192,12 @@ impl Client {
     }
 
     async fn send(&self, call: &Call<'_>) -> Result<Response<Body>, Cause> {
-        let mut request = Request::builder()
+        let mut request = Request::builder();
+        if let Some(account) = call.account {
+            let (namespace, name) = (account.namespace().unwrap_or_default(), account.name());
+            request = request.header("impersonate-user", format!("system:serviceaccount:{namespace}:{name}"));
+        }
+        let mut request = request
             .method(call.method.clone())
             .uri(&call.url)
             .header(header::ACCEPT, call.accept)

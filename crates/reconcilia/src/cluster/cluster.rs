@@ -16,6 +16,7 @@ use super::{
     change::Writer,
     client::Client,
     collection::{self, Query},
+    connect::Dialer,
     discovery,
     error::ApiError,
     health::Epoch,
@@ -25,7 +26,7 @@ use super::{
     share::Share,
     store::{ALL_NAMESPACES, Known, Tick},
     timeline::{Rewinds, Timeline, goes_back},
-    write::{self, Answer, Mode, Write, Written},
+    write::{self, Answer, Mode, Sender, Write, Written},
 };
 use crate::{
     environment::Environment,
@@ -44,10 +45,13 @@ pub(crate) struct ClusterSettings {
     pub metrics: Arc<Metrics>,
     pub environment: Environment,
     pub share: Arc<Share>,
+    pub dialer: Dialer,
 }
 
 pub(crate) struct Cluster {
     pub id: ClusterId,
+    /// The Secret that registers it, if one does.
+    pub secret: Option<Key>,
     client: Arc<Client>,
     schemas: Schemas,
     settings: ClusterSettings,
@@ -72,6 +76,7 @@ impl Cluster {
         let client = Arc::new(Client::new(client, settings.workers, settings.metrics.clone()));
         Self {
             id,
+            secret: None,
             client,
             schemas: Schemas::default(),
             timeline: Arc::new(Timeline::new(health_changed, settings.metrics.restores.clone())),
@@ -79,6 +84,10 @@ impl Cluster {
             watches: Mutex::default(),
             caches: RwLock::default(),
         }
+    }
+
+    pub(super) fn registered_by(self, secret: Option<Key>) -> Self {
+        Self { secret, ..self }
     }
 
     /// The cache for `spec`. A new one starts to fill at once, if it is known where primaries are watched.
@@ -190,6 +199,16 @@ impl Cluster {
         discovery::ping(&self.client).await
     }
 
+    /// What tells it from other clusters in any process.
+    pub async fn identify(&self) -> Result<String, ApiError> {
+        self.client.cluster_id().await
+    }
+
+    /// Fails unless a ServiceAccount may read an object, if that exists.
+    pub async fn check_may_get(&self, account: &Key, kind: &Kind, key: &Key) -> Result<(), ApiError> {
+        self.client.check_may_get(account, kind, key).await
+    }
+
     /// Finds a kind such as `Deployment.apps` at any version. `None` means that the server said it serves none.
     pub async fn discover(&self, qualified: &str) -> Result<Option<Kind>, ApiError> {
         discovery::find_kind(&self.client, qualified).await
@@ -267,12 +286,12 @@ impl Cluster {
         permit: &Permit,
         kind: &Kind,
         key: &Key,
-        manager: &str,
+        sender: impl Into<Sender<'_>>,
         writer: Option<&Writer>,
         write: Write<'_>,
     ) -> Result<Written, ApiError> {
         let in_flight = InFlight::begin(self.awaiting_answer(kind, key), key);
-        let written = write::send(&self.client, Mode::Live(permit), kind, key, manager, write).await?;
+        let written = write::send(&self.client, Mode::Live(permit), kind, key, sender.into(), write).await?;
         for waiting in &in_flight.caches {
             match &written.answer {
                 Answer::Removed(uid) => waiting.learn(key, Known::Absent(uid.clone()), writer),
@@ -289,8 +308,14 @@ impl Cluster {
     }
 
     /// Asks the server what it would answer to a write. Nothing is stored, so it needs no permit.
-    pub async fn dry_run(&self, kind: &Kind, key: &Key, manager: &str, write: Write<'_>) -> Result<Answer, ApiError> {
-        Ok(write::send(&self.client, Mode::DryRun, kind, key, manager, write).await?.answer)
+    pub async fn dry_run(
+        &self,
+        kind: &Kind,
+        key: &Key,
+        sender: impl Into<Sender<'_>>,
+        write: Write<'_>,
+    ) -> Result<Answer, ApiError> {
+        Ok(write::send(&self.client, Mode::DryRun, kind, key, sender.into(), write).await?.answer)
     }
 
     fn awaiting_answer(&self, kind: &Kind, key: &Key) -> Vec<AwaitingAnswer> {

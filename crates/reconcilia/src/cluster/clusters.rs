@@ -1,6 +1,6 @@
 //! The clusters that an operator is connected to. Their watches start, relist and stop together.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::RwLock;
 
@@ -10,7 +10,7 @@ use super::{
     health::Epoch,
 };
 use crate::{
-    object::{Buckets, ClusterId, Namespaces},
+    object::{Buckets, ClusterId, Key, Namespaces},
     signal::{Changes, Signal},
 };
 
@@ -24,8 +24,9 @@ pub(crate) struct Clusters {
 
 #[derive(Default)]
 struct Members {
-    /// A cluster's id is its position here.
-    clusters: Vec<Arc<Cluster>>,
+    clusters: BTreeMap<ClusterId, Arc<Cluster>>,
+    /// No id is given twice.
+    added: usize,
     watched: Option<Namespaces>,
     epoch: Epoch,
 }
@@ -38,16 +39,42 @@ impl Clusters {
     }
 
     pub fn add(&self, client: kube::Client) -> Arc<Cluster> {
+        self.add_registered(client, None)
+    }
+
+    pub(super) fn add_registered(&self, client: kube::Client, secret: Option<Key>) -> Arc<Cluster> {
         let mut members = self.members.write();
-        let id = ClusterId(members.clusters.len());
-        let cluster = Arc::new(Cluster::new(id, client, self.settings.clone(), self.health_changed.clone()));
+        let id = ClusterId(members.added);
+        let cluster = Arc::new(self.cluster(id, client).registered_by(secret));
         cluster.join(members.epoch, members.watched.clone());
-        members.clusters.push(cluster.clone());
+        members.clusters.insert(id, cluster.clone());
+        members.added += 1;
         cluster
     }
 
+    /// A cluster that is no member, and so watches nothing.
+    pub(super) fn cluster(&self, id: ClusterId, client: kube::Client) -> Cluster {
+        Cluster::new(id, client, self.settings.clone(), self.health_changed.clone())
+    }
+
+    pub(super) fn remove(&self, id: ClusterId) {
+        let removed = self.members.write().clusters.remove(&id);
+        removed.iter().for_each(|cluster| cluster.close());
+    }
+
+    pub fn ids(&self) -> Vec<ClusterId> {
+        self.members.read().clusters.keys().copied().collect()
+    }
+
+    /// `None` means that it has been removed.
+    pub fn find(&self, id: ClusterId) -> Option<Arc<Cluster>> {
+        self.members.read().clusters.get(&id).cloned()
+    }
+
+    /// A job may outlast a cluster. Its requests then fail.
     pub fn get(&self, id: ClusterId) -> Arc<Cluster> {
-        self.members.read().clusters[id.0].clone()
+        let refuse = |_| std::future::ready(Err::<http::Response<kube::client::Body>, _>("the connection is closed"));
+        self.find(id).unwrap_or_else(|| Arc::new(self.cluster(id, kube::Client::new(tower::service_fn(refuse), ""))))
     }
 
     /// The cluster that holds the primaries.
@@ -56,11 +83,22 @@ impl Clusters {
     }
 
     fn all(&self) -> Vec<Arc<Cluster>> {
-        self.members.read().clusters.clone()
+        self.members.read().clusters.values().cloned().collect()
     }
 
+    /// Those of a cluster that a Secret registers are left out, since only its own primaries may wait for one.
     pub fn caches(&self) -> Vec<Arc<Cache>> {
+        self.all().iter().filter(|cluster| cluster.secret.is_none()).flat_map(|cluster| cluster.caches()).collect()
+    }
+
+    pub fn all_caches(&self) -> Vec<Arc<Cache>> {
         self.all().iter().flat_map(|cluster| cluster.caches()).collect()
+    }
+
+    /// Whether nothing that a cache shows dates from before the last election or move of buckets.
+    pub fn is_fresh(&self, cache: &Cache) -> bool {
+        let epoch = self.members.read().epoch;
+        cache.is_listed_since(epoch)
     }
 
     /// Starts and stops watches to suit the namespaces in which primaries are watched. None runs before the first call.
@@ -115,10 +153,10 @@ mod tests {
 
     use super::*;
     use crate::{
-        cluster::{CacheSpec, Permit, Scope, Share, Term},
+        cluster::{CacheSpec, Dialer, Permit, Scope, Share, Term},
         environment::Environment,
         metrics::Metrics,
-        object::{Key, Kind, Selector},
+        object::{Kind, Selector},
     };
 
     /// A server that lists one object of any kind, and whose watches stay silent.
@@ -141,6 +179,7 @@ mod tests {
             metrics: Arc::new(Metrics::new()),
             environment: Environment::seeded(0),
             share: Arc::new(Share::new(false)),
+            dialer: Dialer::direct("test"),
         };
         let clusters = Clusters::new(server("at-home"), settings);
         clusters.follow(&Namespaces::All);

@@ -4,6 +4,7 @@
 //! names are consulted again.
 
 mod credentials;
+mod dialer;
 mod exec_plugin;
 mod renewal;
 mod rotation;
@@ -18,8 +19,8 @@ use kube::{
     config::{Kubeconfig, KubeconfigError},
 };
 
-pub(crate) use self::transport::Protocol;
 pub(super) use self::transport::SingleObject;
+pub(crate) use self::{dialer::Dialer, transport::Protocol};
 use self::{renewal::Renewal, rotation::RotatingTransport, sources::Sources};
 use crate::environment::Environment;
 

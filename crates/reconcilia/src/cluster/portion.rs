@@ -53,14 +53,14 @@ impl Portion {
             return true;
         }
         let meta = object.meta();
-        let primary = match self.sharing {
-            Sharing::ByPodTemplate => named_primary(&meta).map(|(_, key)| key),
+        let primaries = match self.sharing {
+            Sharing::ByPodTemplate => Vec::from_iter(named_primary(&meta).map(|(_, key)| key)),
             _ => match Marker::read(kind, &object.key, &meta) {
-                Reading::Marked(marker) => Some(marker.owner.id.key()),
-                Reading::Unmarked | Reading::Unreadable(_) => None,
+                Reading::Marked(marker) => marker.owners().map(|owner| owner.id.key()).collect(),
+                Reading::Unmarked | Reading::Unreadable(_) => Vec::new(),
             },
         };
-        let is_admitted = primary.is_none_or(|primary| self.share.cached().cover(&primary));
+        let is_admitted = primaries.is_empty() || primaries.iter().any(|primary| self.share.cached().cover(primary));
         self.passed_over.lock().extend((!is_admitted).then(|| hash(&object.key)));
         is_admitted
     }

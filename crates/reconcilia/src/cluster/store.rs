@@ -31,6 +31,15 @@ pub(super) enum Known {
     },
 }
 
+impl Known {
+    fn uid(&self) -> &str {
+        match self {
+            Self::Present(object) => &object.uid,
+            Self::Absent(uid) | Self::Unselected { uid, .. } => uid,
+        }
+    }
+}
+
 /// The store's own clock, which advances when a list begins and when it ends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Tick(u64);
@@ -209,12 +218,17 @@ impl Store {
         let is_unheard_of = (1..=self.progress_at(&listed.key).unwrap_or(0)).contains(&listed.version)
             && seen.is_none_or(|seen| seen.version != listed.version || seen.uid != listed.uid);
         let ahead = self.pending.get(&listed.key).and_then(|pending| pending.ahead.as_ref());
-        let undoes_answer = ahead.filter(|ahead| ahead.learnt < relist.began).is_some_and(|ahead| match &ahead.known {
+        let ahead = ahead.filter(|ahead| ahead.learnt < relist.began);
+        // An answer about a later namesake has told that what the watch shows is gone.
+        let is_outlived = seen.zip(ahead).is_some_and(|(seen, ahead)| {
+            seen.uid == listed.uid && *seen.uid != *ahead.known.uid() && seen.version < ahead.version
+        });
+        let undoes_answer = ahead.is_some_and(|ahead| match &ahead.known {
             Known::Present(known) => goes_back(known, listed),
             Known::Absent(uid) => *uid == listed.uid,
             Known::Unselected { uid, version } => *uid == listed.uid && listed.version < *version,
         });
-        is_unheard_of || undoes_answer || seen.is_some_and(|seen| goes_back(seen, listed))
+        is_unheard_of || is_outlived || undoes_answer || seen.is_some_and(|seen| goes_back(seen, listed))
     }
 
     /// The highest version that one watch, or an answer that came before `relist`, has shown.

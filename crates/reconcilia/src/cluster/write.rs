@@ -33,6 +33,21 @@ pub(crate) enum Write<'a> {
     },
 }
 
+/// In whose name a write is sent.
+#[derive(Clone, Copy)]
+pub(crate) struct Sender<'a> {
+    pub manager: &'a str,
+    /// The ServiceAccount that is impersonated, if any is.
+    pub account: Option<&'a Key>,
+}
+
+/// The operator itself, under this field manager.
+impl<'a, T: AsRef<str> + ?Sized> From<&'a T> for Sender<'a> {
+    fn from(manager: &'a T) -> Self {
+        Self { manager: manager.as_ref(), account: None }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Mode<'a> {
     Live(&'a Permit),
@@ -89,12 +104,15 @@ pub(super) async fn send(
     mode: Mode<'_>,
     kind: &Kind,
     key: &Key,
-    manager: &str,
+    sender: Sender<'_>,
     write: Write<'_>,
 ) -> Result<Written, ApiError> {
     let action = || format!("{} {kind} {key}", write.verb());
-    let answer = try_send(client, mode, kind, key, manager, write).await;
-    client.denials.note(write.verb(), kind, key.namespace(), answer.as_ref().err());
+    let answer = try_send(client, mode, kind, key, sender, write).await;
+    // What a tenant may not do is no trouble of the operator's.
+    if sender.account.is_none() {
+        client.denials.note(write.verb(), kind, key.namespace(), answer.as_ref().err());
+    }
     answer.map_err(|cause| ApiError { action: action(), cause })
 }
 
@@ -103,7 +121,7 @@ async fn try_send(
     mode: Mode<'_>,
     kind: &Kind,
     key: &Key,
-    manager: &str,
+    Sender { manager, account }: Sender<'_>,
     write: Write<'_>,
 ) -> Result<Written, Cause> {
     const MERGE: &str = "application/merge-patch+json";
@@ -143,7 +161,8 @@ async fn try_send(
     };
     let body = serde_json::to_string(body).map_err(|error| Cause::NotSent(error.to_string()))?;
     let body = if matches!(write, Write::Apply(_)) { safe_for_yaml(body) } else { body };
-    let call = Call { method, content_type, body: body.into(), permit, ..Call::get(url, Some(kind), Some(key)) };
+    let call =
+        Call { method, content_type, body: body.into(), permit, account, ..Call::get(url, Some(kind), Some(key)) };
     let reply = match (client.fetch(&call).await, write) {
         (Err(Cause::NotFound), Write::Delete { uid, .. }) => {
             return Ok(Written { answer: Answer::Removed(uid.into()), is_created: false, warnings: Vec::new() });

@@ -11,6 +11,8 @@ pub(crate) struct ClusterId(pub usize);
 impl ClusterId {
     /// The cluster that holds the primaries.
     pub const HOME: Self = Self(0);
+    /// It stands for any that this process is not connected to.
+    pub const UNKNOWN: Self = Self(usize::MAX);
 }
 
 /// Two that differ only in the API version are equal, since they lead to one object.

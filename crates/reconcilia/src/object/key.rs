@@ -66,6 +66,16 @@ pub(crate) fn check_dns_label(what: &str, text: &str) -> Result<(), String> {
     Err(format!("{text:?} is not a valid {what}; use 1 to 63 of a-z, 0-9 and inner dashes"))
 }
 
+/// The names of most kinds must be such.
+pub(crate) fn check_dns_subdomain(what: &str, text: &str) -> Result<(), String> {
+    let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+    let is_part = |part: &str| !part.is_empty() && part.bytes().all(is_allowed) && part.trim_matches('-') == part;
+    if text.len() <= 253 && text.split('.').all(is_part) {
+        return Ok(());
+    }
+    Err(format!("{text:.300?} is not a valid name of a {what}; use 1 to 253 of a-z, 0-9, and inner dashes and dots"))
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.namespace {

@@ -232,12 +232,13 @@ impl Operator {
     #[doc(hidden)]
     pub fn __simulate(
         self,
-        client: kube::Client,
+        (client, dial): (kube::Client, impl Fn(&http::Uri) -> kube::Client + Send + Sync + 'static),
         options: Options,
         (clock, seed, process): (impl Fn() -> jiff::Timestamp + Send + Sync + 'static, u64, &str),
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> futures::future::BoxFuture<'static, Result<(), Error>> {
-        let host = Host::Simulator(crate::environment::Environment::new(clock, seed, process));
+        let dialer = crate::cluster::Dialer::new(move |config| Ok(dial(&config.cluster_url)));
+        let host = Host::Simulator(crate::environment::Environment::new(clock, seed, process), dialer);
         run(self.0, client, host, options, Box::pin(shutdown))
     }
 

@@ -39,11 +39,18 @@ use crate::cluster::{Protocol, connect, find_cluster};
 struct Added {
     webhooks: WebhookFlags,
     shard: bool,
+    home_id: Option<String>,
+    lease_namespace: Option<String>,
 }
 
 impl Added {
     fn laid_onto(&self, options: Options) -> Options {
-        Options { shard: self.shard, ..self.webhooks.laid_onto(options) }
+        Options { shard: self.shard, ..self.webhooks.laid_onto(self.locate(options)) }
+    }
+
+    fn locate(&self, options: Options) -> Options {
+        let lease_namespace = options.lease_namespace.or_else(|| self.lease_namespace.clone());
+        Options { home_id: self.home_id.clone(), lease_namespace, ..options }
     }
 }
 
@@ -59,7 +66,12 @@ pub(super) async fn main<A: Args + Default>(
         let passed_on = given(&A::augment_args(clap::Command::new("")), own);
         let operator = finish(flags)?;
         let webhooks = WebhookFlags::read(own, operator.extension.is_some())?;
-        let added = Added { webhooks, shard: added_flags::get(own, added_flags::SHARD).unwrap_or_default() };
+        let added = Added {
+            webhooks,
+            shard: added_flags::get(own, added_flags::SHARD).unwrap_or_default(),
+            home_id: added_flags::get(own, added_flags::HOME_ID),
+            lease_namespace: added_flags::get(own, added_flags::LEASE_NAMESPACE),
+        };
         execute(operator, Command::from_arg_matches(&matches)?, passed_on, added).await
     };
     match run.await {
@@ -105,14 +117,15 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
         Command::Plan { filename, namespace, scope } => {
             let documents = read_input(&operator, &filename)?;
             operator.blueprints.iter_mut().for_each(|blueprint| blueprint.declared.never_wait());
-            commands::plan(&Inspection::open(operator, scope.options()).await?, documents, namespace).await
+            let inspection = Inspection::open(operator, added.locate(scope.options())).await?;
+            commands::plan(&inspection, documents, namespace).await
         }
         Command::Render { filename, namespace } => {
             let documents = read_input(&operator, &filename)?;
             commands::render(operator, documents, &namespace).await
         }
         Command::Tree { name, namespace, scope } => {
-            commands::tree(&Inspection::open(operator, scope.options()).await?, &name, namespace).await
+            commands::tree(&Inspection::open(operator, added.locate(scope.options())).await?, &name, namespace).await
         }
         Command::Shards { name, namespace, lease_namespace, scope } => {
             // With no bucket of its own, it keeps no dependent in memory.
@@ -120,10 +133,10 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
             commands::shards(&Inspection::open(operator, options).await?, name, namespace).await
         }
         Command::Orphans { delete, scope } => {
-            commands::orphans(&Inspection::open(operator, scope.options()).await?, delete).await
+            commands::orphans(&Inspection::open(operator, added.locate(scope.options())).await?, delete).await
         }
         Command::Uninstall { dependents, yes, lease_namespace, scope } => {
-            let options = Options { lease_namespace, ..scope.options() };
+            let options = added.locate(Options { lease_namespace, ..scope.options() });
             commands::uninstall(&Inspection::open(operator, options).await?, dependents, yes).await
         }
     }

@@ -39,6 +39,7 @@ impl Controllers {
             metrics: Arc::new(Metrics::new().with(operator.metrics)),
             environment: host.environment(),
             share: Arc::new(Share::new(options.shard)),
+            dialer: host.dialer(&operator.name),
         };
         let shared = Arc::new(Shared {
             namespace: options.lease_namespace.clone().unwrap_or_else(|| client.default_namespace().into()),
@@ -46,6 +47,7 @@ impl Controllers {
             publishing: tokio::sync::Mutex::default(),
             clusters: Arc::new(Clusters::new(client, settings)),
             identity: Identity { operator: operator.name, instance: options.instance.clone() },
+            home_id: options.home_id.clone(),
             observer: operator.observer,
             selector: options.selector.parse().map_err(Error::Setup)?,
             targets: options.targets(operator.local_dependents),

@@ -1,6 +1,10 @@
 //! What an operator runs in.
 
-use crate::{cluster::Server, environment::Environment, runtime::Isolation};
+use crate::{
+    cluster::{Dialer, Server},
+    environment::Environment,
+    runtime::Isolation,
+};
 
 pub(super) enum Host {
     /// Its own program. The Lease has a client of its own, on the reserved thread.
@@ -9,7 +13,7 @@ pub(super) enum Host {
     Embedded,
     /// The simulator, where all runs on one thread, and time and chance are given.
     #[cfg(feature = "__simulator")]
-    Simulator(Environment),
+    Simulator(Environment, Dialer),
 }
 
 impl Host {
@@ -17,7 +21,16 @@ impl Host {
         match self {
             Self::Program(_) | Self::Embedded => Environment::system(),
             #[cfg(feature = "__simulator")]
-            Self::Simulator(environment) => environment.clone(),
+            Self::Simulator(environment, _) => environment.clone(),
+        }
+    }
+
+    /// How it connects to the clusters that Secrets register.
+    pub fn dialer(&self, operator: &str) -> Dialer {
+        match self {
+            Self::Program(_) | Self::Embedded => Dialer::direct(operator),
+            #[cfg(feature = "__simulator")]
+            Self::Simulator(_, dialer) => dialer.clone(),
         }
     }
 

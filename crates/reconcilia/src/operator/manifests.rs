@@ -91,6 +91,7 @@ impl Installation<'_> {
         arguments.extend(options.namespace_selector.iter().map(|selector| format!("--namespace-selector={selector}")));
         arguments.extend((!options.selector.is_empty()).then(|| format!("--selector={}", options.selector)));
         arguments.extend((options.instance != "default").then(|| format!("--instance={}", options.instance)));
+        arguments.extend(options.home_id.iter().map(|id| format!("--home-id={id}")));
         arguments.extend(self.operator.args.iter().chain(&self.flags).map(|argument| literal(argument)));
         arguments
     }

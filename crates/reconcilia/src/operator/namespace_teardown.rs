@@ -62,7 +62,10 @@ async fn sweep(
         return Ok(Progress::Waiting(format!("a list of the dependents of its {}", controller.kind().resource())));
     }
     let swept = tokio::time::timeout(PATIENCE, async {
-        for orphans in inspect::survey(controller).await?.orphans {
+        if let Some(owner) = controller.dependents.owners().find(is_ours) {
+            inspect::load_key(controller, permit, &owner).await?;
+        }
+        for orphans in inspect::survey(controller, &is_ours).await?.orphans {
             if is_ours(&orphans.owner) {
                 inspect::sweep(controller, permit, orphans).await?;
             }
@@ -70,9 +73,11 @@ async fn sweep(
         anyhow::Ok(())
     });
     swept.await.context("the sweep has not ended")??;
-    let mut left = controller.owners().filter(is_ours).map(|owner| Orphans::of(&controller.dependents, &owner));
+    let mut left =
+        controller.dependents.owners().filter(is_ours).map(|owner| Orphans::at_home(&controller.dependents, &owner));
     // An object that is terminating goes without us.
-    let left = left.find(|it| !it.things.is_empty() || it.objects.iter().any(|orphan| !orphan.object.deleting));
+    let left = left
+        .find(|it| it.is_enlisted || !it.things.is_empty() || it.objects.iter().any(|orphan| !orphan.object.deleting));
     Ok(left
         .map_or(Progress::Done, |it| Progress::Waiting(format!("the orphans of {} {}", controller.kind(), it.owner))))
 }

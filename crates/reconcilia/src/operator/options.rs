@@ -27,6 +27,8 @@ pub struct Options {
     pub selector: String,
     /// Tells apart installations of one operator that have disjoint selectors.
     pub instance: String,
+    /// What the clusters that Secrets register know this one by. By default, the uid of its namespace `kube-system`.
+    pub home_id: Option<String>,
     /// How long the sweep leaves an orphan whose owner's deletion it did not see.
     pub orphan_grace: Duration,
     /// Whether to work only while holding a Lease.
@@ -66,6 +68,7 @@ impl Default for Options {
             target_namespaces: Vec::new(),
             selector: String::new(),
             instance: "default".into(),
+            home_id: None,
             orphan_grace: Duration::from_secs(300),
             leader_elect: false,
             shard: false,
@@ -89,6 +92,7 @@ impl Options {
         let mut namespaces = self.watch_namespaces.iter().chain(&self.target_namespaces).chain(&self.lease_namespace);
         namespaces.try_for_each(|namespace| check_dns_label("namespace", namespace))?;
         check_dns_label("instance name", &self.instance)?;
+        self.home_id.iter().try_for_each(|id| check_dns_label("id of a cluster", id))?;
         for selector in self.namespace_selector.iter().chain([&self.selector]) {
             selector.parse::<Selector>()?;
         }

@@ -68,7 +68,7 @@ impl Probes {
     fn needed_caches(&self) -> Vec<Arc<Cache>> {
         let is_dispensable =
             |cache: &Cache| cache.is_unserved() && self.controllers.iter().all(|it| it.can_do_without(cache));
-        let mut caches = self.shared.clusters.caches();
+        let mut caches = self.shared.clusters.all_caches();
         caches.retain(|cache| !is_dispensable(cache));
         caches.extend(self.extra.iter().flat_map(|cluster| cluster.caches()));
         caches
@@ -91,7 +91,7 @@ impl Probes {
     fn metrics(&self) -> String {
         let metrics = self.shared.metrics();
         let mut sizes = BTreeMap::<String, i64>::new();
-        for cache in self.shared.clusters.caches() {
+        for cache in self.shared.clusters.all_caches() {
             *sizes.entry(cache.spec.kind.qualified()).or_default() += cache.len() as i64;
         }
         metrics.cached.clear();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::{
     coordination::v1::Lease,
-    core::v1::{Event, Namespace},
+    core::v1::{Event, Namespace, ServiceAccount},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -16,14 +16,15 @@ use super::{
     teardown_binding::TeardownBinding,
 };
 use crate::{
-    apply::{Names, Observed, Sort},
+    apply::{Keyring, Names, Observed, Sort},
     cluster::{Scope, Watch},
     object::{Allowance, Kind, Namespaces},
-    ownership::KindsRecord,
+    ownership::InstallationRecord,
     runtime::Blueprint,
 };
 
 const MAKING: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+const REGISTERING: &[&str] = &["get", "list", "watch", "patch"];
 
 /// `None` stands for the whole cluster.
 type Where = Option<BTreeSet<String>>;
@@ -79,10 +80,10 @@ impl Grants {
         }
     }
 
-    fn add_mixed(&mut self, allowance: &Allowance, place: &Where) {
+    fn add_mixed(&mut self, allowance: &Allowance, place: &Where, is_tenants: bool) {
         kinds_in_rules(allowance).iter().for_each(|kind| self.add(kind, "", MAKING, place));
         // Whoever may make any object can already come by any right, and RBAC's own objects take two more verbs.
-        for plural in ["roles", "clusterroles"].into_iter().filter(|_| allowance.kinds().is_none()) {
+        for plural in ["roles", "clusterroles"].into_iter().filter(|_| allowance.kinds().is_none() && !is_tenants) {
             self.add(&Kind::namespaced("rbac.authorization.k8s.io/v1", "", plural), "", &["bind", "escalate"], place);
         }
     }
@@ -135,7 +136,7 @@ impl Grants {
                     // from whoever removes an ownerReference.
                     self.add(&managed.kind, "", MAKING, &reach);
                 }
-                Sort::Mixed(mixed) => self.add_mixed(&mixed.allowance, &reach),
+                Sort::Mixed(mixed) => self.add_mixed(&mixed.allowance, &reach, node.account.is_some()),
                 Sort::Observed(Observed { names, watch, .. }) => {
                     let kinds = match names {
                         Names::OfKind { kind, .. } => vec![kind.clone()],
@@ -145,6 +146,12 @@ impl Grants {
                 }
                 Sort::External(_) | Sort::Held(_) | Sort::Operation(_) => {}
             }
+        }
+        if blueprint.declared.has_tenants() {
+            self.add(&Kind::of::<ServiceAccount>(), "", &["impersonate"], watched);
+        }
+        if blueprint.declared.has_other_clusters() && kind.is_namespaced() {
+            self.add(&Kind::secrets(), "", REGISTERING, watched);
         }
         for former in &blueprint.declared.former {
             self.add(former, "", &["get", "list", "watch", "patch", "delete"], &reach);
@@ -188,11 +195,28 @@ impl Rules {
             let rules = [rule(&leases, &["create"]), rule_by_name(&leases, &["get", "list", "patch", "watch"], own)];
             by_namespace.entry(Some(home.into())).or_default().extend(rules);
         }
-        let makes_any_kind = |it: &Blueprint| it.declared.mixed_allowance().is_some_and(|it| it.kinds().is_none());
-        if operator.blueprints.iter().any(makes_any_kind) {
-            let (maps, own) = (Kind::config_maps(), [KindsRecord::name(&operator.name, &options.instance)]);
-            let rules = [rule(&maps, &["create"]), rule_by_name(&maps, &["get", "patch"], own)];
-            by_namespace.entry(Some(home.into())).or_default().extend(rules);
+        let any = |test: fn(&Blueprint) -> bool| operator.blueprints.iter().any(test);
+        let mut own_rules = Vec::new();
+        if any(|it| {
+            it.declared.mixed_allowance().is_some_and(|it| it.kinds().is_none()) || it.declared.has_other_clusters()
+        }) {
+            let (maps, own) = (Kind::config_maps(), [InstallationRecord::name(&operator.name, &options.instance)]);
+            own_rules.extend([rule(&maps, &["create"]), rule_by_name(&maps, &["get", "patch"], own)]);
+        }
+        if any(|it| it.declared.needs_key()) {
+            let (secrets, own) = (Kind::secrets(), [Keyring::name(&operator.name)]);
+            own_rules.extend([rule(&secrets, &["create"]), rule_by_name(&secrets, &["get"], own)]);
+        }
+        if any(|it| it.declared.has_other_clusters() && !it.kind.is_namespaced()) {
+            own_rules.push(rule(&Kind::secrets(), REGISTERING));
+        }
+        own_rules.into_iter().for_each(|rule| by_namespace.entry(Some(home.into())).or_default().push(rule));
+        if any(|it| it.declared.has_other_clusters()) {
+            by_namespace.entry(None).or_default().push(rule_by_name(
+                &Kind::of::<Namespace>(),
+                &["get"],
+                ["kube-system"],
+            ));
         }
 
         // The operator goes with its own namespace, so it can neither release a binding there nor see it go.

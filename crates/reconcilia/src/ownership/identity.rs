@@ -7,6 +7,8 @@ use crate::{
 
 pub(crate) const MANAGED_BY: &str = "reconcilia.dev/managed-by";
 pub(crate) const OWNER_UID: &str = "reconcilia.dev/owner-uid";
+/// The value of that label on an object that may have several owners.
+pub(crate) const SHARED_UID: &str = "shared";
 pub(crate) const MARKER: &str = "reconcilia.dev/marker";
 /// On the claim template of a StatefulSet, and so on each claim that is made from it: the marker that the claim starts with.
 pub(crate) const CLAIM_TEMPLATE: &str = "reconcilia.dev/claim-template";
@@ -33,8 +35,15 @@ impl Identity {
         if full.len() <= 63 { full } else { format!("{}_{}", &full[..30], digest(full.as_bytes())) }
     }
 
-    pub fn dependents(&self) -> Selector {
-        Selector::equal(MANAGED_BY, &self.label())
+    /// The same in another cluster than `home`, where other installations of this name may be at work.
+    pub fn label_from(&self, home: Option<&str>) -> String {
+        let Some(home) = home else { return self.label() };
+        let full = format!("{}.{}/{home}", self.operator, self.instance);
+        format!("{:.30}_{}", self.operator, digest(full.as_bytes()))
+    }
+
+    pub fn dependents(&self, home: Option<&str>) -> Selector {
+        Selector::equal(MANAGED_BY, &self.label_from(home))
     }
 
     pub fn held_primaries(&self) -> Selector {
@@ -68,7 +77,10 @@ mod tests {
     fn long_names_give_distinct_valid_labels() {
         let identity = |instance: &str| Identity { operator: "o".repeat(63), instance: instance.into() };
         assert_ne!(identity("a").label(), identity("b").label());
-        assert!(identity("a").dependents().to_string().parse::<Selector>().is_ok());
+        assert_ne!(identity("a").label_from(Some("1")), identity("a").label_from(Some("2")));
+        for home in [None, Some("any text")] {
+            assert!(identity("a").dependents(home).to_string().parse::<Selector>().is_ok());
+        }
         assert!(identity("a").held_primaries().to_string().parse::<Selector>().is_ok());
     }
 }

@@ -16,6 +16,7 @@ const KINDS: &str = "kinds";
 const THINGS: &str = "external";
 const PREPARED: &str = "prepared";
 const RUNS: &str = "runs";
+const CLUSTERS: &str = "clusters";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Inventory {
@@ -27,6 +28,16 @@ pub(crate) struct Inventory {
     things: Result<Vec<RecordedThing>, String>,
     /// The same for its Jobs that have finished.
     runs: Result<Vec<RecordedRun>, String>,
+    /// The same for the other clusters that it may have dependents in.
+    clusters: Result<Vec<RecordedCluster>, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RecordedCluster {
+    /// The name of the Secret that registers it.
+    pub secret: String,
+    pub id: String,
+    pub kinds: BTreeSet<String>,
 }
 
 /// The latest finished run of one Job.
@@ -39,11 +50,18 @@ pub(crate) struct RecordedRun {
     pub hash: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
+    /// The id of its cluster, if that is not the primary's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
 }
 
 impl RecordedRun {
     pub fn key(&self) -> Key {
         Key::new(&self.namespace, &self.name)
+    }
+
+    pub fn is_at(&self, cluster: Option<&str>, key: &Key) -> bool {
+        self.cluster.as_deref() == cluster && self.key() == *key
     }
 }
 
@@ -63,6 +81,7 @@ impl Inventory {
             prepared: meta.annotation(&identity.key(PREPARED)).is_some(),
             things: read_list(meta, &identity.key(THINGS)),
             runs: read_list(meta, &identity.key(RUNS)),
+            clusters: read_list(meta, &identity.key(CLUSTERS)),
         }
     }
 
@@ -78,7 +97,7 @@ impl Inventory {
 
     pub fn record_run(&mut self, run: &RecordedRun) {
         let Ok(runs) = &mut self.runs else { return };
-        match runs.iter_mut().find(|earlier| earlier.key() == run.key()) {
+        match runs.iter_mut().find(|earlier| earlier.is_at(run.cluster.as_deref(), &run.key())) {
             Some(earlier) => *earlier = run.clone(),
             None => runs.push(run.clone()),
         }
@@ -86,6 +105,26 @@ impl Inventory {
 
     pub fn retain_runs(&mut self, keep: impl Fn(&RecordedRun) -> bool) {
         self.runs.iter_mut().for_each(|runs| runs.retain(&keep));
+    }
+
+    pub fn clusters(&self) -> anyhow::Result<&[RecordedCluster]> {
+        self.clusters.as_deref().map_err(|why| anyhow!("{why}"))
+    }
+
+    /// It adds to the kinds that are recorded already.
+    pub fn record_cluster(&mut self, cluster: &RecordedCluster) {
+        let Ok(clusters) = &mut self.clusters else { return };
+        match clusters.iter_mut().find(|earlier| earlier.secret == cluster.secret) {
+            Some(earlier) => earlier.kinds.extend(cluster.kinds.iter().cloned()),
+            None => clusters.push(cluster.clone()),
+        }
+    }
+
+    /// Keeps only these kinds of a cluster. With none, the cluster goes too.
+    pub fn narrow_cluster(&mut self, secret: &str, kinds: &BTreeSet<String>) {
+        let Ok(clusters) = &mut self.clusters else { return };
+        clusters.iter_mut().filter(|it| it.secret == secret).for_each(|it| it.kinds = &it.kinds & kinds);
+        clusters.retain(|it| it.secret != secret || !it.kinds.is_empty());
     }
 
     pub fn things(&self) -> anyhow::Result<&[RecordedThing]> {
@@ -125,6 +164,11 @@ impl Inventory {
         {
             set(RUNS, (!runs.is_empty()).then(|| serde_json::to_string(runs).unwrap_or_default()));
         }
+        if new.clusters != old.clusters
+            && let Ok(clusters) = &new.clusters
+        {
+            set(CLUSTERS, (!clusters.is_empty()).then(|| serde_json::to_string(clusters).unwrap_or_default()));
+        }
         if new.prepared != old.prepared {
             set(PREPARED, new.prepared.then(|| "true".into()));
         }
@@ -133,7 +177,10 @@ impl Inventory {
 
     /// The annotations of a merge patch that removes the whole inventory.
     pub(super) fn eraser(identity: &Identity) -> Map<String, Value> {
-        [KINDS, THINGS, PREPARED, RUNS].into_iter().map(|purpose| (identity.key(purpose), Value::Null)).collect()
+        [KINDS, THINGS, PREPARED, RUNS, CLUSTERS]
+            .into_iter()
+            .map(|purpose| (identity.key(purpose), Value::Null))
+            .collect()
     }
 }
 
@@ -183,6 +230,7 @@ mod tests {
             uid: "u".into(),
             hash: hash.into(),
             failure: None,
+            cluster: None,
         };
         let written = patch(json!({}), |inventory| ["1", "2"].iter().for_each(|hash| inventory.record_run(&run(hash))));
         assert_eq!(
@@ -190,6 +238,18 @@ mod tests {
             json!({"runs.reconcilia.dev/op": r#"[{"namespace":"a","name":"j","uid":"u","hash":"2"}]"#})
         );
         assert_eq!(patch(written, |inventory| inventory.record_run(&run("2"))), json!({}));
+    }
+
+    #[test]
+    fn a_cluster_is_written_as_documented_and_goes_with_its_last_kind() {
+        let kinds = |kind: &str| BTreeSet::from([kind.to_owned()]);
+        let cluster = |kind| RecordedCluster { secret: "east".into(), id: "7".into(), kinds: kinds(kind) };
+        let written =
+            patch(json!({}), |it| ["Service", "Pod"].map(cluster).iter().for_each(|new| it.record_cluster(new)));
+        let text = r#"[{"secret":"east","id":"7","kinds":["Pod","Service"]}]"#;
+        assert_eq!(written, json!({"clusters.reconcilia.dev/op": text}));
+        let emptied = patch(written, |it| it.narrow_cluster("east", &kinds("Secret")));
+        assert_eq!(emptied, json!({"clusters.reconcilia.dev/op": null}));
     }
 
     #[test]

@@ -1,21 +1,25 @@
 //! The marker: the annotation that says whose an object is. docs/ownership.md gives the format.
 
-use std::fmt;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::identity::{CLAIM_TEMPLATE, FORMER_OWNER, Identity, MANAGED_BY, MARKER, OWNER_UID};
+use super::{
+    co_owners::{CoOwner, CoOwners},
+    identity::{CLAIM_TEMPLATE, FORMER_OWNER, Identity, MANAGED_BY, MARKER, OWNER_UID, SHARED_UID},
+    owner::{ObjectId, Owner},
+};
 use crate::{
     json::{digest_of, map_at},
     object::{Key, Kind, Meta, group_of},
 };
 
-const VERSION: u64 = 1;
-/// A reader of version 1 would prune the claims of a running StatefulSet, so their markers have this one.
-const VERSION_OF_CLAIMS: u64 = 2;
+const VERSION_1: u64 = 1;
+/// A reader of version 1 would prune the claims of a running StatefulSet, delete what other owners share, and sweep what
+/// belongs to another cluster's primaries. So only such markers have this one.
+const VERSION_2: u64 = 2;
 
+/// Of an object with several owners, this is the view of one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Marker {
     version: u64,
@@ -31,42 +35,56 @@ pub(crate) struct Marker {
     /// The StatefulSet whose claim it is.
     #[serde(default, rename = "statefulSet", skip_serializing_if = "Option::is_none")]
     pub stateful_set: Option<String>,
+    /// The id of its owner's cluster, if the object is in another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signed: Option<Box<Signature>>,
+    /// All its owners, if it may have several. For this one, the fields above count.
+    #[serde(skip)]
+    pub shared: Option<Box<CoOwners>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Owner {
+pub(crate) struct Signature {
+    /// The ServiceAccount that is creating the object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
+    pub mac: String,
+}
+
+/// How the marker of a shared object is stored.
+#[derive(Serialize, Deserialize)]
+struct SharedMarker {
+    version: u64,
+    operator: String,
     #[serde(flatten)]
-    pub id: ObjectId,
-    pub uid: String,
+    owners: CoOwners,
+    object: ObjectId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    home: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    signed: Option<Box<Signature>>,
 }
 
-/// An object's identity, without an API version.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ObjectId {
-    pub group: String,
-    pub kind: String,
-    pub namespace: String,
-    pub name: String,
-}
-
-impl ObjectId {
-    pub fn new(kind: &Kind, key: &Key) -> Self {
-        let namespace = key.namespace().unwrap_or_default().into();
-        Self { group: kind.group().into(), kind: kind.name().into(), namespace, name: key.name().into() }
-    }
-
-    pub fn key(&self) -> Key {
-        Key::at(Some(&*self.namespace).filter(|namespace| !namespace.is_empty()), &self.name)
-    }
-
-    pub fn is_a(&self, kind: &Kind) -> bool {
-        self.group == kind.group() && self.kind == kind.name() && self.namespace.is_empty() != kind.is_namespaced()
-    }
-}
-
-impl fmt::Display for ObjectId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, self.key())
+impl SharedMarker {
+    fn first_view(self) -> Option<Marker> {
+        let Self { version, operator, owners, object, home, signed } = self;
+        let CoOwner { owner, node, retain, retainable, .. } = owners.all().first()?.clone();
+        let shared = Some(Box::new(owners));
+        Some(Marker {
+            version,
+            operator,
+            owner,
+            node,
+            retain,
+            object,
+            retainable,
+            stateful_set: None,
+            home,
+            signed,
+            shared,
+        })
     }
 }
 
@@ -80,10 +98,16 @@ pub(crate) enum Reading {
 }
 
 impl Reading {
-    /// The marker, if `operator` wrote it for a primary of this kind. Nothing else makes an object ours.
-    pub fn ours(self, operator: &str, primaries: &Kind) -> Option<Marker> {
+    /// The marker, if `operator` wrote it for primaries of this kind. Nothing else makes an object ours.
+    ///
+    /// `home` is the id of the primaries' cluster, if the object is in another.
+    pub fn ours(self, operator: &str, primaries: &Kind, home: Option<&str>) -> Option<Marker> {
         match self {
-            Self::Marked(marker) if marker.operator == operator && marker.owner.id.is_a(primaries) => Some(*marker),
+            Self::Marked(it)
+                if it.operator == operator && it.owner.id.is_a(primaries) && it.home.as_deref() == home =>
+            {
+                Some(*it)
+            }
             _ => None,
         }
     }
@@ -91,12 +115,92 @@ impl Reading {
 
 impl Marker {
     pub fn new(identity: &Identity, owner: Owner, node: &str, retain: bool, object: ObjectId) -> Self {
-        let (operator, node) = (identity.operator.clone(), node.into());
-        Self { version: VERSION, operator, owner, node, retain, object, retainable: false, stateful_set: None }
+        Self {
+            version: VERSION_1,
+            operator: identity.operator.clone(),
+            owner,
+            node: node.into(),
+            retain,
+            object,
+            retainable: false,
+            stateful_set: None,
+            home: None,
+            signed: None,
+            shared: None,
+        }
     }
 
     pub fn of_set(self, name: &str) -> Self {
-        Self { version: VERSION_OF_CLAIMS, stateful_set: Some(name.into()), ..self }
+        Self { version: VERSION_2, stateful_set: Some(name.into()), ..self }
+    }
+
+    pub fn away_from(self, home: &str) -> Self {
+        Self { version: VERSION_2, home: Some(home.into()), ..self }
+    }
+
+    /// The marker of the first owner of a shared object. `desires` stands for the content that it wants.
+    pub fn shared_for(self, desires: String) -> Self {
+        Self { version: VERSION_2, shared: Some(Box::new(CoOwners::first(self.as_co_owner(desires)))), ..self }
+    }
+
+    /// The same beside the owners that `live` has.
+    pub fn joining(self, live: &Self) -> Self {
+        let joined = self.own_entry().zip(live.shared.as_ref()).map(|(own, theirs)| Box::new(theirs.with(own)));
+        Self { shared: joined.or(self.shared), ..self }
+    }
+
+    /// What is left when this owner goes, unless it is the last. The signature no longer holds.
+    pub fn without_owner(&self, retains: bool) -> Option<Self> {
+        let rest = self.shared.as_ref()?.without(&self.owner.id, retains);
+        SharedMarker { signed: None, ..self.stored_with(rest) }.first_view()
+    }
+
+    /// The marker as the primary of this name has it, if that is among its owners.
+    pub fn view(self, primary: &Key) -> Option<Self> {
+        let Some(shared) = &self.shared else { return self.owner.id.has_key(primary).then_some(self) };
+        let CoOwner { owner, node, retain, retainable, .. } =
+            shared.all().iter().find(|it| it.owner.id.has_key(primary))?.clone();
+        Some(Self { owner, node, retain, retainable, ..self })
+    }
+
+    pub fn views(self) -> Vec<Self> {
+        if self.shared.is_none() {
+            return vec![self];
+        }
+        self.owners().filter_map(|owner| self.clone().view(&owner.id.key())).collect()
+    }
+
+    pub fn owners(&self) -> impl Iterator<Item = &Owner> {
+        let shared = self.shared.iter().flat_map(|shared| shared.all()).map(|it| &it.owner);
+        shared.chain(self.shared.is_none().then_some(&self.owner))
+    }
+
+    pub fn has_others(&self) -> bool {
+        self.owners().any(|owner| owner.id != self.owner.id)
+    }
+
+    /// Whether this owner retains the object, or one that has left it did.
+    pub fn is_retained(&self) -> bool {
+        self.retain || self.shared.as_ref().is_some_and(|shared| shared.retain)
+    }
+
+    /// Whether both say the same of this owner, whoever else has come or gone.
+    pub fn is_same_for_owner(&self, other: &Self) -> bool {
+        if self.shared.is_some() { self.own_entry() == other.own_entry() } else { self == other }
+    }
+
+    fn as_co_owner(&self, desires: String) -> CoOwner {
+        let (owner, node) = (self.owner.clone(), self.node.clone());
+        CoOwner { owner, node, retain: self.retain, retainable: self.retainable, desires }
+    }
+
+    fn own_entry(&self) -> Option<CoOwner> {
+        Some(self.as_co_owner(self.shared.as_ref()?.get(&self.owner.id)?.desires.clone()))
+    }
+
+    fn stored_with(&self, owners: CoOwners) -> SharedMarker {
+        let Self { version, operator, object, home, signed, .. } = self.clone();
+        SharedMarker { version, operator, owners, object, home, signed }
     }
 
     #[cfg(test)]
@@ -122,11 +226,17 @@ impl Marker {
         (marker.object == ObjectId::new(kind, key) && marker.stateful_set.is_some()).then_some(marker)
     }
 
-    /// The last marker of an object that this marker's owner, or a namesake, has retained.
+    /// The last marker of an object that this marker's owner, or a namesake, has retained. One that was shared is for
+    /// any primary that shares it.
     pub fn former(&self, meta: &Meta) -> Option<Box<Self>> {
         let Reading::Marked(former) = Self::parse(meta.annotation(FORMER_OWNER)?) else { return None };
-        (former.operator == self.operator && former.owner.id == self.owner.id && former.object == self.object)
+        let is_for_us = former.owner.id == self.owner.id || self.may_join(&former);
+        (former.operator == self.operator && former.object == self.object && former.home == self.home && is_for_us)
             .then_some(former)
+    }
+
+    pub fn may_join(&self, other: &Self) -> bool {
+        self.shared.is_some() && other.shared.is_some() && self.owner.id.has_kind_of(&other.owner.id)
     }
 
     /// The value of the label by which a namesake finds the retained claims, whose names it cannot know.
@@ -135,10 +245,11 @@ impl Marker {
     }
 
     pub fn parse(text: &str) -> Reading {
-        match serde_json::from_str::<Self>(text) {
-            Ok(marker) if marker.is_sound() => Reading::Marked(Box::new(marker)),
+        let shared = || serde_json::from_str::<SharedMarker>(text).ok()?.first_view();
+        match serde_json::from_str::<Self>(text).ok().or_else(shared) {
+            Some(marker) if marker.is_sound() => Reading::Marked(Box::new(marker)),
             _ => match serde_json::from_str::<Value>(text).ok().and_then(|marker| marker["version"].as_u64()) {
-                Some(later) if later > VERSION => {
+                Some(later) if later > VERSION_1 => {
                     Reading::Unreadable(format!("has a marker of version {later}, which this release cannot read"))
                 }
                 _ => Reading::Unreadable("has a damaged marker".into()),
@@ -147,22 +258,33 @@ impl Marker {
     }
 
     fn is_sound(&self) -> bool {
-        let version = if self.stateful_set.is_some() { VERSION_OF_CLAIMS } else { VERSION };
-        self.version == version && !self.owner.uid.is_empty() && self.owner.id.key().check().is_ok()
+        let is_plain = self.stateful_set.is_none() && self.home.is_none() && self.shared.is_none();
+        self.version == if is_plain { VERSION_1 } else { VERSION_2 }
+            && self.owners().all(Owner::is_sound)
+            && self.shared.as_ref().is_none_or(|shared| shared.is_sound())
     }
 
     pub fn text(&self) -> String {
-        serde_json::to_string(self).unwrap_or_default()
+        match self.shared.as_ref().zip(self.own_entry()) {
+            Some((shared, own)) => serde_json::to_string(&self.stored_with(shared.with(own))),
+            None => serde_json::to_string(self),
+        }
+        .unwrap_or_default()
     }
 
     /// Whether Kubernetes allows an ownerReference, and the garbage collector may act on it.
     pub fn wants_reference(&self) -> bool {
         let owner = &self.owner.id.namespace;
-        !self.retain && !self.retainable && (owner.is_empty() || *owner == self.object.namespace)
+        let is_ours_alone = self.shared.is_none() && !self.retain && !self.retainable;
+        is_ours_alone && self.home.is_none() && (owner.is_empty() || *owner == self.object.namespace)
     }
 
     /// Whether a reference is to our owner or to an earlier object of its name.
     pub fn is_owner(&self, reference: &OwnerReference) -> bool {
+        // In another cluster, an object of our owner's name is a stranger.
+        if self.home.is_some() {
+            return reference.uid == self.owner.uid;
+        }
         let group = group_of(&reference.api_version);
         let owner = &self.owner.id;
         let reachable = owner.namespace.is_empty() || owner.namespace == self.object.namespace;
@@ -186,19 +308,27 @@ impl Marker {
         references
     }
 
+    fn labels(&self, identity: &Identity) -> [(&'static str, String); 2] {
+        let uid = if self.shared.is_some() { SHARED_UID } else { &self.owner.uid };
+        [(MANAGED_BY, identity.label_from(self.home.as_deref())), (OWNER_UID, uid.into())]
+    }
+
     /// Whether the labels and the annotation are as [`stamp`](Self::stamp) writes them.
     pub fn is_on(&self, identity: &Identity, meta: &Meta) -> bool {
-        meta.labels.get(MANAGED_BY) == Some(&identity.label())
-            && meta.labels.get(OWNER_UID) == Some(&self.owner.uid)
+        self.labels(identity).iter().all(|(name, value)| meta.labels.get(*name) == Some(value))
             && meta.annotation(MARKER) == Some(&self.text())
+    }
+
+    /// Whether another instance of the operator watches the object.
+    pub fn is_another_instances(&self, identity: &Identity, meta: &Meta) -> bool {
+        meta.labels.get(MANAGED_BY).is_some_and(|label| *label != identity.label_from(self.home.as_deref()))
     }
 
     /// Names what an object lacks of them, in meaning and not just in spelling.
     pub fn lacking(&self, identity: &Identity, meta: &Meta) -> Vec<String> {
-        let labels = [(MANAGED_BY, &identity.label()), (OWNER_UID, &self.owner.uid)];
-        let labels = labels.iter().filter(|(name, value)| meta.labels.get(*name) != Some(value));
-        let is_marked =
-            matches!(meta.annotation(MARKER).map(Self::parse), Some(Reading::Marked(marker)) if *marker == *self);
+        let labels = self.labels(identity).into_iter().filter(|(name, value)| meta.labels.get(*name) != Some(value));
+        let is_this = |marker: &Self| marker == self || marker.text() == self.text();
+        let is_marked = matches!(meta.annotation(MARKER).map(Self::parse), Some(Reading::Marked(it)) if is_this(&it));
         labels
             .map(|(name, _)| format!("label {name}"))
             .chain((!is_marked).then(|| format!("annotation {MARKER}")))
@@ -209,8 +339,7 @@ impl Marker {
     pub fn stamp(&self, identity: &Identity, body: &mut Value) {
         let metadata = map_at(body, "metadata");
         let labels = map_at(metadata, "labels");
-        labels[MANAGED_BY] = json!(identity.label());
-        labels[OWNER_UID] = json!(self.owner.uid);
+        self.labels(identity).into_iter().for_each(|(name, value)| labels[name] = json!(value));
         map_at(metadata, "annotations")[MARKER] = json!(self.text());
     }
 
@@ -234,62 +363,4 @@ impl Marker {
 }
 
 #[cfg(test)]
-mod tests {
-    use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-
-    use super::*;
-
-    /// Clusters hold this text. It must read the same in every release.
-    const VERSION_1: &str = concat!(
-        r#"{"version":1,"operator":"mirror","#,
-        r#""owner":{"group":"examples.reconcilia.dev","kind":"Mirror","namespace":"home","name":"m","uid":"u-1"},"#,
-        r#""node":"copies","retain":false,"object":{"group":"","kind":"ConfigMap","namespace":"away","name":"c"}}"#
-    );
-
-    fn read(kind: Kind, namespace: &str, name: &str, text: &str) -> Reading {
-        let meta = Meta { annotations: [(MARKER.into(), text.into())].into(), ..Meta::default() };
-        Marker::read(&kind, &Key::new(namespace, name), &meta)
-    }
-
-    #[test]
-    fn version_1_is_read_and_written_as_documented() {
-        let Reading::Marked(marker) = read(Kind::of::<ConfigMap>(), "away", "c", VERSION_1) else { panic!() };
-        assert_eq!((marker.owner.id.key(), &*marker.owner.uid), (Key::new("home", "m"), "u-1"));
-        assert_eq!(marker.text(), VERSION_1);
-    }
-
-    #[test]
-    fn a_marker_on_another_object_is_a_copy() {
-        assert_eq!(read(Kind::of::<Secret>(), "away", "c", VERSION_1), Reading::Unmarked);
-        assert_eq!(read(Kind::of::<ConfigMap>(), "other", "c", VERSION_1), Reading::Unmarked);
-        assert_eq!(read(Kind::of::<ConfigMap>(), "away", "d", VERSION_1), Reading::Unmarked);
-    }
-
-    #[test]
-    fn a_template_marks_only_the_claims_that_its_set_would_make() {
-        let template = VERSION_1
-            .replace(r#""version":1"#, r#""version":2"#)
-            .replace("ConfigMap", "PersistentVolumeClaim")
-            .replace(r#""c"}"#, r#""data-db"},"statefulSet":"db""#);
-        let is_marked = |kind: Kind, namespace: &str, name: &str| {
-            let meta = Meta { annotations: [(CLAIM_TEMPLATE.into(), template.clone())].into(), ..Meta::default() };
-            matches!(Marker::read(&kind, &Key::new(namespace, name), &meta), Reading::Marked(it) if it.object.name == name)
-        };
-        assert!(is_marked(Kind::claims(), "away", "data-db-0") && is_marked(Kind::claims(), "away", "data-db-12"));
-        for name in ["data-db", "data-db-01", "data-db-+1", "data-db-copy", "data-db-1-0", "other-db-0"] {
-            assert!(!is_marked(Kind::claims(), "away", name), "{name}");
-        }
-        assert!(!is_marked(Kind::claims(), "other", "data-db-0") && !is_marked(Kind::secrets(), "away", "data-db-0"));
-    }
-
-    #[test]
-    fn a_later_or_damaged_marker_is_never_read_as_ours() {
-        let later = Marker::parse(&VERSION_1.replace(r#""version":1"#, r#""version":2"#));
-        assert!(matches!(later, Reading::Unreadable(why) if why.contains("version 2")));
-        let cut = (0..VERSION_1.len()).map(|end| VERSION_1[..end].to_owned());
-        let edits = [(r#""retain":false,"#, ""), ("u-1", ""), (r#""m""#, r#""../m""#), (r#":1,"#, ":0,")];
-        for text in cut.chain(edits.map(|(from, to)| VERSION_1.replace(from, to))) {
-            assert_eq!(Marker::parse(&text), Reading::Unreadable("has a damaged marker".into()), "{text}");
-        }
-    }
-}
+mod tests;

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use super::{identity::MARKER, marker::Marker};
+use super::{
+    identity::{Identity, MARKER},
+    marker::Marker,
+};
 use crate::object::{Address, Object};
 
 #[derive(Debug, Clone)]
@@ -18,6 +21,11 @@ impl Owned {
     /// Whether it is a claim that no process has marked yet, so that its marker may be as old as its StatefulSet.
     pub fn is_marked_by_template(&self) -> bool {
         self.marker.stateful_set.is_some() && self.object.meta().annotation(MARKER).is_none()
+    }
+
+    /// Whether another instance watches it for other owners, who would lose sight of it if it got our label.
+    pub fn is_left_to_another_instance(&self, identity: &Identity) -> bool {
+        self.marker.has_others() && self.marker.is_another_instances(identity, &self.object.meta())
     }
 
     /// Whether our ownerReference is missing. The garbage collector takes it away on `--cascade=orphan`, and from an

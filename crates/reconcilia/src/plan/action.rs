@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::{
-    object::{Address, Kind, Object},
+    json::remove_at,
+    object::{Address, Key, Kind, Object},
     ownership::{FORMER_OWNER, Identity, MANAGED_BY, Owned},
 };
 
@@ -21,6 +22,8 @@ pub(crate) enum Propagation {
 pub(crate) struct Action {
     pub address: Address,
     pub operation: Operation,
+    /// The ServiceAccount whose rights it is sent with, in place of the operator's.
+    pub account: Option<Key>,
 }
 
 /// An operation on an existing object holds the `live` state that it was decided from. It is sent with that state's
@@ -46,7 +49,7 @@ pub(crate) enum Operation {
         live: Arc<Object>,
         propagation: Propagation,
     },
-    /// Takes our marker off by a merge patch, and leaves the object.
+    /// Takes our marker off by a merge patch, or one owner out of it, and leaves the object.
     Release {
         live: Arc<Object>,
         patch: Value,
@@ -54,6 +57,11 @@ pub(crate) enum Operation {
 }
 
 impl Action {
+    /// An action with the operator's own rights.
+    pub fn new(address: &Address, operation: Operation) -> Self {
+        Self { address: address.clone(), operation, account: None }
+    }
+
     /// Puts the marker of `owned` and our labels on its object, unless they are there.
     ///
     /// If the primary's kind is given, the ownerReference is also set or taken away, as the marker asks.
@@ -70,16 +78,19 @@ impl Action {
             patch["metadata"]["ownerReferences"] = json!(references);
         }
         marker.stamp(identity, &mut patch);
+        if owned.is_left_to_another_instance(identity) {
+            remove_at(&mut patch, "/metadata/labels");
+        }
         if meta.annotation(FORMER_OWNER).is_some() {
             patch["metadata"]["annotations"][FORMER_OWNER] = Value::Null;
             patch["metadata"]["labels"][FORMER_OWNER] = Value::Null;
         }
-        Some(Self { address: address.clone(), operation: Operation::Mark { live: object.clone(), patch } })
+        Some(Self::new(address, Operation::Mark { live: object.clone(), patch }))
     }
 
     /// Moves an object into the watch of another instance, which then keeps or removes it as its own.
     pub fn hand_over(owned: &Owned, to: &Identity) -> Self {
-        let patch = json!({"metadata": {"labels": {MANAGED_BY: to.label()}}});
-        Self { address: owned.address.clone(), operation: Operation::Mark { live: owned.object.clone(), patch } }
+        let patch = json!({"metadata": {"labels": {MANAGED_BY: to.label_from(owned.marker.home.as_deref())}}});
+        Self::new(&owned.address, Operation::Mark { live: owned.object.clone(), patch })
     }
 }

@@ -184,6 +184,7 @@ pub(super) fn is_bookkeeping(name: &str) -> bool {
         ),
         Some(purpose) => purpose.strip_suffix('.').is_some_and(|purpose| {
             matches!(purpose, "holder" | "handover" | "kinds" | "external" | "prepared" | "runs" | "conversion")
+                || purpose.rsplit('.').next() == Some("clusters")
                 || Ledger::has_purpose(purpose)
         }),
         None => false,

@@ -17,6 +17,8 @@ pub(crate) struct Generation {
     /// The annotation of the primary that asks for a rotation, and its value.
     pub annotation: String,
     pub request: Option<String>,
+    /// Whether it may have other owners, whose requests differ.
+    pub is_shared: bool,
 }
 
 impl Generation {
@@ -29,6 +31,10 @@ impl Generation {
     }
 
     fn rotates(&self) -> bool {
+        // What a primary has asked for before it came to share the Secret is no request to the others.
+        if self.is_shared && self.record.keys.is_empty() && self.states.iter().any(|state| state["data"].is_object()) {
+            return false;
+        }
         // A Secret that is put back from a backup may note an earlier request.
         self.request.is_some() && self.request.as_deref() != self.last_met() && self.request != self.record.request
     }
@@ -71,8 +77,8 @@ impl Generation {
     /// uid that it had, so that no workload takes it for a changed one.
     pub fn annotate(&self, desired: &mut Desired) {
         let last_uid = self.states.first().filter(|_| !self.exists).and_then(|last| last["metadata"]["uid"].as_str());
-        let notes =
-            [(ROTATED, self.request.as_deref().or(self.last_met())), (FIRST_UID, self.noted(FIRST_UID).or(last_uid))];
+        let request = self.request.as_deref().filter(|_| !self.is_shared || self.rotates());
+        let notes = [(ROTATED, request.or(self.last_met())), (FIRST_UID, self.noted(FIRST_UID).or(last_uid))];
         for (name, text) in notes.into_iter().filter(|(_, text)| text.is_some()) {
             map_at(map_at(&mut desired.body, "metadata"), "annotations")[name] = json!(text);
         }
@@ -91,7 +97,8 @@ mod tests {
     fn outcome(states: &[Value], recorded: &[&str], request: Option<&str>) -> Option<Value> {
         let record = GeneratedKeys { keys: recorded.iter().map(|&key| key.into()).collect(), request: None };
         let (annotation, request) = (String::new(), request.map(Into::into));
-        let generation = Generation { states: states.to_vec(), exists: true, record, annotation, request };
+        let generation =
+            Generation { states: states.to_vec(), exists: true, record, annotation, request, is_shared: false };
         let mut desired = Desired::nothing(Key::new("home", "s"));
         generation.fill(&mut desired, &["a".into(), "b".into()], || Ok(vec![b"new".to_vec(); 2])).ok()?;
         Some(desired.body["data"]["a"].take())

@@ -208,9 +208,14 @@ impl Plan {
         (0..self.nodes.len()).find(is_undecided).map(|node| &*self.nodes[node].name)
     }
 
-    /// The kinds that are claimed, as in `Deployment.apps`.
-    pub fn claimed_kinds(&self) -> BTreeSet<String> {
-        let mut kinds = Vec::from_iter(self.claims.keys().map(|address| &address.kind));
+    /// Whether a node has said all that it desires, or is excluded.
+    pub fn has_decided(&self, node: usize) -> bool {
+        self.stages[node] == Stage::Computed || self.endings[node] == Some(Ending::Excluded)
+    }
+
+    /// The kinds that are claimed in a cluster, as in `Deployment.apps`.
+    pub fn claimed_kinds(&self, cluster: ClusterId) -> BTreeSet<String> {
+        let mut kinds = Vec::from_iter(self.claims.keys().filter(|it| it.cluster == cluster).map(|it| &it.kind));
         kinds.dedup();
         kinds.into_iter().map(Kind::qualified).collect()
     }
@@ -229,12 +234,13 @@ impl Plan {
     }
 
     /// Whether an object is a Namespace or a CRD whose deletion would take a claimed object along.
-    fn holds_a_claim(&self, Address { kind, key, .. }: &Address) -> bool {
+    fn holds_a_claim(&self, Address { cluster, kind, key }: &Address) -> bool {
+        let claimed = || self.claims.keys().filter(|claimed| claimed.cluster == *cluster);
         let group = key.name().split_once('.').map(|(_, group)| group);
         let is_of_crd =
             |it: &Kind| Some(it.group()) == group && (it.plural().is_empty() || it.resource() == key.name());
-        kind.is_crd() && self.claims.keys().any(|claimed| is_of_crd(&claimed.kind))
-            || kind.is("", "Namespace") && self.claims.keys().any(|claimed| claimed.key.namespace() == Some(key.name()))
+        kind.is_crd() && claimed().any(|claimed| is_of_crd(&claimed.kind))
+            || kind.is("", "Namespace") && claimed().any(|claimed| claimed.key.namespace() == Some(key.name()))
     }
 
     /// Whether pruning removes an object. The objects of an `excluded` node go in the graph's order instead.

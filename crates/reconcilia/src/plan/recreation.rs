@@ -48,7 +48,10 @@ pub(crate) fn deletion_of_set(live: &Value) -> Propagation {
 /// How to delete an object whose immutable field differs. It is an error, with the way out, if it must stay.
 pub(crate) fn deletion(target: &Target, live: &Value) -> anyhow::Result<Propagation> {
     let (kind, may_lose_data) = (&target.address.kind, target.rules.recreate == Recreate::EvenIfDataIsLost);
-    if target.marker.retain {
+    if target.marker.has_others() {
+        bail!("the field is immutable, and an object with several owners is made again only once you have deleted it");
+    }
+    if target.marker.is_retained() {
         bail!("the field is immutable, and a retained object is never made again");
     }
     if holds_data(kind) && !may_lose_data {

@@ -1,13 +1,17 @@
 //! How an object of ours goes: it is deleted, or it is released and stays.
 
+use serde_json::json;
+
 use super::action::{Action, Operation, Propagation};
-use crate::ownership::Owned;
+use crate::ownership::{MARKER, Owned, SigningKey};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct DeleteOptions {
     /// Whether to take the marker off and leave the object. The marker can ask for that too.
     pub retain: bool,
     pub propagation: Propagation,
+    /// Whether this process has created the object, which makes up for a signature that is only provisional.
+    pub is_made_here: bool,
 }
 
 impl DeleteOptions {
@@ -20,32 +24,37 @@ impl DeleteOptions {
     }
 
     pub fn retains(self, owned: &Owned) -> bool {
-        self.retain || owned.marker.retain
+        self.retain || owned.marker.is_retained()
     }
 }
 
 /// The action that removes an object. There is none for one that is terminating already and is not to be retained.
-pub(crate) fn removal(owned: &Owned, options: DeleteOptions) -> Option<Action> {
+///
+/// One that has other owners stays theirs. Its marker is then signed anew, if there is a `key`.
+pub(crate) fn removal(owned: &Owned, options: DeleteOptions, key: Option<&SigningKey>) -> Option<Action> {
     let live = owned.object.clone();
-    let operation = if options.retains(owned) {
+    let operation = if let Some(mut rest) = owned.marker.without_owner(options.retains(owned)) {
+        if let Some(key) = key {
+            rest = key.sign(rest, &live.uid);
+        }
+        Operation::Release { patch: json!({"metadata": {"annotations": {MARKER: rest.text()}}}), live }
+    } else if options.retains(owned) {
         Operation::Release { patch: owned.marker.eraser(&live.meta()), live }
     } else if live.deleting {
         return None;
     } else {
         Operation::Delete { live, propagation: options.propagation }
     };
-    Some(Action { address: owned.address.clone(), operation })
+    Some(Action::new(&owned.address, operation))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
     use crate::plan::fixtures::{marker, owned};
 
     fn verb(owned: &Owned, options: DeleteOptions) -> &'static str {
-        match removal(owned, options).map(|action| action.operation) {
+        match removal(owned, options, None).map(|action| action.operation) {
             Some(Operation::Delete { .. }) => "delete",
             Some(Operation::Release { .. }) => "release",
             Some(_) => "other",
@@ -62,6 +71,16 @@ mod tests {
         assert_eq!(verb(&owned(marker("a").retaining(), json!({})), plain), "release");
         assert_eq!(verb(&owned(marker("a"), terminating.clone()), plain), "wait");
         assert_eq!(verb(&owned(marker("a"), terminating), retain), "release");
+    }
+
+    #[test]
+    fn only_the_last_owner_deletes_and_not_if_an_earlier_one_has_retained() {
+        let (first, mut second) = (marker("a").shared_for("1".into()), marker("a"));
+        second.owner.id.name = "other".into();
+        let both = second.shared_for("1".into()).joining(&first);
+        let verbs = [Some(both.clone()), both.without_owner(false), both.without_owner(true)]
+            .map(|marker| verb(&owned(marker.unwrap(), json!({})), DeleteOptions::default()));
+        assert_eq!(verbs, ["release", "delete", "release"]);
     }
 
     #[test]

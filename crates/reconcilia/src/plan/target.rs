@@ -16,7 +16,7 @@ use super::{
 use crate::{
     json::{digest_of, items, remove_at},
     object::{Address, Key, Kind, Meta, Object},
-    ownership::{Identity, MARKER, Marker, Owned, Reading, RecordedRun},
+    ownership::{Identity, MARKER, MOST_OWNERS, Marker, Owned, Reading, RecordedRun},
 };
 
 /// It gets the desired object and the live one.
@@ -28,6 +28,7 @@ pub(crate) struct ObjectRules {
     pub adopt: bool,
     pub create_only: bool,
     pub recreate: Recreate,
+    pub shares: Shares,
     pub foreground: bool,
     /// Whether the objects are left to the garbage collector when the primary goes.
     pub collected: bool,
@@ -74,6 +75,22 @@ pub(crate) enum Recreate {
     EvenIfDataIsLost,
 }
 
+/// Which of a node's objects may have several owners.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Shares {
+    #[default]
+    None,
+    Annotated,
+    All,
+}
+
+impl Shares {
+    pub fn includes(self, desired: &Desired) -> bool {
+        let is_annotated = || desired.body["metadata"]["annotations"]["reconcilia.dev/shared"] == "true";
+        self == Self::All || self == Self::Annotated && is_annotated()
+    }
+}
+
 /// By what right a primary may write to a live object.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Ownership {
@@ -82,6 +99,8 @@ pub(crate) enum Ownership {
     Namesakes(String),
     /// It has no marker, and a namesake has retained it or its node may adopt it.
     ToAdopt,
+    /// Other primaries share it, and this one is to as well.
+    ToJoin,
     /// It was ours until someone replaced it by a state without our marker.
     Replaced,
 }
@@ -94,6 +113,8 @@ pub(crate) struct Target<'a> {
     pub address: Address,
     pub desired: &'a Desired,
     pub marker: Marker,
+    /// The ServiceAccount that creates and updates it, unless the operator does.
+    pub account: Option<Key>,
     /// Whether it is a Job whose result the primary records.
     pub is_recorded_run: bool,
     pub may_create: bool,
@@ -146,12 +167,7 @@ impl Target<'_> {
             None => "delete it or choose another name",
         };
         match Marker::read(&address.kind, &address.key, live) {
-            Reading::Marked(theirs) if theirs.operator != us.operator || theirs.owner.id != us.owner.id => {
-                let (owner, operator) = (&theirs.owner.id, &theirs.operator);
-                bail!("{address} exists and is owned by {owner} of operator {operator}; choose another name")
-            }
-            Reading::Marked(theirs) if theirs.owner.uid != us.owner.uid => Ok(Ownership::Namesakes(theirs.owner.uid)),
-            Reading::Marked(_) => Ok(Ownership::Ours),
+            Reading::Marked(theirs) => self.right_under(*theirs, live),
             Reading::Unreadable(why) => bail!("{address} {why}, so it is left alone; {way_out}"),
             Reading::Unmarked => {
                 let authors = items(&self.desired.body["metadata"]["ownerReferences"]);
@@ -167,10 +183,53 @@ impl Target<'_> {
         }
     }
 
+    fn right_under(&self, theirs: Marker, live: &Meta) -> anyhow::Result<Ownership> {
+        let (address, us, key) = (&self.address, &self.marker, self.marker.owner.id.key());
+        let is_our_kind = theirs.operator == us.operator && theirs.owner.id.has_kind_of(&us.owner.id);
+        let is_alone = theirs.owners().all(|owner| owner.id == us.owner.id);
+        let uid = theirs.owners().find(|owner| is_our_kind && owner.id == us.owner.id).map(|owner| &owner.uid);
+        // A Secret may lead to the primary's own cluster. Anywhere else, a primary of our name is a stranger.
+        let is_our_home = theirs.home == us.home || is_alone && uid == Some(&us.owner.uid);
+        if !is_our_kind || !is_our_home || uid.is_none() && !us.may_join(&theirs) {
+            let (owner, operator) = (&theirs.owner.id, &theirs.operator);
+            let place = if is_our_home { "" } else { ", from another cluster" };
+            bail!("{address} exists and is owned by {owner} of operator {operator}{place}; choose another name");
+        }
+        match uid {
+            _ if !is_alone && us.shared.is_none() => {
+                bail!("{address} still has other owners than {key}; keep it shared")
+            }
+            _ if !is_alone && us.is_another_instances(self.identity, live) => {
+                bail!("{address} is shared among the primaries of another instance; choose another name")
+            }
+            None if theirs.owners().count() >= MOST_OWNERS => {
+                bail!("{address} has {MOST_OWNERS} owners, and may have no more")
+            }
+            None => Ok(Ownership::ToJoin),
+            Some(uid) if *uid != us.owner.uid => Ok(Ownership::Namesakes(uid.clone())),
+            Some(_) => Ok(Ownership::Ours),
+        }
+    }
+
+    /// Says who else owns the object and desires other content. It fails unless ours is the content that it keeps.
+    pub fn conflict(&self) -> anyhow::Result<Option<String>> {
+        let Some(shared) = &self.marker.shared else { return Ok(None) };
+        let ours = shared.get(&self.marker.owner.id).map(|own| &own.desires);
+        let mut others = shared.all().iter().filter(|other| Some(&other.desires) != ours);
+        let Some(first) = others.next() else { return Ok(None) };
+        let more = Some(others.count()).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
+        let (address, first, more) = (&self.address, &first.owner.id, more.unwrap_or_default());
+        let why =
+            format!("{address} is in conflict: it is shared with {first}{more}, for which other content is desired");
+        if ours == Some(&shared.content) { Ok(Some(why)) } else { bail!("{why}; it changes once all its owners agree") }
+    }
+
     /// Whether the live object is marked as retained, and is not to be.
     pub fn ends_retention(&self, live: &Meta) -> bool {
-        let is_retained =
-            || matches!(Marker::read(&self.address.kind, &self.address.key, live), Reading::Marked(it) if it.retain);
+        let is_retained = || match Marker::read(&self.address.kind, &self.address.key, live) {
+            Reading::Marked(marker) => marker.view(&self.marker.owner.id.key()).is_some_and(|it| it.retain),
+            Reading::Unmarked | Reading::Unreadable(_) => false,
+        };
         !self.marker.retain && is_retained()
     }
 
@@ -210,7 +269,7 @@ impl Target<'_> {
     }
 
     pub fn action(&self, operation: Operation) -> Action {
-        Action { address: self.address.clone(), operation }
+        Action { account: self.account.clone(), ..Action::new(&self.address, operation) }
     }
 
     pub(super) fn fields<'a>(&'a self, live: &'a Value) -> Fields<'a> {

@@ -23,7 +23,7 @@ use crate::{
     cluster::Watch,
     object::check_dns_label,
     ownership::{Operation, Run},
-    plan::Recreate,
+    plan::{Recreate, Shares},
 };
 
 /// The sorts of node, which decide what options a [`Declared`] has.
@@ -81,6 +81,10 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
 
     pub(super) fn retained_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
         self.set(|node| node.retain_when = Some(test::<R, _>(move |_, primary| Ok(condition(primary)))))
+    }
+
+    pub(super) fn written_as(self, name: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.set(|node| node.account = Some(test::<R, _>(move |_, primary| Ok(name(primary)))))
     }
 
     /// A user asks such a node to act again by an annotation that bears its name.
@@ -154,6 +158,20 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
     /// Takes over an existing object of the desired name, unless it has another owner, controller or not.
     pub fn adopt(self) -> Self {
         self.managed(|node| node.rules.adopt = true)
+    }
+
+    /// Lets the object belong to several primaries, in any namespaces.
+    ///
+    /// It is made for the first, goes with the last, and changes only to what all of them desire.
+    pub fn shared(self) -> Self {
+        self.managed(|node| node.rules.shares = Shares::All)
+    }
+
+    /// Creates and updates as the ServiceAccount of this name in the primary's namespace, and never as the operator.
+    ///
+    /// With `None` the node fails.
+    pub fn as_account(self, name: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.written_as(name)
     }
 
     /// Creates the object and never updates it.

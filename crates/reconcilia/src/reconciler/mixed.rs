@@ -7,7 +7,7 @@ use kube::core::DynamicObject;
 use super::{
     builders::Workflow,
     declared::{Declared, sort},
-    handler::{Handler, hook, plain},
+    handler::{Handler, hook, plain, test},
     names::NodeName,
     reconciler::Reconciler,
 };
@@ -15,7 +15,7 @@ use crate::{
     apply::{Mixed, Names, Observed, Sort},
     failure::Retry,
     object::{Allowance, Key, Kind, TypeName},
-    plan::{Manifests, ObjectRules, Recreate},
+    plan::{Manifests, ObjectRules, Recreate, Shares},
 };
 
 impl<R: Reconciler> Workflow<R> {
@@ -45,7 +45,10 @@ impl<R: Reconciler> Workflow<R> {
         desired: impl Handler<R, Manifests>,
     ) -> Declared<'_, R, DynamicObject, sort::Mixed> {
         let (desired, rules) = (hook(desired, Ok), ObjectRules::default());
-        self.add(node.into(), Sort::Mixed(Mixed { allowance, desired, rules, deleted_containers: Vec::new() }))
+        self.add(
+            node.into(),
+            Sort::Mixed(Mixed { allowance, desired, rules, deleted_containers: Vec::new(), cluster: None }),
+        )
     }
 
     /// Like [`observe`](Self::observe), for objects whose kinds have no Rust type, or are the primary's to choose within `allowance`.
@@ -90,6 +93,27 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Mixed> {
     /// The same while `condition` holds. A namesake of the primary takes over what is retained so.
     pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
         self.retained_when(condition)
+    }
+
+    /// Lets each object that has the annotation `reconcilia.dev/shared: "true"` belong to several primaries.
+    ///
+    /// It is made for the first, goes with the last, and changes only to what all of them desire.
+    pub fn share_annotated(self) -> Self {
+        self.mixed(|node| node.rules.shares = Shares::Annotated)
+    }
+
+    /// Creates and updates as the ServiceAccount of this name in the primary's namespace, and never as the operator.
+    ///
+    /// With `None` the node fails, unless [`in_cluster`](Self::in_cluster) names a cluster.
+    pub fn as_account(self, name: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.written_as(name)
+    }
+
+    /// Keeps the objects in the cluster that the Secret of this name registers. With `None` they are in the primary's.
+    ///
+    /// The Secret is in the primary's namespace, and has the label `reconcilia.dev/cluster=true` and a kubeconfig.
+    pub fn in_cluster(self, secret: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.mixed(|node| node.cluster = Some(test::<R, _>(move |_, primary| Ok(secret(primary)))))
     }
 
     /// Deletes its CRDs like any other object. That deletes every object of their kinds, whoever has made it.

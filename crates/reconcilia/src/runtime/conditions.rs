@@ -19,6 +19,8 @@ use crate::{
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Verdict<'a> {
     Ready,
+    /// It is ready, and another owner of one of its objects desires other content.
+    Disputed(&'a str),
     Waiting(&'a str),
     Failed(&'a Failure),
     Paused,
@@ -33,6 +35,7 @@ impl Verdict<'_> {
     fn conditions(self) -> Vec<Condition> {
         let (reason, message, abnormal) = match self {
             Self::Ready => ("Reconciled", "", None),
+            Self::Disputed(why) => ("Conflict", why, None),
             Self::Waiting(why) => ("Waiting", why, Some("Reconciling")),
             Self::Failed(Failure { message, when: When::Never }) => ("Failed", &**message, Some("Stalled")),
             Self::Failed(failure) => ("Failed", &*failure.message, Some("Reconciling")),

@@ -65,6 +65,7 @@ impl Controller {
         let indexed = settings.indexes.iter().map(|index| index.kind.clone()).collect();
         let (clusters, identity) = (shared.clusters.clone(), shared.identity.clone());
         let owned = OwnedObjects::new(clusters, identity, kind.clone(), shared.targets.clone(), indexed);
+        shared.home_id.iter().for_each(|id| _ = owned.home_id.set(id.clone()));
         let dependents = Arc::new(Dependents::new(declared, owned, primaries.needs_finalizer, &shared.namespace)?);
         let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, &shared.clusters));
         let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
@@ -122,6 +123,7 @@ impl Controller {
     pub(super) fn caches_in_use(&self) -> Vec<Arc<Cache>> {
         let mut caches = self.readable.caches();
         caches.extend(self.primaries.held.clone());
+        caches.extend(self.dependents.registry.as_ref().map(|registry| registry.secrets.clone()));
         caches
     }
 
@@ -161,17 +163,12 @@ impl Controller {
                 }
             });
         }
-        self.owners().filter(|owner| buckets.cover(owner)).for_each(|owner| self.suspect(&owner, false));
+        self.dependents.owners().filter(|owner| buckets.cover(owner)).for_each(|owner| self.suspect(&owner, false));
     }
 
     /// Drops all that is known of the primaries of these buckets. No job or daemon of theirs may be running.
     pub fn forget(&self, buckets: Buckets) {
         self.queue.remove(buckets).iter().for_each(|primary| self.dependents.stop_observing(primary));
-    }
-
-    /// Every primary that an object or a listed thing is marked for.
-    pub fn owners(&self) -> impl Iterator<Item = Key> + use<> {
-        self.owned().owners().into_iter().chain(self.dependents.listed.owners())
     }
 
     /// Schedules a sweep for `owner`, unless it is reconciled.

@@ -1,6 +1,6 @@
 //! What the commands beside `run` ask of a controller. Its caches are filled, and its queue does not run.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::anyhow;
 
@@ -12,7 +12,8 @@ use super::{
 };
 use crate::{
     apply::{
-        self, Applier, DryRun, Orphans, OwnerState, Planned, Report, find_owner, list_things, run_workflow, tear_down,
+        self, Applier, DryRun, Orphans, OwnerState, Planned, Report, Visits, find_owner, list_things, run_workflow,
+        tear_down,
     },
     cluster::Permit,
     failure::When,
@@ -64,6 +65,23 @@ pub(crate) async fn watch_kinds_of(controller: &Controller, primary: &Object) ->
     on_demand.watch(owned, Inventory::read(&owned.identity, &primary.meta()).kinds).await
 }
 
+/// Watches all that has been made in other clusters. `namespace` is the operator's, if that is known.
+pub(crate) async fn visit_all(controller: &Controller, namespace: Option<&str>) -> anyhow::Result<Visits> {
+    let (Some(registry), owned) = (&controller.dependents.registry, controller.owned()) else {
+        return Ok(Visits::default());
+    };
+    registry.find_retainers(owned, namespace).await?;
+    Ok(Visits::begin_all((registry, owned)).await)
+}
+
+/// The same for what one primary has.
+pub(crate) async fn visit(controller: &Controller, primary: &Object) -> anyhow::Result<Visits> {
+    let (Some(registry), owned) = (&controller.dependents.registry, controller.owned()) else {
+        return Ok(Visits::default());
+    };
+    Visits::begin((registry, owned), &primary.key, Inventory::read(&owned.identity, &primary.meta()).clusters()?).await
+}
+
 pub(crate) fn check_decodes(controller: &Arc<Controller>, object: &Arc<Object>) -> Result<(), DecodeError> {
     let (cx, _) = dry_run(controller, object);
     controller.handlers.bind(cx, object).map(drop)
@@ -82,17 +100,17 @@ pub(crate) async fn plan(controller: &Arc<Controller>, object: &Arc<Object>) -> 
     Ok(Forecast { report, steps })
 }
 
-pub(crate) async fn survey(controller: &Controller) -> anyhow::Result<Survey> {
+/// It is about the owners that are `wanted`.
+pub(crate) async fn survey(controller: &Controller, wanted: &(dyn Fn(&Key) -> bool + Sync)) -> anyhow::Result<Survey> {
     let Controller { dependents, primaries, .. } = controller;
     for (node, lister) in dependents.listers() {
         list_things(dependents, node, lister, |owner, uid| primaries.lack(owner, uid)).await?;
     }
-    let mut owners = controller.owned().owners();
-    owners.extend(dependents.listed.owners());
-    owners.retain(|owner| primaries.cover(owner) && primaries.cached(owner).is_none());
+    let mut owners = BTreeSet::from_iter(dependents.owners());
+    owners.retain(|owner| wanted(owner) && primaries.cover(owner) && primaries.cached(owner).is_none());
     let mut survey = Survey { orphans: Vec::new(), unknown: Vec::new() };
     for owner in owners {
-        let orphans = Orphans::of(dependents, &owner);
+        let orphans = Orphans::find(dependents, &owner).await?;
         match find_owner(dependents, &primaries.finalizer, &owner).await {
             Ok(OwnerState::Gone) => survey.orphans.push(orphans),
             Ok(OwnerState::Present | OwnerState::HeldBy(_)) => {}
@@ -102,6 +120,10 @@ pub(crate) async fn survey(controller: &Controller) -> anyhow::Result<Survey> {
     Ok(survey)
 }
 
+pub(crate) async fn load_key(controller: &Controller, permit: &Permit, lane: &Key) -> anyhow::Result<()> {
+    controller.applier(permit, lane).load_key(lane).await
+}
+
 pub(crate) async fn sweep(controller: &Controller, permit: &Permit, orphans: Orphans) -> anyhow::Result<()> {
     apply::sweep(&controller.applier(permit, &orphans.owner), orphans).await
 }
@@ -109,11 +131,11 @@ pub(crate) async fn sweep(controller: &Controller, permit: &Permit, orphans: Orp
 /// Labels for another instance what this one has made for the primaries that the other holds.
 pub(crate) async fn hand_over_strays(controller: &Controller, permit: &Permit) -> anyhow::Result<()> {
     let primaries = &controller.primaries;
-    for owner in controller.owned().owners() {
+    for owner in BTreeSet::from_iter(controller.dependents.owners()) {
         let state = primaries.cached(&owner).map(|primary| OwnerState::of(&primary, &primaries.finalizer));
         if let Some(OwnerState::HeldBy(holder)) = state {
-            apply::hand_over(&controller.applier(permit, &owner), &controller.owned().owned_by(&owner), &holder)
-                .await?;
+            let found = Orphans::find(&controller.dependents, &owner).await?;
+            apply::hand_over_all(&controller.applier(permit, &owner), &found, &holder).await?;
         }
     }
     Ok(())
@@ -122,9 +144,8 @@ pub(crate) async fn hand_over_strays(controller: &Controller, permit: &Permit) -
 /// The primaries that this instance holds, or has dependents for although no other instance holds them.
 pub(crate) fn holdings(controller: &Controller) -> Vec<Arc<Object>> {
     let primaries = &controller.primaries;
-    let has_dependents = |key: &Key| !controller.owned().owned_by(key).is_empty();
     let mut all: Vec<_> = primaries.caches().flat_map(|cache| cache.all()).collect();
-    all.retain(|object| primaries.is_held_by_us(object) || has_dependents(&object.key));
+    all.retain(|object| primaries.is_held_by_us(object) || controller.dependents.has_traces_of(&object.key));
     all.retain(|object| !matches!(OwnerState::of(object, &primaries.finalizer), OwnerState::HeldBy(_)));
     all.sort_by(|a, b| a.key.cmp(&b.key));
     all.dedup_by(|a, b| a.key == b.key);

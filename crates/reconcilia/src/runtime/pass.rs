@@ -204,8 +204,14 @@ async fn succeed(cx: &PassContext, state: &mut PrimaryState, effects: Effects) -
         waits.push(why);
     }
     waits.extend(effects.waiting.clone());
-    let waits = waits.join("; ");
-    let verdict = if waits.is_empty() { Verdict::Ready } else { Verdict::Waiting(&waits) };
+    let is_ready = waits.concat().is_empty();
+    waits.extend(cx.pass.conflict());
+    let message = waits.join("; ");
+    let verdict = match is_ready {
+        true if message.is_empty() => Verdict::Ready,
+        true => Verdict::Disputed(&message),
+        false => Verdict::Waiting(&message),
+    };
     write_status(cx, state, effects, Some(verdict)).await?;
     // An earlier release may have left a finalizer that this one does not need.
     let is_unneeded = !cx.controller.primaries.needs_finalizer && !cx.controller.shared.observer;

@@ -65,7 +65,7 @@ impl Primaries {
         }
     }
 
-    pub(super) fn caches(&self) -> impl Iterator<Item = &Arc<Cache>> {
+    pub fn caches(&self) -> impl Iterator<Item = &Arc<Cache>> {
         [&self.selected].into_iter().chain(&self.held)
     }
 
@@ -93,7 +93,7 @@ impl Primaries {
         inbox.made_in != self.selected.rewinds()
     }
 
-    pub(super) fn is_held_by_us(&self, object: &Object) -> bool {
+    pub fn is_held_by_us(&self, object: &Object) -> bool {
         let meta = object.meta();
         !self.shared.observer && self.finalizer.is_on(&meta) && self.finalizer.other_holder(&meta).is_none()
     }

@@ -10,6 +10,7 @@ use super::{
     controller::Controller,
     daemons::section,
     lane::{Job, JobKind, Lane},
+    other_clusters::tend_clusters,
     out_of_scope::look_after,
     outbox::Wakeup,
     pass::pass,
@@ -143,6 +144,7 @@ async fn beside_the_queue(controller: Arc<Controller>, permit: Permit) {
         look_for_orphans(&controller),
         tend_mixed_nodes(&controller),
         tend_mixed_observers(&controller),
+        tend_clusters(&controller),
         join_all(sources),
     );
 }

@@ -18,6 +18,8 @@ pub(crate) struct Shared {
     pub identity: Identity,
     /// The operator's own, where its Leases and its record of kinds are.
     pub namespace: String,
+    /// What other clusters know this one by, unless that is its own id.
+    pub home_id: Option<String>,
     pub observer: bool,
     pub selector: Selector,
     /// Where dependents may be made, besides their primary's namespace. `None` stands for anywhere.

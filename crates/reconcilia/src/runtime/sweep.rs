@@ -9,7 +9,7 @@ use super::{
     teardown::{Blocked, logged},
 };
 use crate::{
-    apply::{self, Lister, Orphans, OwnerState, find_owner, hand_over, list_things},
+    apply::{self, Lister, Orphans, OwnerState, find_owner, hand_over_all, list_things},
     failure::{Failure, When},
     object::Key,
 };
@@ -19,10 +19,15 @@ pub(super) async fn sweep(job: &JobContext, owner: &Key) -> Done {
     let (controller, primaries) = (&job.controller, &job.controller.primaries);
     let sweep = async {
         job.applier.permit.check_fresh()?;
-        let is_visible = job.applier.check_evidence_is_visible(owner);
-        let orphans = Orphans::of(&controller.dependents, owner);
         let cached = primaries.cached(owner).map(|primary| OwnerState::of(&primary, &primaries.finalizer));
-        if orphans.is_empty() || !primaries.cover(owner) || cached == Some(OwnerState::Present) {
+        if !primaries.cover(owner) || cached == Some(OwnerState::Present) {
+            return Ok(());
+        }
+        job.applier.load_key(owner).await?;
+        controller.owned().unproven(owner, |_| false).iter().for_each(|what| tracing::warn!("leaving {what}"));
+        let is_visible = job.applier.check_evidence_is_visible(owner);
+        let orphans = Orphans::find(&controller.dependents, owner).await?;
+        if orphans.is_empty() {
             return Ok(());
         }
         match find_owner(&controller.dependents, &primaries.finalizer, owner).await? {
@@ -30,7 +35,7 @@ pub(super) async fn sweep(job: &JobContext, owner: &Key) -> Done {
                 is_visible?;
                 tokio::time::timeout(controller.settings.timeout, apply::sweep(&job.applier, orphans)).await?
             }
-            OwnerState::HeldBy(holder) => hand_over(&job.applier, &orphans.objects, &holder).await,
+            OwnerState::HeldBy(holder) => hand_over_all(&job.applier, &orphans, &holder).await,
             OwnerState::Gone | OwnerState::Present => Ok(()),
         }
     };
@@ -47,7 +52,7 @@ pub(super) async fn sweep(job: &JobContext, owner: &Key) -> Done {
 pub(super) async fn look_for_orphans(controller: &Controller) {
     loop {
         tokio::time::sleep(controller.shared.orphan_grace.max(Duration::from_secs(10))).await;
-        controller.owners().for_each(|owner| controller.suspect(&owner, false));
+        controller.dependents.owners().for_each(|owner| controller.suspect(&owner, false));
     }
 }
 

@@ -260,7 +260,7 @@ pub(super) async fn end(job: &JobContext, state: &mut PrimaryState, departure: D
     let done = logged(end.await);
     if done.next.is_final() {
         controller.dependents.stop_observing(key);
-        if !controller.owned().owned_by(key).is_empty() {
+        if controller.dependents.has_traces_of(key) {
             controller.queue.update(key, |lane, now| lane.suspect(controller.shared.orphan_grace, true, now));
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     controller::{Controller, Listener},
     lane::Departure,
+    other_clusters::on_secret,
     primaries::{Admission, PAUSED, is_paused},
     settings::{Mapper, Trigger},
     state::{Phase, PrimaryState},
@@ -49,6 +50,10 @@ pub(super) fn listen(controller: &Arc<Controller>) {
     for observers in dependents.mixed_observers.values() {
         let weak = Arc::downgrade(controller);
         observers.subscribe(move |observer| weak.upgrade().iter().for_each(|it| listen_to_observer(it, observer)));
+    }
+    if let Some(registry) = &dependents.registry {
+        let listener = direct(controller, Box::new(on_secret));
+        registry.secrets.listen(move |change| listener(change));
     }
     if let Some(pods) = &dependents.pods {
         let listener = direct(controller, Box::new(on_pod));
@@ -260,7 +265,7 @@ fn on_unreconciled(controller: &Controller, change: &Change, is_admitted: bool) 
     let exists = change.new.is_some() && primaries.cached(key).is_some_and(|cached| cached.uid == object.uid);
     let is_ours_to_finalise = exists && !is_admitted && primaries.is_held_by_us(object);
     let state = is_ours_to_finalise.then(|| PrimaryState::new(primaries.inbox(object), Phase::OutOfScope));
-    let leaves_some = change.new.is_none() && !controller.owned().owned_by(key).is_empty();
+    let leaves_some = change.new.is_none() && controller.dependents.has_traces_of(key);
     controller.queue.update(key, |lane, now| {
         state.into_iter().for_each(|state| lane.hold_out_of_scope(state, now));
         lane.out_of_scope(&object.uid).into_iter().for_each(|resident| resident.post(change));
@@ -281,14 +286,11 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
         tracing::warn!("{kind} {} {why}, so it is left alone", object.key);
     }
     let is_unmarked = !change.unwatched && !change.rewound && matches!(new, None | Some(Reading::Unmarked));
-    let is_news = |marker: &Marker| !is_echo(controller, change, &marker.owner.id.key());
-    let new = new.and_then(|reading| controller.owned().marker(reading));
-    if new.as_ref().is_some_and(|marker| !is_news(marker)) {
-        return;
-    }
-    let old = change.old.as_ref().and_then(|object| controller.owned().marker(read(object)));
-    let has_changed_owner = new.as_ref().map(|marker| &marker.owner) != old.as_ref().map(|marker| &marker.owner);
-    if let Some(marker) = new {
+    let views = |reading: Option<Reading>| reading.map(|it| controller.owned().views(cluster, it)).unwrap_or_default();
+    let (new, old) = (views(new), views(change.old.as_ref().map(read)));
+    let is_news = |marker: &&Marker| !is_echo(controller, change, &marker.owner.id.key());
+    let is_among = |all: &[Marker], marker: &Marker| all.iter().any(|other| other.owner == marker.owner);
+    for marker in new.iter().filter(is_news) {
         let owner = marker.owner.id.key();
         let is_covered = controller.primaries.cover(&owner);
         controller.queue.update(&owner, |lane, now| {
@@ -297,11 +299,11 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
             lane.trigger(!change.initial, now);
             lane.wake_out_of_scope(now);
             if is_covered {
-                lane.suspect(controller.shared.orphan_grace, has_changed_owner, now);
+                lane.suspect(controller.shared.orphan_grace, !is_among(&old, marker), now);
             }
         });
     }
-    if let Some(marker) = old.filter(|marker| has_changed_owner && is_news(marker)) {
+    for marker in old.iter().filter(|marker| !is_among(&new, marker)).filter(is_news) {
         let address = Address::new(cluster, kind, &marker.object.key());
         controller.queue.update(&marker.owner.id.key(), |lane, now| {
             for inbox in lane.residents().map(|resident| &resident.inbox) {

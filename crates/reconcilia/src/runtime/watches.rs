@@ -30,7 +30,8 @@ pub(super) async fn tend_mixed_nodes(controller: &Controller) {
             }
             (due, complaint) = (if is_due { Instant::now() + SURVEY_EVERY } else { due }, failure);
         }
-        on_demand.tidy(owned, ROUND).await;
+        on_demand.reopen_stuck(owned).await;
+        controller.dependents.close_idle_watches(ROUND);
         if timeout(ROUND, moves.next()).await.is_ok() {
             due = Instant::now();
         }

@@ -15,8 +15,18 @@ pub fn example(name: &str) -> PathBuf {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT
         .get_or_init(|| {
-            tools::build(&["mirror", "webpage", "postgres-schema", "sidecar", "reaper", "valkey", "demo", "programs"])
-                .unwrap()
+            tools::build(&[
+                "mirror",
+                "webpage",
+                "postgres-schema",
+                "sidecar",
+                "reaper",
+                "valkey",
+                "addon",
+                "demo",
+                "programs",
+            ])
+            .unwrap()
         })
         .join(name)
 }
@@ -31,7 +41,9 @@ pub async fn cluster() -> &'static Cluster {
             Operator::new("a").crd::<Gizmo>().crd::<v2::Gizmo>().reconcile(Script::<Gizmo>::new(&Journal::default()));
         crds.push(kube::core::crd::merge_crds(gizmos.crds(), "v1").unwrap());
         crds.extend(
-            ["mirror", "webpage", "postgres-schema"].iter().flat_map(|name| tools::crds(&example(name)).unwrap()),
+            ["mirror", "webpage", "postgres-schema", "addon"]
+                .iter()
+                .flat_map(|name| tools::crds(&example(name)).unwrap()),
         );
         cluster.install(&crds).await.unwrap();
         cluster.start_controllers().unwrap();

@@ -1,6 +1,7 @@
 //! What `mirror` costs beside its peers, on a real control plane. docs/performance.md gives the method.
 
 mod arena;
+mod clusters;
 mod shards;
 mod webhooks;
 mod workloads;
@@ -46,6 +47,8 @@ enum Workload {
     ShardThroughput,
     /// The same for memory, with ten dependents for each primary
     ShardMemory,
+    /// Memory and connections for each of N registered clusters, in `addon`
+    Clusters,
 }
 
 #[derive(Parser)]
@@ -106,6 +109,7 @@ async fn main() -> anyhow::Result<()> {
         Workload::Timers => (&["mirror", "reaper"], only),
         Workload::Webhooks => (&["mirror", "valkey"], vec![Contender::Reconcilia]),
         Workload::ShardThroughput | Workload::ShardMemory => (&["mirror", "parcels"], vec![Contender::Reconcilia]),
+        Workload::Clusters => (&["mirror", "addon"], vec![Contender::Reconcilia]),
         _ => (&["mirror", "peer"], only),
     };
     let builds = if built.is_empty() { vec![tools::build(programs)?] } else { built };
@@ -132,6 +136,7 @@ async fn main() -> anyhow::Result<()> {
                 Workload::Webhooks => arena.webhooks(n, &built.join("valkey")).await,
                 Workload::ShardThroughput => arena.shard_throughput(n, &built.join("parcels")).await,
                 Workload::ShardMemory => arena.shard_memory(n, &built.join("parcels")).await,
+                Workload::Clusters => arena.clusters(n, &built.join("addon")).await,
             }?;
             eprintln!("run {run}, {}: {measured:.3?}", title(&columns[column]));
             names = measured.iter().map(|(name, _)| *name).collect();

@@ -184,3 +184,26 @@ fn a_version_that_comes_round_again_with_other_content_is_a_change() {
     assert_eq!(store.listed(&mut relist, with_data("present")).len(), 1);
     assert_eq!(store.get(&Key::named("a")).unwrap().value()["data"], "present");
 }
+
+#[test]
+fn a_list_that_brings_back_what_a_namesake_had_replaced_shows_a_restore_although_its_versions_are_higher() {
+    let state = |uid: &str, version: u64| {
+        let metadata = serde_json::json!({"name": "a", "uid": uid, "resourceVersion": version.to_string()});
+        Arc::new(Object::parse(&serde_json::json!({"metadata": metadata}).to_string()).unwrap())
+    };
+    for is_namesake_gone_too in [false, true] {
+        let (mut store, key) = (Store::default(), Key::named("a"));
+        store.applied(state("old", 1));
+        let begun_before = store.begin_relist();
+        let answers = [Known::Absent("old".into()), Known::Present(state("new", 3)), Known::Absent("new".into())];
+        for known in answers.into_iter().take(2 + usize::from(is_namesake_gone_too)) {
+            store.learn(&key, known, store.now(), None);
+        }
+        let begun_after = store.begin_relist();
+        assert!(store.is_belied_by(&begun_after, &state("old", 100)));
+        assert!(
+            !store.is_belied_by(&begun_before, &state("old", 2))
+                && !store.is_belied_by(&begun_after, &state("next", 9))
+        );
+    }
+}

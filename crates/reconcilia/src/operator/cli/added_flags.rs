@@ -37,6 +37,21 @@ pub(super) fn add_shard(command: Command) -> Command {
     add(command, takes_it.then(|| flag(SHARD, help).action(ArgAction::SetTrue)))
 }
 
+pub(super) const HOME_ID: &str = "home-id";
+pub(super) const LEASE_NAMESPACE: &str = "lease-namespace";
+
+/// The flags by which a command finds what an installation has in other clusters, and its signing key.
+pub(super) fn add_whereabouts(command: Command) -> Command {
+    let id = flag(HOME_ID, "What other clusters know this one by [default: the uid of kube-system]").value_name("ID");
+    let namespace = flag(LEASE_NAMESPACE, "The operator's own namespace [default: the kubeconfig's]").value_name("NS");
+    let flags = match command.get_name() {
+        "run" | "manifests" | "uninstall" => vec![id],
+        "plan" | "tree" | "orphans" => vec![id, namespace],
+        _ => Vec::new(),
+    };
+    add(command, flags)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -47,6 +47,32 @@ impl Inspection {
         Ok(())
     }
 
+    /// Reads the key that markers are signed with. Only a command that changes nothing `may_search` for it.
+    pub(super) async fn load_keys(&self, may_search: bool) -> anyhow::Result<()> {
+        for controller in &self.controllers.all {
+            let (Some(keyring), primaries) = (&controller.owned().keyring, &controller.primaries) else { continue };
+            let is_found = keyring.load_from_afar(&controller.owned().clusters.home(), may_search).await?;
+            let is_needed = primaries.caches().flat_map(|cache| cache.all()).any(|it| primaries.is_held_by_us(&it));
+            ensure!(
+                is_found || !is_needed,
+                "there is no Secret {}; give the operator's namespace as --lease-namespace",
+                keyring.secret
+            );
+        }
+        Ok(())
+    }
+
+    /// Adds every other cluster in which something has been made, and returns why each cannot be seen that cannot.
+    pub(super) async fn visit_clusters(&self) -> anyhow::Result<Vec<String>> {
+        let mut unseen = Vec::new();
+        for controller in &self.controllers.all {
+            let visits = inspect::visit_all(controller, self.options.lease_namespace.as_deref()).await?;
+            unseen
+                .extend(visits.unseen().map(|(secret, why)| format!("what Secret {secret} leads to: {}", why.message)));
+        }
+        Ok(unseen)
+    }
+
     /// Adds every kind that a mixed node may have made.
     pub(super) async fn watch_mixed_kinds(&self) -> anyhow::Result<()> {
         for controller in &self.controllers.all {

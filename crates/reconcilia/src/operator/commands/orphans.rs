@@ -11,16 +11,19 @@ use crate::{
 
 pub(in crate::operator) async fn orphans(inspection: &Inspection, delete: bool) -> anyhow::Result<()> {
     inspection.watch_mixed_kinds().await?;
-    let (mut count, mut unreadable) = (0, BTreeSet::new());
+    inspection.load_keys(!delete).await?;
+    let (mut count, mut unreadable) = (0, BTreeSet::from_iter(inspection.visit_clusters().await?));
     for controller in &inspection.controllers.all {
-        let survey = inspect::survey(controller).await?;
+        let survey = inspect::survey(controller, &|_| true).await?;
         for orphans in survey.orphans {
             let why = format!("its owner {} {} does not exist", controller.kind(), orphans.owner);
             let verb = |retain: bool| if retain { "release" } else { "delete" };
             let mut lines = Vec::new();
             for orphan in &orphans.objects {
                 let retain = DeleteOptions::for_orphan(orphan, orphans.retain).retains(orphan);
-                lines.push((verb(retain), orphan.address.to_string()));
+                let others = if orphan.marker.has_others() { " to its other owners" } else { "" };
+                let what = controller.owned().describe(&orphan.address) + others;
+                lines.push((verb(retain || orphan.marker.has_others()), what));
             }
             for thing in &orphans.things {
                 let node = &controller.dependents.declared.nodes[thing.node];
@@ -35,11 +38,15 @@ pub(in crate::operator) async fn orphans(inspection: &Inspection, delete: bool) 
             }
         }
         unreadable.extend(survey.unknown);
-        for cache in controller.owned().caches() {
+        let owned = controller.owned();
+        unreadable.extend(owned.owners().iter().flat_map(|owner| owned.unproven(owner, |_| false)));
+        for cache in owned.clusters.ids().into_iter().flat_map(|cluster| owned.caches_in(cluster)) {
             let kind = &cache.spec.kind;
             unreadable.extend(cache.all().iter().filter_map(|object| {
                 match Marker::read(kind, &object.key, &object.meta()) {
-                    Reading::Unreadable(why) => Some(format!("{kind} {}, which {why}", object.key)),
+                    Reading::Unreadable(why) => {
+                        Some(format!("{}, which {why}", owned.describe(&cache.address(&object.key))))
+                    }
                     _ => None,
                 }
             }));

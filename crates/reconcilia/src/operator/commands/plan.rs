@@ -28,6 +28,7 @@ pub(in crate::operator) async fn plan(
     documents: Vec<Document>,
     namespace: Option<String>,
 ) -> anyhow::Result<()> {
+    inspection.load_keys(true).await?;
     let controllers = &inspection.controllers.all;
     let kinds = Vec::from_iter(controllers.iter().map(|controller| controller.kind()));
     if let Some(others) = input::others(&documents, &kinds) {
@@ -46,7 +47,7 @@ pub(in crate::operator) async fn plan(
         }
         steps.sort_by_key(|step| step.verb == Verb::Create);
         steps.sort_by_cached_key(|step| (matches!(step.subject, Subject::Object(_)), step.subject.to_string()));
-        steps.into_iter().try_for_each(show)?;
+        steps.into_iter().try_for_each(|step| show(controller, step))?;
         for (node, state) in
             report.nodes().filter(|(_, state)| !matches!(state, NodeState::Ready | NodeState::Skipped(_)))
         {
@@ -97,7 +98,7 @@ async fn as_stored(controller: &Arc<Controller>, document: &Document, namespace:
     }
 }
 
-fn show(Planned { verb, subject, mut before, mut after }: Planned) -> anyhow::Result<()> {
+fn show(controller: &Controller, Planned { verb, subject, mut before, mut after }: Planned) -> anyhow::Result<()> {
     if subject.is_secret() {
         mask(&mut before, &mut after);
     }
@@ -108,7 +109,10 @@ fn show(Planned { verb, subject, mut before, mut after }: Planned) -> anyhow::Re
         Verb::Delete => "- delete",
         Verb::Release => "- release",
     };
-    say(format_args!("  {verb} {subject}"))?;
+    match &subject {
+        Subject::Object(address) => say(format_args!("  {verb} {}", controller.owned().describe(address)))?,
+        Subject::Thing { .. } => say(format_args!("  {verb} {subject}"))?,
+    }
     let (before, after) = (Vec::from_iter(before.lines()), Vec::from_iter(after.lines()));
     // `TextDiff` would link every algorithm into each operator, at 400 KiB.
     let mut diff = Replace::new(Capture::new());

@@ -5,7 +5,7 @@ use super::{
     inspection::{Inspection, say},
 };
 use crate::{
-    apply::Sort,
+    apply::{Sort, Visits},
     object::Object,
     ownership::{Inventory, Owned},
     plan::{Progress, readiness},
@@ -17,18 +17,19 @@ pub(in crate::operator) async fn tree(
     name: &str,
     namespace: Option<String>,
 ) -> anyhow::Result<()> {
+    inspection.load_keys(true).await?;
     for (controller, primary) in inspection.find(name, namespace.as_deref())? {
         inspect::watch_kinds_of(controller, &primary).await?;
         inspection.fill_caches().await?;
-        draw(controller, &primary)?;
+        draw(controller, &primary, &inspect::visit(controller, &primary).await?)?;
     }
     Ok(())
 }
 
-fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
+fn draw(controller: &Controller, primary: &Object, visits: &Visits) -> anyhow::Result<()> {
     let kind = controller.kind();
     say(format_args!("{kind} {}  {}", primary.key, state(primary, readiness(kind, &primary.value()))))?;
-    let mut owned = controller.owned().owned_by(&primary.key);
+    let mut owned = controller.owned().owned_in(&visits.seen(), &primary.key, |_| false);
     let inventory = Inventory::read(&controller.owned().identity, &primary.meta());
     let mut branches = Vec::new();
     for node in &controller.dependents.declared.nodes {
@@ -40,7 +41,14 @@ fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
             } else {
                 node.readiness(|| object.value_with_kind(&address.kind), built_in)
             };
-            format!("{address}  {}{}", state(&object, progress), if marker.retain { ", retained" } else { "" })
+            let retained = if marker.is_retained() { ", retained" } else { "" };
+            let shared = marker.shared.as_ref().map(|shared| format!(", shared among {}", shared.all().len()));
+            format!(
+                "{}  {}{retained}{}",
+                controller.owned().describe(&address),
+                state(&object, progress),
+                shared.unwrap_or_default()
+            )
         };
         let mut leaves: Vec<_> = owned.extract_if(.., |owned| owned.marker.node == node.name).map(judge).collect();
         match inventory.things() {
@@ -59,8 +67,15 @@ fn draw(controller: &Controller, primary: &Object) -> anyhow::Result<()> {
         branches.push((format!("{} ({})", node.name, describe(node)), leaves));
     }
     if !owned.is_empty() {
-        let leaves = owned.iter().map(|owned| format!("{}  of node {}", owned.address, owned.marker.node));
+        let leaves = owned
+            .iter()
+            .map(|owned| format!("{}  of node {}", controller.owned().describe(&owned.address), owned.marker.node));
         branches.push(("no longer declared".into(), leaves.collect()));
+    }
+    let unseen = Vec::from_iter(visits.unseen().map(|(_, why)| why.message.clone()));
+    for (branch, leaves) in [("not seen", unseen), ("left alone", controller.owned().unproven(&primary.key, |_| false))]
+    {
+        branches.extend((!leaves.is_empty()).then(|| (branch.into(), leaves)));
     }
     for (position, (branch, leaves)) in branches.iter().enumerate() {
         let (fork, stem) = if position + 1 == branches.len() { ("└─", "  ") } else { ("├─", "│ ") };

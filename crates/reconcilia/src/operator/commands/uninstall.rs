@@ -31,7 +31,9 @@ pub(in crate::operator) enum Fate {
 /// Each step leaves a state from which the command can be run again.
 pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, confirmed: bool) -> anyhow::Result<()> {
     inspection.watch_mixed_kinds().await?;
+    inspection.load_keys(false).await?;
     ensure_no_leader(inspection).await?;
+    inspection.visit_clusters().await?.iter().try_for_each(|what| say(format_args!("cannot see {what}")))?;
     let (retain, verb) = if fate == Fate::Retain { (true, "retain") } else { (false, "delete") };
     let permit = &inspection.controllers.permit;
     let (mut primaries, mut orphans, webhooks) = (Vec::new(), Vec::new(), installed_webhooks(inspection).await?);
@@ -41,8 +43,10 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
             say(format_args!("release {} {}", controller.kind(), primary.key))?;
             let meta = primary.meta();
             let verb = if asks_to_retain(&meta) { "retain" } else { verb };
-            for owned in controller.owned().owned_by(&primary.key) {
-                say(format_args!("  {} {}", if owned.marker.retain { "retain" } else { verb }, owned.address))?;
+            let visits = inspect::visit(controller, &primary).await?;
+            for owned in controller.owned().owned_in(&visits.seen(), &primary.key, |_| false) {
+                let verb = if owned.marker.is_retained() { "retain" } else { verb };
+                say(format_args!("  {verb} {}", controller.owned().describe(&owned.address)))?;
             }
             match Inventory::read(&controller.owned().identity, &meta).things() {
                 Ok([]) => {}
@@ -51,8 +55,10 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
             }
             primaries.push((controller, primary));
         }
-        for found in inspect::survey(controller).await?.orphans {
-            found.objects.iter().try_for_each(|orphan| say(format_args!("{verb} the orphan {}", orphan.address)))?;
+        for found in inspect::survey(controller, &|_| true).await?.orphans {
+            found.objects.iter().try_for_each(|orphan| {
+                say(format_args!("{verb} the orphan {}", controller.owned().describe(&orphan.address)))
+            })?;
             orphans.push((controller, found));
         }
     }

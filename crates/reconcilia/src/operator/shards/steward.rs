@@ -112,7 +112,7 @@ impl Steward<'_> {
         });
         tracing::info!("gave up the buckets {buckets}");
         if !is_leaving {
-            self.controllers.shared.clusters.caches().iter().for_each(|cache| cache.evict());
+            self.controllers.shared.clusters.all_caches().iter().for_each(|cache| cache.evict());
         }
     }
 

@@ -8,7 +8,17 @@ use crate::plan::{
 fn with<T>(rules: ObjectRules, value: &str, ask: impl FnOnce(Target) -> T) -> T {
     let (identity, primary_kind, desired) = (&identity(), &site_kind(), &desired("a", value));
     let (rules, address, marker) = (&rules, address("a"), marker("a"));
-    ask(Target { identity, primary_kind, rules, address, desired, marker, is_recorded_run: false, may_create: true })
+    ask(Target {
+        identity,
+        primary_kind,
+        rules,
+        address,
+        desired,
+        marker,
+        account: None,
+        is_recorded_run: false,
+        may_create: true,
+    })
 }
 
 /// The object as the server stores it after our create, with `manager` holding its value.

@@ -1,6 +1,6 @@
-//! The ConfigMap in which an installation records the kinds that it has made. The sweep has no primary to ask.
+//! The ConfigMap in which an installation records what the sweep has no primary to ask about.
 //!
-//! Like a primary's inventory it only says where to look. Nothing is ever struck from it, so replicas cannot race.
+//! Nothing in it authorises a delete. Nothing is ever struck from it, so replicas cannot race.
 
 use std::collections::BTreeSet;
 
@@ -12,17 +12,23 @@ use crate::object::{Key, Kind, Object, Selector};
 
 const KINDS_OF: &str = "reconcilia.dev/kinds-of";
 
-/// The part of that record which is about one kind of primary.
-pub(crate) struct KindsRecord {
+/// One list in that record, about one kind of primary.
+pub(crate) struct InstallationRecord {
     pub key: Key,
     label: String,
     entry: String,
 }
 
-impl KindsRecord {
-    pub fn new(identity: &Identity, namespace: &str, primaries: &Kind) -> Self {
+impl InstallationRecord {
+    /// The kinds that have been made, as in `Deployment.apps`.
+    pub fn of_kinds(identity: &Identity, namespace: &str, primaries: &Kind) -> Self {
         let key = Key::new(namespace, &Self::name(&identity.operator, &identity.instance));
         Self { key, label: identity.label(), entry: primaries.qualified() }
+    }
+
+    /// The uids of the primaries that have retained their dependents in a cluster which could not be told so.
+    pub fn of_retention(identity: &Identity, namespace: &str, primaries: &Kind) -> Self {
+        Self { entry: format!("retained.{}", primaries.qualified()), ..Self::of_kinds(identity, namespace, primaries) }
     }
 
     pub fn name(operator: &str, instance: &str) -> String {
@@ -34,7 +40,7 @@ impl KindsRecord {
         Selector::equal(KINDS_OF, &self.label)
     }
 
-    /// The kinds, as in `Deployment.apps`. It fails if the ConfigMap is a stranger's.
+    /// It fails if the ConfigMap is a stranger's.
     pub fn read(&self, live: &Object) -> anyhow::Result<BTreeSet<String>> {
         let key = &live.key;
         ensure!(
@@ -46,9 +52,9 @@ impl KindsRecord {
         Ok(value["data"][&self.entry].as_str().unwrap_or_default().split_whitespace().map(str::to_owned).collect())
     }
 
-    /// A new record with these kinds, which is also the merge patch that sets them.
-    pub fn body(&self, kinds: &BTreeSet<String>) -> Value {
-        let text = String::from_iter(kinds.iter().map(|kind| format!("{kind}\n")));
+    /// A new record with this list, which is also the merge patch that sets it.
+    pub fn body(&self, lines: &BTreeSet<String>) -> Value {
+        let text = String::from_iter(lines.iter().map(|line| format!("{line}\n")));
         json!({"metadata": {"name": self.key.name(), "labels": {KINDS_OF: self.label}}, "data": {&self.entry: text}})
     }
 }
@@ -61,7 +67,7 @@ mod tests {
     #[test]
     fn it_is_written_and_read_as_documented_and_a_strangers_is_not() {
         let identity = Identity { operator: "op".into(), instance: "default".into() };
-        let record = KindsRecord::new(&identity, "home", &Kind::namespaced("x.io/v1", "Site", "sites"));
+        let record = InstallationRecord::of_kinds(&identity, "home", &Kind::namespaced("x.io/v1", "Site", "sites"));
         let kinds = ["Service".to_owned(), "Deployment.apps".into()].into();
         let mut stored = json!({
             "metadata": {"name": "op.default.kinds", "labels": {"reconcilia.dev/kinds-of": "op.default"}},
