@@ -142,6 +142,31 @@ async fn a_tenant_cannot_strike_the_other_owners_of_a_shared_object() {
 }
 
 #[tokio::test]
+async fn a_tenant_cannot_edit_retention_out_of_a_marker_and_the_operator_can_write_it_in() {
+    let t = World::new().await;
+    let running = start(&t, installer(&t)).await;
+    grant(&t, "patcher", &["configmaps"], &["get", "create", "patch"]).await;
+    let widget = t.widget("w", as_account("patcher", &[map(&t.home, "x", "1"), map(&t.home, "y", "1")])).await;
+    widget.ready().await;
+    // The node fails, so the markers are not written by its turn.
+    widget.set_spec(json!({"manifest": "["})).await;
+    widget.unready("line").await;
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    let (forged, honest) = (t.here(CONFIG_MAP, "x"), t.here(CONFIG_MAP, "y"));
+    honest.until("retained", |it| marker(it)["retain"] == true).await;
+    let mut text = marker(&forged.until("retained", |it| marker(it)["retain"] == true).await);
+    running.stop().await.unwrap();
+
+    text["retain"] = json!(false);
+    forged.annotate(MARKER, text.to_string()).await;
+    widget.patch(json!({"metadata": {"annotations": {"reconcilia.dev/on-delete": null}}})).await;
+    widget.delete().await;
+    let _running = start(&t, installer(&t)).await;
+    widget.gone().await;
+    assert_eq!((marker(&forged.get().await), find_marker(&honest.get().await)), (text, None));
+}
+
+#[tokio::test]
 async fn whose_an_object_is_and_that_it_exists_is_told_only_to_a_tenant_that_could_find_out() {
     let t = World::new().await;
     let _running = start(&t, installer(&t)).await;

@@ -49,6 +49,7 @@ async fn it_writes_as_an_account_or_into_a_cluster_and_the_commands_include_both
     remotes[1].wrench_out().await;
     east.wire.set(Some(Outage::Refusing));
     assert_has(&command(&["orphans"], "").await.success(), &["leaving", "cluster east: it is unreachable"]);
+    assert_has(&command(&["orphans", "--delete"], "").await.failure(), &["not all removed"]);
     east.wire.set(None);
     let orphans = command(&["orphans", "--delete"], "").await.success();
     assert_has(
@@ -62,6 +63,15 @@ async fn it_writes_as_an_account_or_into_a_cluster_and_the_commands_include_both
         &output(&mut t.command("addon", &uninstall), "").await.failure(),
         &["addon.signing-key", "--lease-namespace"],
     );
+    // The kubeconfig's namespace may be a tenant's.
+    let planted =
+        json!({"metadata": {"labels": {"reconcilia.dev/key-of": "addon"}}, "stringData": {"key": "k".repeat(32)}});
+    let planted = t.at(SECRET, "default", "addon.signing-key").create(planted).await;
+    assert_has(
+        &output(&mut t.command("addon", &uninstall), "").await.failure(),
+        &["has another key", "--lease-namespace"],
+    );
+    planted.delete().await;
     assert_has(&command(&uninstall, "").await.success(), &[&format!("delete ConfigMap {there}/kept in cluster east")]);
     assert!(east.t.here(CONFIG_MAP, "").siblings("").await.is_empty() && !t.here(CONFIG_MAP, "a").exists().await);
     assert!(secret.get().await["metadata"]["finalizers"].is_null());

@@ -136,6 +136,39 @@ async fn a_silent_cluster_holds_up_only_its_own_primaries_and_what_is_retained_m
 }
 
 #[tokio::test]
+async fn what_a_primary_has_given_up_is_released_although_it_lives_on_and_retains_nothing() {
+    let (t, east) = (World::new().await, Abroad::new().await);
+    let _running = start(&t, installer(&t)).await;
+    let secret = register(&t, "east", &east.kubeconfig()).await;
+    let ((widget, retained), _keeps_the_watch_open) = (exported(&t, &east, "a").await, exported(&t, &east, "b").await);
+    east.wire.set(Some(Outage::Refusing));
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    widget.set_spec(json!({"name": null, "manifest": ""})).await;
+    widget.ready().await;
+    widget.patch(json!({"metadata": {"annotations": {"reconcilia.dev/on-delete": null}}})).await;
+    east.wire.set(None);
+    retained.patch(json!({"data": {"k": "edited"}})).await;
+    retained.until("released", |it| find_marker(it).is_none()).await;
+    assert!(secret.exists().await);
+}
+
+#[tokio::test]
+async fn a_secret_is_held_until_another_that_leads_to_the_same_cluster_is_on_record() {
+    let (t, east) = (World::new().await, Abroad::new().await);
+    let _running = start(&t, installer(&t)).await;
+    let (old, new) = (register(&t, "east", &east.kubeconfig()).await, register(&t, "next", &east.kubeconfig()).await);
+    let (widget, copy) = exported(&t, &east, "w").await;
+    new.patch(json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
+    new.delete().await;
+    widget.set_spec(json!({"name": "next"})).await;
+    widget.unready("is being deleted").await;
+    assert!(old.get().await.pointer(FINALIZERS).is_some());
+    widget.delete().await;
+    widget.gone().await;
+    assert!(!copy.exists().await);
+}
+
+#[tokio::test]
 async fn new_credentials_are_picked_up_and_a_secret_that_leads_elsewhere_makes_nothing_count_as_deleted() {
     let (t, east) = (World::new().await, Abroad::new().await);
     let (running, secret) = (start(&t, installer(&t)).await, register(&t, "east", &east.kubeconfig()).await);

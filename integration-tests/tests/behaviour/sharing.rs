@@ -29,7 +29,11 @@ fn owners(object: &Value) -> Vec<String> {
 }
 
 async fn is_owned_by(object: &Obj, names: &[&str]) -> Value {
-    object.until(&format!("owned by {names:?}"), |it| find_marker(it).is_some() && owners(it) == names).await
+    object
+        .until(&format!("owned by {names:?}"), |it| {
+            find_marker(it).is_some_and(|it| it["version"] == 2) && owners(it) == names
+        })
+        .await
 }
 
 #[tokio::test]
@@ -171,13 +175,15 @@ async fn what_one_owner_has_retained_outlasts_all_and_only_what_is_shared_can_be
     is_owned_by(&object, &["a", "b"]).await;
     a.set_spec(own.clone()).await;
     a.unready("still has other owners").await;
-    t.widget("c", own).await.unready("is owned by Widget").await;
+    t.widget("c", own.clone()).await.unready("is owned by Widget").await;
 
     a.annotate("reconcilia.dev/on-delete", "retain").await;
-    for widget in [a, b] {
-        widget.delete().await;
-        widget.gone().await;
-    }
+    a.delete().await;
+    a.gone().await;
+    b.set_spec(own).await;
+    b.unready("is retained by an owner that has left").await;
+    b.delete().await;
+    b.gone().await;
     assert_eq!(find_marker(&object.get().await), None);
 }
 

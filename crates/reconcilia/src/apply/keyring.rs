@@ -82,8 +82,7 @@ impl Keyring {
     }
 
     fn take(&self, secret: &Object, rewinds: Rewinds) -> anyhow::Result<()> {
-        let bytes = secret.value()["data"]["key"].as_str().and_then(|key| STANDARD.decode(key).ok()?.try_into().ok());
-        let bytes = bytes.filter(|_| self.selector().matches(secret)).with_context(|| {
+        let bytes = bytes_of(secret).filter(|_| self.selector().matches(secret)).with_context(|| {
             format!(
                 "Secret {} needs the label {} and a key of 32 bytes; put it back, or delete it",
                 secret.key,
@@ -101,13 +100,29 @@ impl Keyring {
         if self.read(home).await? {
             return Ok(true);
         }
-        let query = Query { labels: self.selector().to_string(), ..Query::new(&Kind::secrets(), None) };
-        if may_search && let Ok([secret]) = home.list(&query).await.as_deref() {
+        if may_search && let Ok([secret]) = home.list(&self.anywhere()).await.as_deref() {
             return self.take(secret, home.rewinds()).map(|()| true);
         }
         *self.loaded.lock() = Some((Arc::new(SigningKey::new(random_bytes()?)), home.rewinds()));
         Ok(false)
     }
+
+    /// Fails if some namespace has another key. Then the one that was read may be a tenant's.
+    pub async fn check_is_the_only_one(&self, home: &Cluster) -> anyhow::Result<()> {
+        let (all, loaded) = (home.list(&self.anywhere()).await?, self.key().map(|key| key.bytes));
+        match all.iter().find(|secret| secret.key.name() == self.secret.name() && bytes_of(secret) != loaded) {
+            Some(other) => bail!("Secret {} has another key than Secret {}", other.key, self.secret),
+            None => Ok(()),
+        }
+    }
+
+    fn anywhere(&self) -> Query {
+        Query { labels: self.selector().to_string(), ..Query::new(&Kind::secrets(), None) }
+    }
+}
+
+fn bytes_of(secret: &Object) -> Option<[u8; 32]> {
+    STANDARD.decode(secret.value()["data"]["key"].as_str()?).ok()?.try_into().ok()
 }
 
 fn random_bytes() -> anyhow::Result<[u8; 32]> {

@@ -195,8 +195,7 @@ impl Pass {
 
     /// The id of a cluster that is not the primary's.
     pub(super) fn id_of(&self, cluster: ClusterId) -> Option<String> {
-        let results = self.results.lock();
-        Some(results.visits.as_ref()?.reached().find(|visit| visit.remote.cluster == cluster)?.remote.id.clone())
+        self.results.lock().visits.as_ref()?.id_of(cluster).map(str::to_owned)
     }
 
     /// Each connection that leads to the cluster of this id. Two Secrets may, and one may lead to the primary's own.

@@ -155,7 +155,13 @@ async fn leave_if_empty(
     pass.applier.permit.check_fresh()?;
     check_current(pass, remote.cluster, &cluster.kinds)?;
     let is_elsewhere = |address: &Address| address.cluster != remote.cluster;
-    let left = pass.owned_except(|address| is_elsewhere(address) || pass.is_claimed(address));
+    // A claim through another Secret counts once the record leads there. One at home counts once the marker says so.
+    let aliases =
+        Vec::from_iter(recorded(pass)?.into_iter().filter(|it| it.id == cluster.id && it.secret != cluster.secret));
+    let has_moved = |address: &Address| {
+        pass.is_claimed(address) && aliases.iter().any(|alias| alias.kinds.contains(&address.kind.qualified()))
+    };
+    let left = pass.owned_except(|address| is_elsewhere(address) || has_moved(address));
     // An object leaves its cache a moment before the listener reports it as unconfirmed.
     pass.owned().caches_in(remote.cluster).iter().for_each(|cache| cache.wait_for_listeners());
     let unconfirmed =
@@ -177,9 +183,10 @@ async fn abandon(pass: &Pass, registry: &Registry, cluster: &RecordedCluster, wh
     if !pass.applier.executor.takes_effect() {
         return Ok(());
     }
-    registry.record_retention(pass.owned(), writer(pass), &inbox.uid).await?;
+    registry.record_retention(pass.owned(), writer(pass), (&inbox.uid, &cluster.id)).await?;
+    narrow(pass, registry, cluster, &BTreeSet::new()).await?;
     pass.notify("ClusterAbandoned", &format!("{}; what is there is retained", why.message));
-    narrow(pass, registry, cluster, &BTreeSet::new()).await
+    Ok(())
 }
 
 /// Keeps only `kinds` on record. With none, the Secret no longer lists the primary.

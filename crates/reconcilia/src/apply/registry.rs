@@ -17,10 +17,14 @@ use crate::{
     failure::Retry,
     object::{ClusterId, Key, Kind, Namespaces, Object},
     ownership::{InstallationRecord, RecordedCluster, Registrar, Registration},
+    plan::MOST_KINDS,
 };
 
 /// With the longest names, no more would fit into a Secret's annotations.
 const MOST_PRIMARIES: usize = 800;
+pub(super) const MOST_RECORDED_KINDS: usize = 4 * MOST_KINDS;
+/// More would crowd the kinds out of the installation's record.
+const MOST_RETAINERS: usize = 5000;
 
 pub(crate) struct Registry {
     pub secrets: Arc<Cache>,
@@ -187,6 +191,10 @@ impl Registry {
                 "Secret {key} serves {MOST_PRIMARIES} primaries, and may serve no more; use a second one"
             );
             registration.kinds.extend(kinds.iter().cloned());
+            ensure!(
+                registration.kinds.len() <= MOST_RECORDED_KINDS,
+                "Secret {key} may record no more than {MOST_RECORDED_KINDS} kinds"
+            );
             Ok(())
         };
         let is_done = |secret: Arc<Object>| matches!(self.patch(&secret, &change), Ok(None));
@@ -252,12 +260,18 @@ impl Registry {
         &self,
         owned: &OwnedObjects,
         writer: (&dyn Executor, &Key),
-        uid: &str,
+        (uid, cluster_id): (&str, &str),
     ) -> anyhow::Result<()> {
-        installation_record::add(owned, writer, &self.retention, &[uid.into()].into()).await.map(drop)
+        ensure!(
+            installation_record::read(owned, &self.retention).await?.len() < MOST_RETAINERS,
+            "ConfigMap {} lists {MOST_RETAINERS} retentions; take out those of clusters that will never return",
+            self.retention.key
+        );
+        let line = InstallationRecord::retention(uid, cluster_id);
+        installation_record::add(owned, writer, &self.retention, &[line].into()).await.map(drop)
     }
 
-    /// The uids of all that have.
+    /// The lines of all that have.
     pub(super) async fn retainers(&self, owned: &OwnedObjects) -> anyhow::Result<BTreeSet<String>> {
         let recorded = installation_record::read(owned, &self.retention).await?;
         Ok(&recorded | &self.retained_afar.lock())

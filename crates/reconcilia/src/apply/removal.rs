@@ -28,8 +28,12 @@ pub(super) async fn removable(pass: &Pass, wanted: impl Fn(&Owned) -> bool) -> a
     if !others.is_empty() && !pass.bears_name(&others).await? {
         owned.retain(is_own);
     }
-    if let Some(registry) = &pass.dependents().registry {
-        Box::pin(heed_retention((registry, pass.owned()), &mut owned, &pass.inbox().uid)).await?;
+    if let Some(registry) = pass.dependents().registry.as_ref().filter(|_| !owned.is_empty()) {
+        let (visits, inventory) = (pass.visits().unwrap_or_default(), pass.inventory());
+        let is_back = |uid: &str, id: &str| {
+            *uid == *pass.inbox().uid && inventory.clusters().is_ok_and(|all| all.iter().any(|it| it.id == id))
+        };
+        Box::pin(heed_retention((registry, pass.owned()), (&visits, &mut owned), is_back)).await?;
     }
     Ok(owned)
 }

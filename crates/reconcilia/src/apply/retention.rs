@@ -8,7 +8,7 @@ use super::{admission, pass::Pass, removal::removable, things::retain_things};
 use crate::{
     cluster::Answer,
     failure::Retry,
-    ownership::{ON_DELETE, Owned, asks_to_retain},
+    ownership::{Marker, ON_DELETE, Owned, asks_to_retain},
     plan::{Action, Ending},
 };
 
@@ -74,8 +74,11 @@ pub(super) async fn retain_held_back_things(pass: &Pass) -> anyhow::Result<()> {
 async fn mark(pass: &Pass, mut owned: Owned, retain: bool) -> anyhow::Result<()> {
     let objects = pass.owned();
     let is_retainable = pass.dependents().declared.nodes_of(&owned).any(|node| pass.is_retainable(node));
-    owned.marker.retain = retain;
-    owned.marker.retainable = is_retainable;
+    let change = |marker: &mut Marker| (marker.retain, marker.retainable) = (retain, is_retainable);
+    match objects.key().filter(|_| objects.is_signed_in(owned.address.cluster)) {
+        Some(key) => key.amend(&mut owned.marker, &owned.object.uid, change),
+        None => change(&mut owned.marker),
+    }
     let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind)) else { return Ok(()) };
     let Some(stored) = pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored) else {
         pass.inbox().post_unconfirmed(&owned.address);

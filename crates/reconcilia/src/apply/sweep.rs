@@ -41,7 +41,7 @@ impl Orphans {
         let Some(registry) = &dependents.registry else { return Ok(Self::at_home(dependents, owner)) };
         let registered = (registry, &dependents.owned);
         let mut orphans = Self::within(dependents, owner, Box::pin(Visits::begin(registered, owner, &[])).await?);
-        heed_retention(registered, &mut orphans.objects, "").await?;
+        heed_retention(registered, (&orphans.visits, &mut orphans.objects), |_, _| false).await?;
         Ok(orphans)
     }
 

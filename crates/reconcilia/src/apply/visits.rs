@@ -13,14 +13,13 @@ use tokio::time::timeout;
 use super::{
     on_demand::{self, PATIENCE, await_watch},
     owned_objects::{Hold, OwnedObjects},
-    registry::Registry,
+    registry::{MOST_RECORDED_KINDS, Registry},
 };
 use crate::{
     cluster::{Reach, Remote, awaited},
     failure::{Failure, Retry, When},
     object::{ClusterId, Key},
-    ownership::{Owned, RecordedCluster, Registration},
-    plan::MOST_KINDS,
+    ownership::{InstallationRecord, Owned, RecordedCluster, Registration},
 };
 
 /// How soon a job tries a cluster again, unless it is woken before.
@@ -47,8 +46,8 @@ impl Visit {
             let Failure { message, when } = Failure::of(&error.context(format!("cluster {}", secret.name())));
             Failure { message, when: if when == When::Stale { when } else { When::After(RETRY) } }
         };
-        if kinds.len() > 4 * MOST_KINDS {
-            return Err(failure(anyhow!("more than {} kinds are recorded; mend that", 4 * MOST_KINDS)));
+        if kinds.len() > MOST_RECORDED_KINDS {
+            return Err(failure(anyhow!("more than {MOST_RECORDED_KINDS} kinds are recorded; mend that")));
         }
         let remote = registry.reach(owned, secret, expected).await.map_err(failure)?;
         let (mut holds, mut blind) = (Vec::new(), None);
@@ -130,6 +129,10 @@ impl Visits {
         self.0.values().flatten().map(|visit| &**visit)
     }
 
+    pub(super) fn id_of(&self, cluster: ClusterId) -> Option<&str> {
+        Some(&self.reached().find(|visit| visit.remote.cluster == cluster)?.remote.id)
+    }
+
     /// The clusters whose caches show all that the primary has there, its own included.
     pub fn seen(&self) -> Vec<ClusterId> {
         let others = self.reached().filter(|visit| visit.blind.is_none()).map(|visit| visit.remote.cluster);
@@ -162,17 +165,21 @@ fn add_unrecorded((registry, owned): (&Registry, &OwnedObjects), primary: &Key, 
     }
 }
 
-/// Marks those objects of earlier primaries as retained whose markers could not be told so. `present` is the uid of the
-/// primary that bears the name now, if any does.
+/// Marks those objects as retained whose primary has given up their cluster, since their markers could not be told so.
+///
+/// That no longer holds where it `is_back`, which takes the uid of a primary and the id of a cluster.
 pub(super) async fn heed_retention(
     (registry, owned): (&Registry, &OwnedObjects),
-    objects: &mut [Owned],
-    present: &str,
+    (visits, objects): (&Visits, &mut [Owned]),
+    is_back: impl Fn(&str, &str) -> bool,
 ) -> anyhow::Result<()> {
-    let is_in_doubt = |it: &Owned| it.address.cluster != ClusterId::HOME && it.marker.owner.uid != present;
-    if objects.iter().any(is_in_doubt) {
-        let retainers = registry.retainers(owned).await?;
-        for object in objects.iter_mut().filter(|it| is_in_doubt(it) && retainers.contains(&it.marker.owner.uid)) {
+    let line_of = |Owned { address, marker, .. }: &Owned| {
+        let id = visits.id_of(address.cluster).filter(|id| !is_back(&marker.owner.uid, id))?;
+        Some(InstallationRecord::retention(&marker.owner.uid, id))
+    };
+    if objects.iter().any(|object| line_of(object).is_some()) {
+        let given_up = registry.retainers(owned).await?;
+        for object in objects.iter_mut().filter(|it| line_of(it).is_some_and(|line| given_up.contains(&line))) {
             object.marker.retain = true;
         }
     }

@@ -20,7 +20,10 @@ use kube::{
 };
 
 pub(super) use self::transport::SingleObject;
-pub(crate) use self::{dialer::Dialer, transport::Protocol};
+pub(crate) use self::{
+    dialer::{Dialer, LONGEST_PATH},
+    transport::Protocol,
+};
 use self::{renewal::Renewal, rotation::RotatingTransport, sources::Sources};
 use crate::environment::Environment;
 

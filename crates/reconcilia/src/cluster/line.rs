@@ -9,7 +9,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::{clusters::Clusters, effort::awaited};
+use super::{clusters::Clusters, connect::LONGEST_PATH, effort::awaited};
 use crate::{
     json::digest,
     object::{ClusterId, Key},
@@ -107,9 +107,15 @@ impl Line {
         self.hang_up(clusters);
         let client = Arc::new(Mutex::new(client));
         let current = client.clone();
-        let send = move |request| {
+        let send = move |request: http::Request<kube::client::Body>| {
             let client = current.lock().clone();
-            async move { client.send(request).await }
+            async move {
+                // The server has chosen parts of it, such as a plural and a continue token.
+                if request.uri().path_and_query().is_some_and(|path| path.as_str().len() > LONGEST_PATH) {
+                    return Err(kube::Error::Service("the URL is too long".into()));
+                }
+                client.send(request).await
+            }
         };
         let cluster =
             clusters.add_registered(kube::Client::new(tower::service_fn(send), ""), Some(self.secret.clone()));

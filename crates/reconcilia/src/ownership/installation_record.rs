@@ -8,7 +8,7 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::identity::Identity;
-use crate::object::{Key, Kind, Object, Selector};
+use crate::object::{Key, Kind, Object, Selector, escape};
 
 const KINDS_OF: &str = "reconcilia.dev/kinds-of";
 
@@ -26,9 +26,14 @@ impl InstallationRecord {
         Self { key, label: identity.label(), entry: primaries.qualified() }
     }
 
-    /// The uids of the primaries that have retained their dependents in a cluster which could not be told so.
+    /// The primaries that have retained their dependents in a cluster which could not be told so.
     pub fn of_retention(identity: &Identity, namespace: &str, primaries: &Kind) -> Self {
         Self { entry: format!("retained.{}", primaries.qualified()), ..Self::of_kinds(identity, namespace, primaries) }
+    }
+
+    /// A line of that list. The id comes from the primary's record, so it can be any text.
+    pub fn retention(primary_uid: &str, cluster_id: &str) -> String {
+        format!("{primary_uid}/{:.63}", escape(cluster_id))
     }
 
     pub fn name(operator: &str, instance: &str) -> String {

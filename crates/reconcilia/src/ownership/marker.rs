@@ -189,6 +189,12 @@ impl Marker {
         if self.shared.is_some() { self.own_entry() == other.own_entry() } else { self == other }
     }
 
+    /// What it says of each owner, but for what they desire.
+    pub(super) fn entries(&self) -> Vec<CoOwner> {
+        let own = self.as_co_owner(String::new());
+        self.shared.as_ref().map_or_else(|| vec![own.clone()], |shared| shared.with(own.clone()).all().to_vec())
+    }
+
     fn as_co_owner(&self, desires: String) -> CoOwner {
         let (owner, node) = (self.owner.clone(), self.node.clone());
         CoOwner { owner, node, retain: self.retain, retainable: self.retainable, desires }

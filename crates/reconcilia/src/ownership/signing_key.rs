@@ -7,7 +7,11 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use ring::hmac;
 use serde_json::{Value, json};
 
-use super::marker::{Marker, Signature};
+use super::{
+    co_owners::CoOwner,
+    marker::{Marker, Signature},
+    owner::Owner,
+};
 use crate::json::{digest, digest_of};
 
 /// How far a marker can be believed.
@@ -38,6 +42,15 @@ impl SigningKey {
         self.sign_with(marker, None, account)
     }
 
+    /// Changes the marker of the object with this uid, which is then as much proof as it was.
+    pub fn amend(&self, marker: &mut Marker, uid: &str, change: impl FnOnce(&mut Marker)) {
+        let (proof, account) = (self.verify(marker, uid), marker.signed.as_ref().and_then(|it| it.account.clone()));
+        change(marker);
+        if proof != Proof::None {
+            *marker = self.sign_with(marker.clone(), (proof == Proof::Whole).then_some(uid), account.as_deref());
+        }
+    }
+
     fn sign_with(&self, mut marker: Marker, uid: Option<&str>, account: Option<&str>) -> Marker {
         let mac = STANDARD.encode(hmac::sign(&self.key, message(&marker, uid, account).as_bytes()));
         marker.signed = Some(Box::new(Signature { account: account.map(Into::into), mac }));
@@ -66,15 +79,19 @@ impl SigningKey {
 
 /// It has only lists, since the order of a map's keys depends on serde_json's features.
 fn message(marker: &Marker, uid: Option<&str>, account: Option<&str>) -> String {
-    let owners = marker.owners().map(|it| [&it.id.group, &it.id.kind, &it.id.namespace, &it.id.name, &it.uid]);
+    let owners =
+        marker.entries().into_iter().map(|CoOwner { owner: Owner { id, uid }, node, retain, retainable, .. }| {
+            json!([id.group, id.kind, id.namespace, id.name, uid, node, retain, retainable])
+        });
+    let was_retained = marker.shared.as_ref().is_some_and(|shared| shared.retain);
     let object = [&marker.object.group, &marker.object.kind, &marker.object.namespace, &marker.object.name];
-    json!([marker.operator, Vec::from_iter(owners), object, uid, account]).to_string()
+    json!([marker.operator, Vec::from_iter(owners), was_retained, object, uid, account]).to_string()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ownership::{Identity, ObjectId, Owner};
+    use crate::ownership::{Identity, ObjectId};
 
     fn marker(owner: &str) -> Marker {
         let id = |kind: &str, name: &str| ObjectId {
@@ -92,12 +109,12 @@ mod tests {
     fn a_signature_is_as_documented_and_leaves_the_version_as_it_is() {
         assert_eq!(
             message(&marker("m"), Some("1"), None),
-            r#"["op",[["","Site","a","m","u"]],["","Secret","a","s"],"1",null]"#
+            r#"["op",[["","Site","a","m","u","node",false,false]],false,["","Secret","a","s"],"1",null]"#
         );
         let text = SigningKey::new([7; 32]).sign(marker("m"), "1").text();
         assert_eq!(
             text,
-            marker("m").text().replace("}}", r#"},"signed":{"mac":"VNj2aBxHFuJZxi+dibe1v6+KgnU2FL67QjRuQfOs4Fc="}}"#)
+            marker("m").text().replace("}}", r#"},"signed":{"mac":"orPZafq/iNYou5IfO1yA3Z5rPEsUH+Fz2LfNmqGyIbM="}}"#)
         );
     }
 
@@ -119,5 +136,24 @@ mod tests {
         (forgeries[0].signed, forgeries[1].signed) = (whole.signed, both.signed.clone());
         assert!(forgeries.iter().all(|forged| key.verify(forged, "1") == Proof::None));
         assert!(both.views().iter().all(|view| key.verify(view, "1") == Proof::Whole));
+    }
+
+    #[test]
+    fn only_the_key_can_change_the_node_or_the_retention_and_that_adds_no_proof() {
+        let key = SigningKey::new([7; 32]);
+        let changes: [fn(&mut Marker); 4] = [
+            |it| it.node = "other".into(),
+            |it| it.retain = true,
+            |it| it.retainable = true,
+            |it| it.shared.as_mut().unwrap().retain = true,
+        ];
+        let plain = marker("m").shared_for("1".into());
+        let all = [key.sign(plain.clone(), "1"), key.sign_new(plain.clone(), Some("deployer")), plain];
+        for (marker, change) in all.iter().flat_map(|marker| changes.map(|change| (marker, change))) {
+            let (mut forged, mut amended) = (marker.clone(), marker.clone());
+            change(&mut forged);
+            key.amend(&mut amended, "1", change);
+            assert_eq!((key.verify(&forged, "1"), key.verify(&amended, "1")), (Proof::None, key.verify(marker, "1")));
+        }
     }
 }

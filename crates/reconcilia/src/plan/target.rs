@@ -199,6 +199,9 @@ impl Target<'_> {
             _ if !is_alone && us.shared.is_none() => {
                 bail!("{address} still has other owners than {key}; keep it shared")
             }
+            _ if us.shared.is_none() && theirs.shared.as_ref().is_some_and(|shared| shared.retain) => {
+                bail!("{address} is retained by an owner that has left; keep it shared")
+            }
             _ if !is_alone && us.is_another_instances(self.identity, live) => {
                 bail!("{address} is shared among the primaries of another instance; choose another name")
             }

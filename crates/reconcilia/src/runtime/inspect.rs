@@ -128,17 +128,20 @@ pub(crate) async fn sweep(controller: &Controller, permit: &Permit, orphans: Orp
     apply::sweep(&controller.applier(permit, &orphans.owner), orphans).await
 }
 
-/// Labels for another instance what this one has made for the primaries that the other holds.
-pub(crate) async fn hand_over_strays(controller: &Controller, permit: &Permit) -> anyhow::Result<()> {
-    let primaries = &controller.primaries;
+/// Labels for another instance what this one has made for the primaries that the other holds, and returns what failed.
+pub(crate) async fn hand_over_strays(controller: &Controller, permit: &Permit) -> Vec<anyhow::Error> {
+    let (primaries, mut failures) = (&controller.primaries, Vec::new());
     for owner in BTreeSet::from_iter(controller.dependents.owners()) {
         let state = primaries.cached(&owner).map(|primary| OwnerState::of(&primary, &primaries.finalizer));
         if let Some(OwnerState::HeldBy(holder)) = state {
-            let found = Orphans::find(&controller.dependents, &owner).await?;
-            apply::hand_over_all(&controller.applier(permit, &owner), &found, &holder).await?;
+            let hand_over = async {
+                let found = Orphans::find(&controller.dependents, &owner).await?;
+                apply::hand_over_all(&controller.applier(permit, &owner), &found, &holder).await
+            };
+            failures.extend(hand_over.await.err());
         }
     }
-    Ok(())
+    failures
 }
 
 /// The primaries that this instance holds, or has dependents for although no other instance holds them.

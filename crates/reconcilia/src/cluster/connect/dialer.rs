@@ -32,6 +32,10 @@ const REFUSED: [&str; 14] = [
     "as-user-extra",
 ];
 
+/// kube panics if the server's URL and a request's path are too long together.
+const LONGEST_SERVER: usize = 2048;
+pub(crate) const LONGEST_PATH: usize = 60_000;
+
 #[derive(Clone)]
 pub(crate) struct Dialer(Arc<dyn Fn(Config) -> anyhow::Result<Client> + Send + Sync>);
 
@@ -84,13 +88,19 @@ fn confined(kubeconfig: &[u8]) -> anyhow::Result<Config> {
             && url.query().is_none()
             && url.authority().is_some_and(|it| !it.as_str().contains('@'))
     };
-    let server = text(&cluster["server"]).and_then(|url| url.parse().ok()).filter(is_https);
+    let server = text(&cluster["server"]).unwrap_or_default();
+    ensure!(server.len() <= LONGEST_SERVER, "its server is longer than {LONGEST_SERVER} bytes");
+    let server = server.parse().ok().filter(is_https);
     let mut config = Config::new(server.context("its server is not an https URL")?);
     let authority = text(&cluster["certificate-authority-data"]).as_deref().and_then(certificates);
     config.root_cert = Some(authority.context("it has no certificate in certificate-authority-data")?);
     config.tls_server_name = text(&cluster["tls-server-name"]);
     let credentials = &mut config.auth_info;
-    credentials.token = text(&user["token"]).map(|token| token.trim().into());
+    let token = text(&user["token"]).map(|token| token.trim().to_owned());
+    // kube would panic.
+    let is_sendable = |token: &String| http::HeaderValue::from_str(token).is_ok();
+    ensure!(token.iter().all(is_sendable), "its token has a line break or a control character");
+    credentials.token = token.map(Into::into);
     credentials.client_certificate_data = text(&user["client-certificate-data"]).as_deref().map(unbroken);
     credentials.client_key_data = text(&user["client-key-data"]).map(|key| unbroken(&key).into());
     ensure!(
@@ -160,6 +170,9 @@ mod tests {
         for server in ["http://hunter2", "https://a:hunter2@b", "file:///hunter2", "hunter2", ""] {
             assert!(edited("/clusters/0/cluster", "server", json!(server)).contains("https"));
         }
+        let long = format!("https://hunter2/{}", "a".repeat(65_000));
+        assert!(edited("/clusters/0/cluster", "server", json!(long)).contains("longer than 2048"));
+        assert!(edited("/users/1/user", "token", json!("hunter2\nhunter2")).contains("line break"));
         assert!(edited("/users/1/user", "token", Value::Null).contains("neither a token"));
         assert!(edited("", "current-context", json!("hunter2")).contains("lacks the context"));
         assert!(

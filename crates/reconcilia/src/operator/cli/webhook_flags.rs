@@ -6,7 +6,7 @@ use anyhow::bail;
 use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource, value_parser};
 use humantime::parse_duration;
 
-use super::added_flags::{self, SHARD};
+use super::added_flags;
 use crate::operator::options::Options;
 
 fn flags_of(command: &str) -> Vec<Arg> {
@@ -55,7 +55,9 @@ pub(super) struct WebhookFlags(ArgMatches);
 impl WebhookFlags {
     pub fn read(matches: &ArgMatches, has_webhooks: bool) -> anyhow::Result<Self> {
         let is_given = |id: &&clap::Id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine);
-        match matches.ids().filter(is_given).filter_map(added_flags::long_of).find(|long| *long != SHARD) {
+        let ours = Vec::from_iter(["run", "manifests", "crds"].into_iter().flat_map(flags_of));
+        let is_ours = |long: &&str| ours.iter().any(|flag| flag.get_long() == Some(long));
+        match matches.ids().filter(is_given).filter_map(added_flags::long_of).find(is_ours) {
             _ if has_webhooks => Ok(Self(matches.clone())),
             Some(long) => bail!("unexpected argument '--{long}': this operator has no webhooks"),
             None => Ok(Self::default()),

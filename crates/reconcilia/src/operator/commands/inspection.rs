@@ -2,7 +2,7 @@
 
 use std::{io::Write, sync::Arc};
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 
 use crate::{
     cluster::{Protocol, Term, connect, find_cluster},
@@ -49,15 +49,16 @@ impl Inspection {
 
     /// Reads the key that markers are signed with. Only a command that changes nothing `may_search` for it.
     pub(super) async fn load_keys(&self, may_search: bool) -> anyhow::Result<()> {
+        const WAY_OUT: &str = "give the operator's namespace as --lease-namespace";
         for controller in &self.controllers.all {
             let (Some(keyring), primaries) = (&controller.owned().keyring, &controller.primaries) else { continue };
-            let is_found = keyring.load_from_afar(&controller.owned().clusters.home(), may_search).await?;
+            let home = controller.owned().clusters.home();
+            let is_found = keyring.load_from_afar(&home, may_search).await?;
             let is_needed = primaries.caches().flat_map(|cache| cache.all()).any(|it| primaries.is_held_by_us(&it));
-            ensure!(
-                is_found || !is_needed,
-                "there is no Secret {}; give the operator's namespace as --lease-namespace",
-                keyring.secret
-            );
+            ensure!(is_found || !is_needed, "there is no Secret {}; {WAY_OUT}", keyring.secret);
+            if is_found && !may_search && self.options.lease_namespace.is_none() {
+                keyring.check_is_the_only_one(&home).await.context(WAY_OUT)?;
+            }
         }
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::ensure;
+
 use super::inspection::{Inspection, say};
 use crate::{
     ownership::{Marker, Reading},
@@ -13,6 +15,7 @@ pub(in crate::operator) async fn orphans(inspection: &Inspection, delete: bool) 
     inspection.watch_mixed_kinds().await?;
     inspection.load_keys(!delete).await?;
     let (mut count, mut unreadable) = (0, BTreeSet::from_iter(inspection.visit_clusters().await?));
+    let mut failures = 0;
     for controller in &inspection.controllers.all {
         let survey = inspect::survey(controller, &|_| true).await?;
         for orphans in survey.orphans {
@@ -29,8 +32,11 @@ pub(in crate::operator) async fn orphans(inspection: &Inspection, delete: bool) 
                 let node = &controller.dependents.declared.nodes[thing.node];
                 lines.push((verb(node.retain || orphans.retain), format!("{} {}", node.name, thing.tag.object.name)));
             }
-            if delete {
-                inspect::sweep(controller, &inspection.controllers.permit, orphans).await?;
+            // A cluster that does not answer holds up only what is there.
+            if delete && let Err(error) = inspect::sweep(controller, &inspection.controllers.permit, orphans).await {
+                failures += 1;
+                say(format_args!("not all is removed, although {why}: {error:#}"))?;
+                continue;
             }
             for (verb, what) in lines {
                 count += 1;
@@ -53,6 +59,7 @@ pub(in crate::operator) async fn orphans(inspection: &Inspection, delete: bool) 
         }
     }
     unreadable.iter().try_for_each(|what| say(format_args!("leaving {what}")))?;
+    ensure!(failures == 0, "the orphans of {failures} primaries are not all removed; run this again");
     if count == 0 {
         eprintln!("no orphans");
     }

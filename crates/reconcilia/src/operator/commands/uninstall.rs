@@ -75,16 +75,20 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
     }
     // Nobody answers for admission any more, whereas the steps below may need conversion.
     do_chores(webhooks.first).await?;
+    // A cluster that does not answer holds up only what is there.
+    let mut unswept = Vec::new();
     for controller in &inspection.controllers.all {
-        inspect::hand_over_strays(controller, permit).await?;
+        unswept.extend(inspect::hand_over_strays(controller, permit).await);
     }
-    if is_idle {
+    if is_idle && unswept.is_empty() {
         return Ok(say("nothing to do")?);
     }
     for (controller, mut found) in orphans {
         found.retain |= retain;
-        inspect::sweep(controller, permit, found).await?;
+        let what = format!("what {} {} has left", controller.kind(), found.owner);
+        unswept.extend(inspect::sweep(controller, permit, found).await.context(what).err());
     }
+    unswept.iter().try_for_each(|error| say(format_args!("{error:#}")))?;
     let mut failures = 0;
     for (done, (controller, primary)) in primaries.iter().enumerate() {
         let progress = format!("[{}/{}] {} {}", done + 1, primaries.len(), controller.kind(), primary.key);
@@ -97,6 +101,7 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
         }
     }
     ensure!(failures == 0, "{failures} of {} primaries are not released; run this again", primaries.len());
+    ensure!(unswept.is_empty(), "not all orphans are gone; run this again");
     release_bindings(inspection).await?;
     do_chores(webhooks.last).await
 }
