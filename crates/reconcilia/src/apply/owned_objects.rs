@@ -331,8 +331,13 @@ impl OwnedObjects {
 
     /// Every primary that something is marked for.
     pub fn owners(&self) -> BTreeSet<Key> {
+        self.owners_in(|_| true)
+    }
+
+    pub(super) fn owners_in(&self, is_wanted: impl Fn(ClusterId) -> bool) -> BTreeSet<Key> {
         let watched = self.watched.read();
-        watched.iter().flat_map(|it| it.cache.index_values(it.by_owner)).map(|owner| Key::parse(&owner)).collect()
+        let wanted = watched.iter().filter(|it| is_wanted(it.cache.cluster));
+        wanted.flat_map(|it| it.cache.index_values(it.by_owner)).map(|owner| Key::parse(&owner)).collect()
     }
 
     /// Asks the server what is marked for a primary, for where no cache of ours would show it.

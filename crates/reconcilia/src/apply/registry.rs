@@ -74,7 +74,13 @@ impl Registry {
         listed(&self.registrar, secret, self.is_namespaced)
     }
 
-    /// Those that any does.
+    /// Those that something in its cluster is marked for, whether or not it lists them.
+    pub fn seen_through(&self, owned: &OwnedObjects, secret: &Key) -> BTreeSet<Key> {
+        let remote = self.line(secret).and_then(|line| line.remote());
+        owned.owners_in(|cluster| remote.as_ref().is_some_and(|remote| remote.cluster == cluster))
+    }
+
+    /// Those that any Secret lists.
     pub fn listed(&self) -> impl Iterator<Item = Key> + use<> {
         self.secrets.index_values(self.by_primary).into_iter().map(|primary| Key::parse(&primary))
     }

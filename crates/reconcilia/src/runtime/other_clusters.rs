@@ -44,6 +44,11 @@ async fn tend(controller: &Controller, registry: &Registry, secret: Key) -> Key 
         if upkeep.round(registry, controller.owned()).await {
             let listed = registry.secrets.get(&upkeep.secret).map(|secret| registry.listed_in(&secret));
             wake(controller, registry, &upkeep.secret, &listed.unwrap_or_default());
+            // A job that could not reach a cluster which is not on its record has passed over it, and has not failed.
+            for owner in registry.seen_through(controller.owned(), &upkeep.secret) {
+                controller.queue.trigger(&owner, false);
+                controller.suspect(&owner, false);
+            }
         }
         sleep(ROUND).await;
     }
