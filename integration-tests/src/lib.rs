@@ -13,6 +13,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     first_operator: "docs/first-operator.md",
+    primaries: "docs/primaries.md",
     dependents: "docs/dependents.md",
     mixed_kinds: "docs/mixed-kinds.md",
     several_owners: "docs/several-owners.md",
@@ -23,4 +24,5 @@ pages! {
     api_changes: "docs/api-changes.md",
     testing: "docs/testing.md",
     deploying: "docs/deploying.md",
+    coming_from: "docs/coming-from.md",
 }

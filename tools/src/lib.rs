@@ -4,7 +4,7 @@ pub mod probes;
 
 use std::{
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use anyhow::{Context, ensure};
@@ -37,4 +37,11 @@ pub fn crds(program: &Path) -> anyhow::Result<Vec<CustomResourceDefinition>> {
     let output = Command::new(program).arg("crds").output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(serde_saphyr::from_slice_multiple(&output.stdout)?)
+}
+
+/// Builds one of `tools/peers`, and returns the words of the command that starts it.
+pub fn peer(name: &str) -> anyhow::Result<Vec<String>> {
+    let output = Command::new(root().join("tools/peers").join(name).join("build")).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "cannot build the peer {name}");
+    Ok(String::from_utf8(output.stdout)?.split_whitespace().map(str::to_owned).collect())
 }

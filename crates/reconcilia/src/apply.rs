@@ -3,6 +3,7 @@
 //! This layer has no type parameters. The author's functions reach it as [`Hook`]s, which get their arguments from an
 //! [`Env`] that only the `reconciler` layer can open.
 
+mod activation;
 mod admission;
 mod applier;
 mod brake;
@@ -32,6 +33,7 @@ mod managed;
 mod marking;
 mod mixed;
 mod mixed_observer;
+mod node_name;
 mod node_reads;
 mod object;
 mod observed;
@@ -78,10 +80,11 @@ pub(crate) use self::{
     dependents::Dependents,
     dry_run::{DryRun, Planned, Subject, Verb},
     external::{ExternalNode, Lister},
-    hook::{Call, Env, Hook, StepEnd, Test, call},
+    hook::{Call, ChangeTest, Env, Hook, StepEnd, Test, call},
     inbox::{Inbox, Subscription},
     keyring::Keyring,
     live::Live,
+    node_reads::{read_node, read_pods},
     observer::Observer,
     output::Output,
     owned_objects::OwnedObjects,
@@ -103,5 +106,6 @@ pub(crate) use self::{
 pub use self::{
     external::{Claim, External, Found, ListExternal},
     hook::Check,
+    node_name::NodeName,
     report::{NodeState, Report},
 };

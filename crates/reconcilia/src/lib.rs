@@ -62,16 +62,16 @@ mod json;
 pub use {anyhow, clap, jiff, k8s_openapi, kube, kube_runtime, prometheus_client, schemars, serde, serde_json, tokio};
 
 pub use self::{
-    apply::{Check, Claim, External, Found, ListExternal, NodeState, Report},
+    apply::{Check, Claim, External, Found, ListExternal, NodeName, NodeState, Report},
     cluster::{Reader, Watch},
     failure::Retry,
-    object::{Allowance, Key, Kind, KubeObject},
+    object::{Allowance, Key, Kind, KubeObject, Untyped},
     operator::{Error, Operator, Options},
     ownership::{Operation, Run, RunState},
     plan::{Manifests, from_yaml, meta, quantity_in_bytes},
     reconciler::{
-        Context, Daemon, Declared, Fixtures, Handler, Keys, NodeName, Outcome, Reconciler, Rendered, Section, Setup,
-        Step, Timer, Workflow, sort,
+        Context, Daemon, Declared, Fixtures, Handler, Keys, Outcome, Reconciler, Rendered, Section, Setup, Step, Timer,
+        Workflow, sort,
     },
     runtime::{Cleanup, Gone, Period, Trigger},
 };

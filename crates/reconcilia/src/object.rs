@@ -10,6 +10,7 @@ mod object;
 mod selector;
 mod text;
 mod type_name;
+mod untyped;
 
 pub(crate) use self::{
     address::{Address, ClusterId},
@@ -18,7 +19,7 @@ pub(crate) use self::{
     kind::{escape, group_of, version_path},
     namespaces::Namespaces,
     object::{DecodeError, Meta, Object},
-    selector::Selector,
+    selector::{Selector, is_qualified_name},
     text::Packer,
     type_name::TypeName,
 };
@@ -26,4 +27,5 @@ pub use self::{
     allowance::Allowance,
     key::Key,
     kind::{Kind, KubeObject},
+    untyped::Untyped,
 };

@@ -19,6 +19,7 @@ mod manifests;
 mod namespace_teardown;
 mod namespaces;
 mod options;
+mod permissions;
 mod probes;
 mod rbac;
 mod reserved_thread;

@@ -9,8 +9,8 @@ mod declared;
 mod erased;
 mod fixtures;
 mod handler;
+mod keys;
 mod mixed;
-mod names;
 mod outcome;
 mod reconciler;
 mod setup;
@@ -28,7 +28,7 @@ pub use self::{
     declared::{Declared, sort},
     fixtures::{Fixtures, Rendered},
     handler::Handler,
-    names::{Keys, NodeName},
+    keys::Keys,
     outcome::Outcome,
     reconciler::Reconciler,
     step::Step,

@@ -151,9 +151,7 @@ async fn no_value_of_a_secret_reaches_a_status_or_an_event() {
 #[tokio::test]
 async fn a_mistake_in_the_declaration_fails_at_start_and_points_at_its_line() {
     let t = World::new().await;
-    let failure = async |operator: Operator| {
-        Running::start(operator, t.client.clone(), t.options()).ended().await.unwrap_err().to_string()
-    };
+    let failure = async |operator| t.refusal(operator).await;
     let line = line!() + 3;
     let twice = t.script().flow(|flow| {
         flow.one("same", map_named("a"));

@@ -13,6 +13,8 @@ use crate::{
     support::*,
 };
 
+const PARENT: NodeName<ConfigMap> = NodeName::new("parent");
+
 #[derive(Clone, Debug, PartialEq)]
 struct Thing {
     name: String,
@@ -53,6 +55,9 @@ impl External for Cloud {
 
     async fn create(&self, claim: &Claim, size: &u8) -> anyhow::Result<Found<u8>> {
         self.1.note("create");
+        if let Ok(parent) = claim.live(PARENT) {
+            self.1.note(format!("parent {}", parent.name_any()));
+        }
         let id = format!("id-{}", self.1.count("create"));
         self.0.lock().insert(id.clone(), Thing { name: claim.name().into(), size: *size, tag: Some(claim.tag()) });
         self.1.pause_while("slow").await;
@@ -360,4 +365,21 @@ async fn the_checker_accepts_what_is_retained_and_finds_a_leaked_thing_and_a_bro
     sound.unwrap();
     assert_has(&leaky.unwrap_err(), &["an orphan is left: the external thing *-leaked"]);
     assert_has(&strict.unwrap_err(), &[r#"the invariant "few maps" is broken by `create "#, "one too many"]);
+}
+
+#[tokio::test]
+async fn a_create_can_read_the_nodes_that_its_own_comes_after_and_no_other() {
+    let t = World::new().await;
+    let cloud = Cloud(Arc::default(), t.journal.clone());
+    let script = t.script().flow(move |flow| {
+        let parent = flow.one(PARENT, map_named("settings"));
+        let child =
+            flow.external("child", cloud.clone(), async |_: &Script, _: &Widget, _: &Cx| Ok(vec![("a".into(), 1)]));
+        let other =
+            flow.external("other", cloud.clone(), async |_: &Script, _: &Widget, _: &Cx| Ok(vec![("b".into(), 1)]));
+        other.after(child.after(parent));
+    });
+    let _running = t.run(script).await;
+    t.widget("w", json!({})).await.ready().await;
+    assert_eq!((t.journal.count("create"), t.journal.lines("parent")), (2, vec!["parent settings".to_owned()]));
 }

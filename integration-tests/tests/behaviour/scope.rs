@@ -51,6 +51,30 @@ async fn namespaces_can_be_changed_while_running() {
 }
 
 #[tokio::test]
+async fn following_namespaces_can_switch_to_all_and_back_without_a_primary_leaving() {
+    let t = World::new().await;
+    let (sets, stream) = futures::channel::mpsc::unbounded();
+    let only_home = || Some(BTreeSet::from([t.home.clone()]));
+    sets.unbounded_send(only_home()).unwrap();
+    let all = operator(t.mourner(|_| {})).follow_namespaces_or_all(stream);
+    let _running = t.start(all, |options| options.selector = format!("test={}", t.home)).await;
+    let make = async |namespace, count: u8| {
+        let body = json!({"metadata": {"labels": {"test": t.home}}, "spec": {"count": count}});
+        t.at(WIDGET, namespace, "w").create(body).await
+    };
+    let (far, near) = (make(&t.away, 2).await, make(&t.home, 1).await);
+    near.ready().await;
+    assert_eq!(t.journal.lines("pass"), ["pass 1"]);
+    sets.unbounded_send(None).unwrap();
+    far.ready().await;
+    sets.unbounded_send(only_home()).unwrap();
+    t.journal.reaches("gone", 1).await;
+    far.delete().await;
+    far.gone().await;
+    assert_eq!((t.journal.count("pass 1"), t.journal.count("gone 1"), t.journal.count("gone 2 Left")), (1, 0, 1));
+}
+
+#[tokio::test]
 async fn a_relabelled_primary_moves_between_instances_with_its_dependents_intact() {
     let t = World::new().await;
     let start = async |shard: &str| {

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{
     object::{Applied, apply_object},
     pass::Pass,
+    targets::{marker_of, target_of},
 };
 use crate::{
     cluster::Query,
@@ -112,7 +113,7 @@ impl<'a> Claims<'a> {
 }
 
 fn target<'a>(pass: &'a Pass, node: usize, set: &str, nothing: &'a Desired) -> anyhow::Result<Target<'a>> {
-    let target = pass.target(node, pass.nodes()[node].managed().context("the node has no claims")?, nothing)?;
+    let target = target_of(pass, node, pass.nodes()[node].managed().context("the node has no claims")?, nothing)?;
     Ok(Target { marker: target.marker.of_set(set), may_create: false, ..target })
 }
 
@@ -135,11 +136,11 @@ pub(super) async fn take_retained(pass: &Pass, node: usize) -> anyhow::Result<()
     if home.is_none() || pass.own().iter().any(is_its_set) {
         return Ok(());
     }
-    let label = pass.marker(node, ObjectId::default(), false).former_owner_label();
+    let label = marker_of(pass, node, ObjectId::default(), false).former_owner_label();
     let query =
         Query { labels: Selector::equal(FORMER_OWNER, &label).to_string(), ..Query::new(&Kind::claims(), home) };
     for claim in owned.clusters.home().list(&query).await? {
-        let former = pass.marker(node, ObjectId::new(&Kind::claims(), &claim.key), false).former(&claim.meta());
+        let former = marker_of(pass, node, ObjectId::new(&Kind::claims(), &claim.key), false).former(&claim.meta());
         let former = former.filter(|former| declared.position(&former.node).is_none_or(|other| other == node));
         if let Some(set) = former.and_then(|former| former.stateful_set) {
             take(pass, node, &target(pass, node, &set, &Desired::nothing(claim.key.clone()))?).await?;

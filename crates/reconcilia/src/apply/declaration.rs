@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     external::ExternalNode,
-    hook::{Check, Env, Hook, StepEnd, Test, call},
+    hook::{ChangeTest, Check, Env, Hook, StepEnd, Test, call},
 };
 use crate::{
     cluster::Watch,
@@ -18,6 +18,7 @@ use crate::{
 };
 
 const FALSE_CONDITION: &str = "its condition is false";
+pub(super) const INACTIVE: &str = "it is not active";
 pub(super) const UNDECODABLE: &str = "the primary does not decode";
 
 #[derive(Default)]
@@ -52,6 +53,14 @@ impl Declaration {
                 "a claim's template cannot be signed, so a reconciler with `as_account` cannot have claims",
             );
             let Some(Managed { generators, rules, claims, rolls, watches_pods, .. }) = node.managed() else { continue };
+            refuse(
+                node.active_when.is_some() && (rules.collected || node.optional_kind),
+                "`active_when` records the kind under the finalizer once it is used, so the node can be neither `garbage_collected` nor of an `optional_kind`",
+            );
+            refuse(
+                rules.unreferenced && rules.collected,
+                "the garbage collector knows only ownerReferences, so a node without them cannot be left to it",
+            );
             refuse(
                 rules.shares != Shares::None && (rules.collected || *rolls || *watches_pods || claims.is_some()),
                 "`garbage_collected`, `roll_on_change`, `watch_pods` and `claims` are about one primary, so the node cannot be `shared`",
@@ -93,6 +102,22 @@ impl Declaration {
         each.reduce(|all, one| all.union(&one))
     }
 
+    /// Whether a kind is watched from the start, and recorded on every primary.
+    pub fn always_makes(&self, kind: &Kind) -> bool {
+        let makes_it = |node: &NodeSpec| node.managed().is_some_and(|managed| managed.kind == *kind);
+        self.nodes.iter().any(|node| makes_it(node) && node.active_when.is_none())
+    }
+
+    /// The kinds that are watched and recorded only once a node that makes them has been active.
+    pub fn activated_kinds(&self) -> Vec<Kind> {
+        self.managed().map(|managed| managed.kind.clone()).filter(|kind| !self.always_makes(kind)).collect()
+    }
+
+    /// Whether only a record can tell the sweep which kinds have been made.
+    pub fn needs_record_of_kinds(&self) -> bool {
+        self.mixed_allowance().is_some_and(|it| it.kinds().is_none()) || !self.activated_kinds().is_empty()
+    }
+
     pub fn has_tenants(&self) -> bool {
         self.nodes.iter().any(|node| node.account.is_some())
     }
@@ -118,7 +143,7 @@ impl Declaration {
 
     /// Whether something must be removed before the primary may go, or a node keeps a record on it.
     pub fn needs_finalizer(&self) -> bool {
-        !self.kinds_to_record().is_empty()
+        self.managed().any(|node| !node.rules.collected)
             || self.externals().next().is_some()
             || self.mixed_allowance().is_some()
             || self.nodes.iter().any(|node| node.ledger().is_some())
@@ -126,7 +151,8 @@ impl Declaration {
     }
 
     pub fn kinds_to_record(&self) -> BTreeSet<String> {
-        self.managed().filter(|node| !node.rules.collected).map(|node| node.kind.qualified()).collect()
+        let recorded = self.managed().filter(|node| !node.rules.collected && self.always_makes(&node.kind));
+        recorded.map(|node| node.kind.qualified()).collect()
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {
@@ -190,6 +216,8 @@ pub(crate) struct NodeSpec {
     pub live_type: TypeId,
     pub parents: Vec<usize>,
     pub gates: Vec<Gate>,
+    pub active_when: Option<Test<Env, bool>>,
+    pub may_fail: bool,
     pub ready: Option<Test<Value, Check>>,
     pub deleted: Option<Hook<Check>>,
     pub retain: bool,
@@ -209,6 +237,8 @@ impl NodeSpec {
             live_type,
             parents: Vec::new(),
             gates: Vec::new(),
+            active_when: None,
+            may_fail: false,
             ready: None,
             deleted: None,
             retain: false,
@@ -292,6 +322,11 @@ impl NodeSpec {
         self.retain_when.is_some() || self.keeps_claims()
     }
 
+    /// Whether its own condition lets it run. Its ancestors have their say too.
+    pub fn is_active(&self, env: &Env) -> anyhow::Result<bool> {
+        self.active_when.as_ref().map_or(Ok(true), |test| guarded(|| test(env)).context("active_when"))
+    }
+
     /// Why it is not wanted, by the conditions that read the primary alone.
     pub fn early_objection(&self, env: Option<&Env>) -> anyhow::Result<Option<String>> {
         for gate in &self.gates {
@@ -360,6 +395,8 @@ pub(crate) struct Managed {
     /// Whether its Pods restart when a ConfigMap or a Secret that they name changes.
     pub rolls: bool,
     pub watches_pods: bool,
+    /// Which edits of its objects start a pass, unless all do.
+    pub trigger_if: Option<ChangeTest>,
     /// The node that stands for the claims of its StatefulSets.
     pub claims: Option<usize>,
 }
@@ -374,7 +411,17 @@ impl Managed {
         let create_only = matches!(desires, Desires::Run(_) | Desires::Claims);
         let rules = ObjectRules { create_only, ..ObjectRules::default() };
         let (cluster, generators) = (ClusterId::HOME, Vec::new());
-        Self { cluster, kind, desires, rules, generators, rolls: false, watches_pods: false, claims: None }
+        Self {
+            cluster,
+            kind,
+            desires,
+            rules,
+            generators,
+            rolls: false,
+            watches_pods: false,
+            trigger_if: None,
+            claims: None,
+        }
     }
 }
 

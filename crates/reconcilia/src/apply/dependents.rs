@@ -35,7 +35,7 @@ pub(crate) struct Dependents {
     pub mixed_observers: BTreeMap<usize, MixedObserver>,
     /// It is there if any node watches its Pods.
     pub pods: Option<Pods>,
-    /// It is there if any node is mixed.
+    /// It is there if any node is mixed, or has a kind that is watched only once it is active.
     pub on_demand: Option<OnDemand>,
     /// It is there if any node may write to another cluster.
     pub registry: Option<Registry>,
@@ -57,7 +57,7 @@ impl Dependents {
     ) -> anyhow::Result<Self> {
         (owned.has_tenants, owned.has_shared) = (declared.has_tenants(), declared.has_shared());
         owned.keyring = declared.needs_key().then(|| Keyring::new(&owned.identity, namespace));
-        for managed in declared.managed() {
+        for managed in declared.managed().filter(|managed| declared.always_makes(&managed.kind)) {
             owned.watch(managed.cluster, &managed.kind);
         }
         for kind in &declared.former {
@@ -79,7 +79,7 @@ impl Dependents {
         let pods = declared.managed().any(|node| node.watches_pods).then(|| Pods::watch(&owned));
         Ok(Self {
             pods,
-            on_demand: declared.mixed_allowance().map(|allowance| OnDemand::new(allowance, &owned, namespace)),
+            on_demand: OnDemand::new(&declared, &owned, namespace),
             registry: declared.has_other_clusters().then(|| Registry::new(&owned, namespace)),
             declared,
             owned,

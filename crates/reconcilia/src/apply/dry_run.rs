@@ -63,6 +63,7 @@ pub(crate) struct DryRun {
     clusters: Arc<Clusters>,
     client: kube::Client,
     manager: String,
+    identity: Identity,
     /// No other lock is taken under this one.
     planned: Mutex<Steps>,
 }
@@ -78,7 +79,13 @@ struct Steps {
 impl DryRun {
     pub fn new(clusters: &Arc<Clusters>, identity: &Identity) -> Self {
         let client = clusters.home().authors_client(&Self::permit());
-        Self { clusters: clusters.clone(), client, manager: identity.manager(), planned: Mutex::default() }
+        Self {
+            clusters: clusters.clone(),
+            client,
+            manager: identity.manager(),
+            identity: identity.clone(),
+            planned: Mutex::default(),
+        }
     }
 
     /// The permit of a dry run, which allows no write.
@@ -126,7 +133,7 @@ impl DryRun {
     ) -> Result<Answer, ApiError> {
         let (address, before, mut after) = (&action.address, live.value(), applied.value());
         after["metadata"]["managedFields"] = before["metadata"]["managedFields"].clone();
-        let after = Fields::of(&after, &self.manager, address.kind.api_version()).pruned(body);
+        let after = Fields::of(&after, self.identity.managers(), address.kind.api_version()).pruned(body);
         let mut patch = merge_patch(&before, &after).unwrap_or_default();
         live.guard(&mut patch, &live.meta());
         self.write(&address.key, address, self.sender(action), Write::Merge(&patch)).await

@@ -1,11 +1,20 @@
 //! Things outside the cluster, such as a database schema or a cloud resource.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{
+    any::{Any, TypeId},
+    sync::Arc,
+    time::Duration,
+};
 
+use anyhow::{Context, ensure};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::hook::{Call, Hook};
+use super::{
+    hook::{Call, Hook},
+    node_name::NodeName,
+    output::Output,
+};
 use crate::{
     failure::guarded_async,
     object::Key,
@@ -102,6 +111,14 @@ pub struct Claim {
     pub(super) marker: Marker,
     pub(super) id: Option<String>,
     pub(super) client: kube::Client,
+    pub(super) parents: Arc<[Parent]>,
+}
+
+/// What a node holds that the thing's own comes after.
+pub(super) struct Parent {
+    pub name: String,
+    pub live_type: TypeId,
+    pub output: Output,
 }
 
 impl Claim {
@@ -128,6 +145,22 @@ impl Claim {
     /// A client, say for reading credentials.
     pub fn client(&self) -> &kube::Client {
         &self.client
+    }
+
+    /// The live object of a node that this one comes directly `after`, such as a Secret with the thing's password.
+    ///
+    /// It is there for `create` and `update`. A thing may be observed or deleted when its primary is gone, and then this fails.
+    pub fn live<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<T> {
+        self.live_all(node)?.into_iter().next().with_context(|| format!("node {node:?} has no live object"))
+    }
+
+    /// The same for all of that node's live objects.
+    pub fn live_all<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<Vec<T>> {
+        let parent = self.parents.iter().find(|parent| parent.name == node.0).with_context(|| {
+            format!("node {node:?} can be read only while a thing is applied, and only if its node comes `after` that")
+        })?;
+        ensure!(parent.live_type == TypeId::of::<T>(), "node {node:?} is declared with another type");
+        parent.output.decode()
     }
 
     /// The marker in a thing's tag, if the same node wrote it for this thing and for a primary of the same name.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{declaration::Managed, generated, hook::Env, inputs, pass::Pass, records::Recorded};
+use super::{declaration::Managed, generated, hook::Env, inputs, pass::Pass, records::Recorded, targets::marker_of};
 use crate::{
     object::{Key, Kind, Object},
     ownership::ObjectId,
@@ -56,7 +56,7 @@ impl Fitting<'_> {
             let (set, retain) = (&target.address.key, pass.retains(claims)?);
             let marker = |template: &str| {
                 let stem = Key::at(set.namespace(), &format!("{template}-{}", set.name()));
-                pass.marker(claims, ObjectId::new(&Kind::claims(), &stem), retain).of_set(set.name())
+                marker_of(pass, claims, ObjectId::new(&Kind::claims(), &stem), retain).of_set(set.name())
             };
             if live.is_none()
                 && let Some(values) = Recorded::read(pass, &set.to_string())?.value

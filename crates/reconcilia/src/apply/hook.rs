@@ -5,7 +5,7 @@ use std::{any::Any, time::Duration};
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use crate::{failure::guarded_async, plan::Progress};
+use crate::{failure::guarded_async, object::Object, plan::Progress};
 
 /// The reconciler, the decoded primary and the context.
 pub(crate) type Env = dyn Any + Send + Sync;
@@ -13,6 +13,9 @@ pub(crate) type Env = dyn Any + Send + Sync;
 pub(crate) type Call<'a, T> = BoxFuture<'a, anyhow::Result<T>>;
 /// An async function of the author's.
 pub(crate) type Hook<T> = Box<dyn for<'a> Fn(&'a Env) -> Call<'a, T> + Send + Sync>;
+/// It gets the old state and the new.
+pub(crate) type ChangeTest = Box<dyn Fn(&Object, &Object) -> anyhow::Result<bool> + Send + Sync>;
+
 /// A plain function of the author's.
 pub(crate) type Test<I, T> = Box<dyn Fn(&I) -> anyhow::Result<T> + Send + Sync>;
 

@@ -273,7 +273,7 @@ impl Inbox {
     /// The inbox of a primary with this uid, which nobody holds.
     #[cfg(test)]
     pub fn for_test(key: &Key, uid: &str) -> Self {
-        let identity = crate::ownership::Identity { operator: "op".into(), instance: "default".into() };
+        let identity = crate::ownership::Identity::new("op", "default");
         let json = serde_json::json!({"metadata": {"name": key.name(), "namespace": key.namespace(), "uid": uid}});
         let object = Arc::new(Object::parse(&json.to_string()).unwrap());
         Self::new(Arc::new(Finalizer::new(&identity, Vec::new())), &object, Rewinds::default())

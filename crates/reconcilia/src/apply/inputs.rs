@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{
+    node_reads::known_output,
     output::Output,
     pass::{NotedInput, Pass},
 };
@@ -30,7 +31,7 @@ pub(super) async fn note(pass: &Pass, node: usize, desired: &mut Desired, live: 
 fn current(pass: &Pass, input: &Input, key: &Key) -> Option<String> {
     let has_its_kind = |node: &usize| pass.nodes()[*node].kind().is_some_and(|kind| kind.is("", input.kind));
     (0..pass.nodes().len()).filter(has_its_kind).find_map(|node| {
-        let Ok(Output::Objects(_, objects)) = pass.known_output(node) else { return None };
+        let Ok(Output::Objects(_, objects)) = known_output(pass, node) else { return None };
         Some(revision(input, &objects.iter().find(|object| object.key == *key)?.value(), &pass.inbox().uid))
     })
 }

@@ -18,6 +18,7 @@ use super::{
     output::Output,
     pass::Pass,
     records::Recorded,
+    targets::{check_address, target_of},
 };
 use crate::{
     failure::{Failure, Retry},
@@ -77,9 +78,9 @@ impl NodeRun<'_> {
     ) -> anyhow::Result<(Option<Arc<Object>>, anyhow::Result<Progress>)> {
         let Self { pass, node, managed, env } = *self;
         // The address comes first, so that no object is computed for a key that cannot be used.
-        pass.check_address(&managed.rules, address)?;
+        check_address(pass, &managed.rules, address)?;
         let desired = desired(pass, managed, env, item).await?;
-        let (target, fitting) = (pass.target(node, managed, &desired)?, Fitting { pass, node, managed, env });
+        let (target, fitting) = (target_of(pass, node, managed, &desired)?, Fitting { pass, node, managed, env });
         let applied = match managed.claims {
             Some(node) => Box::pin(apply_set(fitting, Claims { pass, node, set: &target })).await?,
             None => apply_fitted(fitting, &target).await?,

@@ -23,6 +23,7 @@ use super::{
     output::Output,
     pass::{POLL, Pass},
     recorded_clusters, recorded_kinds,
+    targets::{check_address, target_at},
 };
 use crate::{
     cluster::{ApiError, Reach, Remote, awaited},
@@ -259,7 +260,7 @@ impl NodeRun<'_> {
             match kinds[&manifest.type_name].clone() {
                 Ok(Some(kind)) => {
                     let address = Address { kind, ..address.clone() };
-                    match pass.check_address(&self.mixed.rules, &address) {
+                    match check_address(pass, &self.mixed.rules, &address) {
                         Ok(()) => usable.push((address, *manifest)),
                         Err(error) => self.tally.add(Err(error)),
                     }
@@ -284,6 +285,6 @@ async fn apply(
     manifest: &Manifest,
 ) -> anyhow::Result<(Option<Arc<Object>>, anyhow::Result<Progress>)> {
     let desired = prepared(pass, address.cluster, &address.kind, manifest.body.clone()).await?;
-    let target = pass.target_at(node, &mixed.rules, address.clone(), &desired)?;
+    let target = target_at(pass, node, &mixed.rules, address.clone(), &desired)?;
     judge(pass, node, &target, apply_object(pass, node, &target).await?)
 }

@@ -87,8 +87,7 @@ impl Reading<'_> {
             self.tally.add(read.and_then(|found| match found {
                 None if self.may_be_absent => Ok(Progress::Done),
                 None => {
-                    let or =
-                        if spec.labels.selects_all() && spec.fields.is_empty() { "" } else { ", or is not watched" };
+                    let or = if spec.selects_all() { "" } else { ", or is not watched" };
                     Ok(Progress::Waiting(format!("{kind} {key} does not exist{or}")))
                 }
                 Some(object) => {

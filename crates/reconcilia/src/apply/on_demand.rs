@@ -1,4 +1,4 @@
-//! The watches of mixed nodes. One opens when its kind is first used, and closes once it shows nothing of ours.
+//! The watches of mixed nodes, and of nodes with `active_when`. One opens when its kind is first used, and closes once it shows nothing of ours.
 //!
 //! The sweep sees only what is watched. So a survey opens, for a moment, each kind that the installation may have made.
 
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::{
+    declaration::Declaration,
     executor::Executor,
     installation_record,
     owned_objects::{Hold, OwnedObjects},
@@ -53,9 +54,10 @@ struct Survey {
 }
 
 pub(crate) struct OnDemand {
-    /// What all the mixed nodes together may make.
+    /// What all these nodes together may make.
     pub allowance: Allowance,
-    /// An allowance that names its kinds needs none.
+    /// The kinds that the allowances of mixed nodes name. They need no record.
+    presumed: BTreeSet<String>,
     record: Option<InstallationRecord>,
     /// What the record had when it was last read or written. No other lock is taken under this one.
     recorded: Mutex<BTreeSet<String>>,
@@ -67,20 +69,25 @@ pub(crate) struct OnDemand {
 
 impl OnDemand {
     /// `namespace` is the operator's own.
-    pub(super) fn new(allowance: Allowance, owned: &OwnedObjects, namespace: &str) -> Self {
-        let needs_record = allowance.kinds().is_none();
-        Self {
-            allowance,
-            record: needs_record.then(|| InstallationRecord::of_kinds(&owned.identity, namespace, &owned.primary_kind)),
+    pub(super) fn new(declared: &Declaration, owned: &OwnedObjects, namespace: &str) -> Option<Self> {
+        let (mixed, activated) = (declared.mixed_allowance(), declared.activated_kinds());
+        let presumed = mixed.iter().flat_map(|it| it.kinds().unwrap_or_default()).map(Kind::qualified).collect();
+        let activated = (!activated.is_empty()).then(|| Allowance::only(activated));
+        let record = || InstallationRecord::of_kinds(&owned.identity, namespace, &owned.primary_kind);
+        Some(Self {
+            allowance: mixed.into_iter().chain(activated).reduce(|all, one| all.union(&one))?,
+            presumed,
+            record: declared.needs_record_of_kinds().then(record),
             recorded: Mutex::default(),
             recording: Default::default(),
             surveyed: Mutex::default(),
-        }
+        })
     }
 
     /// Whether the installation may have objects of a kind. A kind that could never be watched is never recorded.
     pub(super) fn may_have_made(&self, kind: &Kind) -> bool {
-        self.record.is_none() || self.recorded.lock().contains(&kind.qualified())
+        let kind = kind.qualified();
+        self.record.is_none() || self.presumed.contains(&kind) || self.recorded.lock().contains(&kind)
     }
 
     /// Adds kinds to the installation's record. It trusts what it last saw of that, unless it is `in_doubt`.
@@ -130,13 +137,11 @@ impl OnDemand {
     }
 
     async fn read_kinds(&self, owned: &OwnedObjects) -> anyhow::Result<BTreeSet<String>> {
-        let Some(record) = &self.record else {
-            return Ok(self.allowance.kinds().unwrap_or_default().iter().map(Kind::qualified).collect());
-        };
+        let Some(record) = &self.record else { return Ok(self.presumed.clone()) };
         let _alone = self.recording.lock().await;
         let kinds = installation_record::read(owned, record).await?;
         self.recorded.lock().clone_from(&kinds);
-        Ok(kinds)
+        Ok(&kinds | &self.presumed)
     }
 
     /// The kinds in use that the record lacks, as after its deletion or a takeover from another instance.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::secrets::Secrets;
@@ -16,6 +17,14 @@ pub(crate) enum Output {
 }
 
 impl Output {
+    pub fn decode<T: DeserializeOwned>(&self) -> anyhow::Result<Vec<T>> {
+        match self {
+            Self::Objects(kind, objects) => objects.iter().map(|object| Ok(object.decode(kind)?)).collect(),
+            Self::Mixed(objects) => objects.iter().map(|(kind, object)| Ok(object.decode_with_kind(kind)?)).collect(),
+            Self::States(states) => states.iter().map(|state| Ok(T::deserialize(state)?)).collect(),
+        }
+    }
+
     pub fn note_secrets(&self, secrets: &Secrets) {
         match self {
             Self::Objects(kind, objects) => objects.iter().for_each(|object| secrets.note(kind, || object.value())),

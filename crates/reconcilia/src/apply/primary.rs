@@ -135,7 +135,13 @@ impl Primary {
 
     /// Removes our finalizer.
     pub async fn release(&self) -> anyhow::Result<()> {
-        self.write(|_, meta| self.inbox.finalizer.release(meta).map(Change::merge)).await.map(drop)
+        self.release_if(|_| true).await
+    }
+
+    /// The same, if the state that the write is based on allows it.
+    pub async fn release_if(&self, may_go: impl Fn(&Object) -> bool) -> anyhow::Result<()> {
+        let release = |object: &Object, meta: &Meta| self.inbox.finalizer.release(meta).filter(|_| may_go(object));
+        self.write(|object, meta| release(object, meta).map(Change::merge)).await.map(drop)
     }
 
     /// Fails if another instance has taken the primary over since the job began.

@@ -32,7 +32,9 @@ pub(super) async fn remove_node(
     let cache = spec.managed().and_then(|_| pass.dependents().cache_of(node));
     let is_complete = cache.map_or(Ok(()), |cache| check_nothing_hidden(pass, &cache));
     // What cannot be seen may belong to a later wave.
-    spec.mixed().map_or(Ok(()), |_| check_all_are_visible(pass))?;
+    if spec.mixed().is_some() || spec.active_when.is_some() {
+        check_all_are_visible(pass)?;
+    }
     let is_its = |owned: &Owned| pass.dependents().declared.remover_of(owned) == Some(node);
     let owned = removable(pass, |owned| is_its(owned) && !is_collected(pass, owned)).await?;
     let undecided = |owned: &Owned| pass.plan().undecided(&owned.address.kind, leaving).map(str::to_owned);

@@ -1,4 +1,4 @@
-//! The kinds that a primary's mixed nodes have used: recording one before its first create, and watching them all.
+//! The kinds that a primary has used on demand: recording one before its first create, and watching them all.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +24,7 @@ pub(super) async fn record(pass: &Pass, kinds: &BTreeSet<String>) -> anyhow::Res
     stored.await?.map(drop).ok_or_else(|| Retry::stale("the primary is gone"))
 }
 
-/// Those in the inventory that a mixed node may make.
+/// Those in the inventory that are watched on demand.
 fn recorded(pass: &Pass) -> BTreeSet<String> {
     let Some(on_demand) = &pass.dependents().on_demand else { return BTreeSet::new() };
     let mut kinds = pass.inventory().kinds;

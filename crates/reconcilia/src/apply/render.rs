@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    declaration::{Declaration, Desires, Generator, Managed, Mixed, Names, NodeSpec, Observed, Sort},
+    declaration::{Declaration, Desires, Generator, INACTIVE, Managed, Mixed, Names, NodeSpec, Observed, Sort},
     hook::{Env, call},
     items::{body_for_key, check_named},
     observed::by_kind,
@@ -90,6 +90,9 @@ impl Renderer {
                 }
                 if let Some(why) = spec.early_objection(Some(env))? {
                     return Ok(NodeState::Skipped(why));
+                }
+                if !spec.is_active(env)? {
+                    return Ok(NodeState::Skipped(INACTIVE.into()));
                 }
                 if let Some((parent, _)) = parents.iter().find(|(_, state)| *state != NodeState::Ready) {
                     return Ok(NodeState::Waiting(format!("comes after {parent}")));

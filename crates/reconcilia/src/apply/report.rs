@@ -17,7 +17,7 @@ pub enum NodeState {
     Waiting(String),
     /// It failed, for this reason.
     Failed(String),
-    /// It is not wanted, for this reason, and nothing of it is left.
+    /// It is not wanted, for this reason, and nothing of it is left. Or it is not active, and is left alone.
     Skipped(String),
     /// It, or something that it no longer desires, is being removed and waits for this.
     Removing(String),
@@ -51,6 +51,8 @@ impl fmt::Display for NodeState {
 pub struct Report {
     nodes: Vec<(String, NodeState)>,
     failures: Vec<Failure>,
+    /// The errors of the nodes that `may_fail`.
+    tolerated: Vec<String>,
     /// When to look again at what no watch reports.
     pub(crate) poll: Option<Duration>,
 }
@@ -73,7 +75,7 @@ impl Report {
 
     /// Every error, each starting with its node's name.
     pub fn errors(&self) -> impl Iterator<Item = &str> {
-        self.failures.iter().map(|failure| &*failure.message)
+        self.failures.iter().map(|failure| &*failure.message).chain(self.tolerated.iter().map(String::as_str))
     }
 
     /// Records a state, unless the node already has one that matters more.
@@ -95,6 +97,12 @@ impl Report {
         self.failures.push(Failure { message: format!("{node}: {}", failure.message), ..failure });
     }
 
+    /// Records a failure that keeps the primary from being ready, and does not fail the pass.
+    pub(crate) fn tolerate(&mut self, node: &str, why: &str) {
+        self.set(node, NodeState::Failed(why.into()));
+        self.tolerated.push(format!("{node}: {why}"));
+    }
+
     pub(crate) fn failure(&self) -> Option<Failure> {
         let when = self.failures.iter().map(|failure| failure.when).min()?;
         Some(Failure { message: summary(&Vec::from_iter(self.errors())), when })
@@ -111,7 +119,7 @@ impl Report {
             NodeState::Waiting(why) | NodeState::Removing(why) => Some(format!("{name}: {why}")),
             _ => None,
         });
-        let reasons: Vec<_> = reasons.collect();
+        let reasons: Vec<_> = reasons.chain(self.tolerated.iter().cloned()).collect();
         if reasons.is_empty() { Progress::Done } else { Progress::Waiting(summary(&reasons)) }
     }
 }

@@ -63,7 +63,8 @@ fn may_be_orphaning(pass: &Pass) -> bool {
 /// The same for the things that the spec retains, where their node has not had its turn.
 pub(super) async fn retain_held_back_things(pass: &Pass) -> anyhow::Result<()> {
     for (node, external) in pass.dependents().declared.externals().filter(|(_, external)| external.lister.is_some()) {
-        let is_held_back = pass.nodes()[node].is_retainable() && pass.plan().ending(node) == Some(Ending::NotReady);
+        let is_held_back = pass.nodes()[node].is_retainable()
+            && matches!(pass.plan().ending(node), Some(Ending::NotReady | Ending::Inactive));
         if is_held_back && matches!(pass.retains(node), Ok(true)) {
             retain_things(pass, node, external).await?;
         }

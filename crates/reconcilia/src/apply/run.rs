@@ -9,9 +9,11 @@ use super::{
     declaration::{Managed, RunSpec},
     hook::{Env, call},
     items::prepared,
+    node_reads::note_all_secrets,
     object::{Applied, apply_object},
     pass::Pass,
     records::{Demand, Recorded},
+    targets::{check_address, target_of},
 };
 use crate::{
     cluster::Query,
@@ -100,7 +102,7 @@ impl<'a> Runner<'a> {
         if run.state != RunState::Running {
             return Ok(None);
         }
-        self.pass.check_address(&self.managed.rules, &address)?;
+        check_address(self.pass, &self.managed.rules, &address)?;
         // The cache may not show yet that its gate has been opened, and does not show one that has been released.
         let is_released =
             owned.refresh(&address).await?.is_some_and(|live| self.pass.as_owned(&address, live).is_none());
@@ -179,7 +181,7 @@ impl<'a> Runner<'a> {
     async fn result(&self, run: Run, ended: &Object) -> anyhow::Result<Run> {
         let (address, value, secrets) = (self.address(&run), ended.value(), &self.pass.secrets);
         let pods = if address.kind.is_job() { self.pods_of(&address, ended).await? } else { vec![value.clone()] };
-        self.pass.note_all_secrets();
+        note_all_secrets(self.pass);
         let output = shorten(&secrets.scrub(keyed_run::last_message(&pods)), 4096);
         Ok(match readiness(&address.kind, &value) {
             Err(error) => {
@@ -224,6 +226,6 @@ impl<'a> Runner<'a> {
     where
         'a: 'b,
     {
-        Ok(Target { may_create, is_recorded_run: false, ..self.pass.target(self.node, self.managed, desired)? })
+        Ok(Target { may_create, is_recorded_run: false, ..target_of(self.pass, self.node, self.managed, desired)? })
     }
 }

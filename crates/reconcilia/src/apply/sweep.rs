@@ -158,8 +158,10 @@ async fn sweep_things(applier: &Applier, things: Vec<ListedThing>, retain: bool)
     for ListedThing { node, tag, id } in things {
         let spec = &applier.dependents.declared.nodes[node];
         let Some(external) = spec.external() else { continue };
-        let (system, mut claim) =
-            (&*external.system, Claim { marker: tag.clone(), id, client: applier.executor.client().clone() });
+        let (system, mut claim) = (
+            &*external.system,
+            Claim { marker: tag.clone(), id, client: applier.executor.client().clone(), parents: [].into() },
+        );
         let found = system.find(&claim).await?.filter(|found| claim.tag_of(found).as_ref() == Some(&tag));
         if let Some(action) = thing_removal(&tag, retain || spec.retain).filter(|_| found.is_some()) {
             claim.marker.retain = action == ThingAction::Release;

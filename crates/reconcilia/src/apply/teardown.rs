@@ -15,7 +15,7 @@ use super::{
     recorded_clusters,
     removal::{check_nothing_hidden, is_collected, report_unproven},
     report::{NodeState, Report},
-    workflow::{Nodes, record},
+    workflow::{Nodes, Purpose, record},
 };
 use crate::{object::Address, ownership::Owned};
 
@@ -28,7 +28,7 @@ pub(crate) async fn tear_down(pass: &Pass, env: Option<&Env>) -> Report {
     }
     prune(pass, |owned| pass.dependents().declared.remover_of(owned).is_none(), &mut report).await;
     let states = pass.dependents().graph.remove(&Nodes { pass, env }, CONCURRENCY).await;
-    record(pass, states, &mut report);
+    record(pass, Purpose::Teardown, states, &mut report);
     if report.is_ready()
         && let Err(error) = check_all_is_visible(pass)
     {
@@ -95,6 +95,7 @@ pub(crate) async fn probe(pass: &Pass, env: &Env, seek_unlabelled: bool) {
     for (node, spec) in pass.nodes().iter().enumerate() {
         is_wanted.push(
             spec.parents.iter().all(|&parent| is_wanted[parent])
+                && matches!(spec.is_active(env), Ok(true))
                 && matches!(nodes.early_exclusion(node), Ok(None))
                 && matches!(spec.late_objection(Some(env)).await, Ok(None)),
         );

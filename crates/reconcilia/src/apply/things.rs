@@ -1,6 +1,9 @@
 //! Runs a node of external things, and removes them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, anyhow, bail};
 use futures::{StreamExt, stream};
@@ -9,11 +12,13 @@ use serde_json::Value;
 use super::{
     dependents::CONCURRENCY,
     executor::Thing,
-    external::{AnySpec, Claim, ExternalNode},
+    external::{AnySpec, Claim, ExternalNode, Parent},
     hook::{Env, call},
     items::check_count,
+    node_reads::known_output,
     output::Output,
     pass::{POLL, Pass},
+    targets::marker_of,
 };
 use crate::{
     failure::{Failure, Retry},
@@ -24,8 +29,17 @@ use crate::{
 fn claim(pass: &Pass, node: usize, name: &str, id: Option<String>) -> Claim {
     // If the spec cannot say, nothing is deleted.
     let retain = pass.retains(node).unwrap_or(true);
-    let marker = pass.marker(node, ObjectId { name: name.into(), ..ObjectId::default() }, retain);
-    Claim { marker, id, client: pass.applier.executor.client().clone() }
+    let marker = marker_of(pass, node, ObjectId { name: name.into(), ..ObjectId::default() }, retain);
+    Claim { marker, id, client: pass.applier.executor.client().clone(), parents: Arc::default() }
+}
+
+fn parents_of(pass: &Pass, node: usize) -> Arc<[Parent]> {
+    let read = |&parent: &usize| {
+        let (spec, output) = (&pass.nodes()[parent], known_output(pass, parent).ok()?);
+        output.note_secrets(&pass.secrets);
+        Some(Parent { name: spec.name.clone(), live_type: spec.live_type, output })
+    };
+    pass.nodes()[node].parents.iter().filter_map(read).collect()
 }
 
 /// The things that a node may have, by name: those that a listing has shown, and those in the inventory.
@@ -63,8 +77,11 @@ pub(super) async fn apply_things(
         return Err(Retry::never(anyhow!("two things have the same name")).into());
     }
     check_count(pass, node, names.iter())?;
-    let mut known = known_things(pass, node)?;
-    let mut claim = |name: &String| known.remove(name).unwrap_or_else(|| claim(pass, node, name, None));
+    let (mut known, parents) = (known_things(pass, node)?, parents_of(pass, node));
+    let mut claim = |name: &String| Claim {
+        parents: parents.clone(),
+        ..known.remove(name).unwrap_or_else(|| claim(pass, node, name, None))
+    };
     let apply = |position: usize| apply_thing(pass, external, claim(&desired[position].0), &desired[position].1);
     let (mut states, mut tally) = (Vec::new(), Tally::default());
     for ((name, _), state) in

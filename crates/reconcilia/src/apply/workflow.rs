@@ -1,11 +1,14 @@
 //! Runs the graph of a primary's nodes, and then prunes.
 
+use std::time::Duration;
+
 use anyhow::{Context, anyhow};
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 
 use super::{
+    activation::activate,
     claims::take_retained,
-    declaration::{Desires, Sort, UNDECODABLE},
+    declaration::{Desires, INACTIVE, Sort, UNDECODABLE},
     dependents::CONCURRENCY,
     destination::Destination,
     finished_jobs, generated,
@@ -28,11 +31,14 @@ use super::{
     things::apply_things,
 };
 use crate::{
-    failure::Failure,
+    failure::{Failure, When},
     object::{Address, Key, Kind},
     ownership::Owned,
     plan::{Desired, Ending, Progress},
 };
+
+/// The pass has succeeded, so there is no backoff to say when a node that `may_fail` is tried again.
+const TOLERATED_RETRY: Duration = Duration::from_secs(10);
 
 pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     let mut report = Report::default();
@@ -44,7 +50,7 @@ pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     let is_excluded =
         |state: &State<Failure>| matches!(state, State::Gone(_) | State::Removing(_) | State::HeldByChild(_));
     let excluded: Vec<bool> = states.iter().map(is_excluded).collect();
-    record(pass, states, &mut report);
+    record(pass, Purpose::Pass, states, &mut report);
     await_own_crds(pass, &mut report);
     inputs::check_none_changed(pass);
     report_unknown_requests(pass);
@@ -112,7 +118,9 @@ async fn prune_unused(pass: &Pass, excluded: &[bool], report: &mut Report) {
 async fn forget_undesired(pass: &Pass, excluded: &[bool], report: &mut Report) {
     let is_dropped = |address: &Address| {
         let plan = pass.plan();
-        !plan.is_claimed(address) && plan.undecided(&address.kind, excluded).is_none()
+        !plan.is_claimed(address)
+            && !plan.may_be_left_alone(&address.kind)
+            && plan.undecided(&address.kind, excluded).is_none()
     };
     let histories = &pass.inbox().histories;
     histories.addresses().iter().filter(|address| is_dropped(address)).for_each(|address| histories.forget(address));
@@ -138,24 +146,50 @@ async fn leave_clusters(pass: &Pass, report: &mut Report) {
     }
 }
 
+/// What the graph has run for. A teardown tolerates no failure, since the finalizer must stay.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Pass,
+    Teardown,
+}
+
 /// Puts the state of each node into the report.
-pub(super) fn record(pass: &Pass, states: Vec<State<Failure>>, report: &mut Report) {
+pub(super) fn record(pass: &Pass, purpose: Purpose, states: Vec<State<Failure>>, report: &mut Report) {
     let name = |node: usize| &pass.nodes()[node].name;
     for (node, state) in states.into_iter().enumerate() {
         let state = match state {
             State::Ready => NodeState::Ready,
+            State::Waiting(_) | State::HeldByParent(_) if pass.plan().is_inactive(node) => {
+                NodeState::Skipped(INACTIVE.into())
+            }
             State::Waiting(why) => NodeState::Waiting(why),
             State::HeldByParent(parent) => NodeState::Waiting(format!("comes after {}", name(parent))),
             State::Gone(why) => NodeState::Skipped(why),
             State::Removing(why) => NodeState::Removing(why),
             State::HeldByChild(child) => NodeState::Removing(format!("goes after {}", name(child))),
             State::Failed(failure) => {
-                report.fail(name(node), pass.secrets.scrub_failure(failure));
+                let failure = pass.secrets.scrub_failure(failure);
+                match purpose {
+                    Purpose::Pass if pass.nodes()[node].may_fail => tolerate(pass, node, failure, report),
+                    Purpose::Pass | Purpose::Teardown => report.fail(name(node), failure),
+                }
                 continue;
             }
         };
         report.set(name(node), state);
     }
+}
+
+fn tolerate(pass: &Pass, node: usize, failure: Failure, report: &mut Report) {
+    let spec = &pass.nodes()[node];
+    match failure.when {
+        When::Stale => return report.fail(&spec.name, failure),
+        When::Backoff => pass.poll_within(TOLERATED_RETRY),
+        When::After(delay) => pass.poll_within(delay),
+        When::Never => {}
+    }
+    pass.notify("NodeFailed", &format!("{}: {}", spec.name, failure.message));
+    report.tolerate(&spec.name, &failure.message);
 }
 
 /// A pass's nodes as the graph sees them. Without an `env`, as for a primary that does not decode, it can only remove.
@@ -183,6 +217,9 @@ impl Nodes<'_> {
         let spec = &pass.nodes()[node];
         if let Some(why) = spec.late_objection(self.env).await? {
             return Ok(Ran::Excluded(why));
+        }
+        if let Some(managed) = spec.managed().filter(|_| spec.active_when.is_some()) {
+            Box::pin(activate(pass, managed)).await?;
         }
         if let Some(kind) = spec.kind().filter(|_| pass.dependents().is_unserved(node)) {
             let missing = || anyhow!("{}; install its CRD", not_served(kind)).into();
@@ -220,7 +257,13 @@ impl Steps for Nodes<'_> {
     type Error = Failure;
 
     fn excluded(&self, node: usize) -> Result<Option<String>, Failure> {
-        let exclusion = self.early_exclusion(node);
+        let exclusion = self.early_exclusion(node).and_then(|exclusion| {
+            let is_asked = exclusion.is_none() && !self.pass.plan().is_inactive(node);
+            if is_asked && !self.pass.nodes()[node].is_active(self.env()?)? {
+                self.pass.update_plan(|plan| plan.deactivate(node));
+            }
+            Ok(exclusion)
+        });
         match &exclusion {
             Ok(None) => {}
             Ok(Some(_)) => self.pass.update_plan(|plan| plan.end(node, Ending::Excluded)),
@@ -230,6 +273,10 @@ impl Steps for Nodes<'_> {
     }
 
     async fn run(&self, node: usize) -> Result<Ran, Failure> {
+        // To the graph it is a node that waits, so its descendants are neither run nor removed.
+        if self.pass.plan().is_inactive(node) {
+            return Ok(Ran::Waiting(INACTIVE.into()));
+        }
         let ran = self.apply(node).await;
         let ending = match &ran {
             Ok(Ran::Ready) => Ending::Ready,

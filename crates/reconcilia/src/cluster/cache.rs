@@ -52,6 +52,11 @@ impl CacheSpec {
             is_on_demand: false,
         }
     }
+
+    /// Whether an object that leaves the cache has been deleted.
+    pub fn selects_all(&self) -> bool {
+        self.labels.selects_all() && self.fields.is_empty()
+    }
 }
 
 /// The namespaces that a cache covers.

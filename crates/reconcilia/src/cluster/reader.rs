@@ -20,6 +20,8 @@ use crate::object::{Key, Kind, KubeObject, Object};
 pub struct Reader {
     objects: Arc<dyn Objects>,
     origin: Origin,
+    /// The kind that `Untyped` stands for.
+    primaries: Option<Kind>,
 }
 
 /// What stands behind a [`Reader`]. An object may be given more than once, and then the first counts.
@@ -94,7 +96,16 @@ impl Default for Reader {
 
 impl Reader {
     pub(crate) fn new(objects: Arc<dyn Objects>) -> Self {
-        Self { objects, origin: Origin::Any }
+        Self { objects, origin: Origin::Any, primaries: None }
+    }
+
+    pub(crate) fn with_primaries(self, kind: &Kind) -> Self {
+        Self { primaries: Some(kind.clone()), ..self }
+    }
+
+    fn kind<K: KubeObject>(&self) -> Kind {
+        let kind = Kind::of::<K>();
+        self.primaries.clone().filter(|_| kind.is_untyped()).unwrap_or(kind)
     }
 
     pub(crate) fn for_job(caches: &Arc<CacheSet>, premise: &Arc<Premise>) -> Self {
@@ -114,23 +125,23 @@ impl Reader {
 
     /// One object, if it is cached.
     pub fn get<K: KubeObject>(&self, key: &Key) -> anyhow::Result<Option<K>> {
-        let kind = Kind::of::<K>();
+        let kind = self.kind::<K>();
         Ok(self.objects.get(self.origin, &kind, key)?.map(|object| object.decode(&kind)).transpose()?)
     }
 
     /// The keys of all cached objects of a kind, in order, those that do not decode included.
     pub fn keys<K: KubeObject>(&self) -> anyhow::Result<Vec<Key>> {
-        Ok(distinct(self.objects.all(self.origin, &Kind::of::<K>())?).into_keys().collect())
+        Ok(distinct(self.objects.all(self.origin, &self.kind::<K>())?).into_keys().collect())
     }
 
     /// All cached objects of a kind, in order. Those that do not decode are left out.
     pub fn list<K: KubeObject>(&self) -> anyhow::Result<Vec<K>> {
-        Ok(decoded(self.objects.all(self.origin, &Kind::of::<K>())?))
+        Ok(decoded(self.objects.all(self.origin, &self.kind::<K>())?))
     }
 
     /// The objects for which the index that `Setup::index` declared gives `value`, in order.
     pub fn indexed<K: KubeObject>(&self, index: &str, value: &str) -> anyhow::Result<Vec<K>> {
-        Ok(decoded(self.objects.indexed(self.origin, &Kind::of::<K>(), index, value)?))
+        Ok(decoded(self.objects.indexed(self.origin, &self.kind::<K>(), index, value)?))
     }
 }
 

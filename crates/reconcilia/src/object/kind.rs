@@ -87,6 +87,15 @@ impl Kind {
         Self(Arc::new(Names { api_version: api_version.into(), kind: kind.into(), plural: plural.into(), namespaced }))
     }
 
+    /// Whether it is the kind of `Untyped`, which stands for a reconciler's own.
+    pub(crate) fn is_untyped(&self) -> bool {
+        self.api_version().is_empty()
+    }
+
+    pub(crate) fn or_of_primaries<'a>(&'a self, primaries: &'a Self) -> &'a Self {
+        if self.is_untyped() { primaries } else { self }
+    }
+
     /// Orders kinds so that the versions of one are equal.
     pub(crate) fn compare(&self, other: &Self) -> Ordering {
         if Arc::ptr_eq(&self.0, &other.0) {

@@ -1,6 +1,10 @@
 //! Label selectors, parsed here so that a cache can tell whether one of our own writes belongs in it.
 
-use std::{collections::BTreeSet, fmt, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+};
 
 use kube::core::{Expression, SelectorExt};
 
@@ -28,11 +32,25 @@ impl Selector {
         self.0.is_empty()
     }
 
+    /// Whether no object can match both.
+    pub fn excludes(&self, other: &Self) -> bool {
+        let both = self.clone().and(other).0;
+        let can_hold = |key: &str| {
+            let about_it = Vec::from_iter(both.iter().filter(|expression| parts(expression).0 == key));
+            // No selector can name the last of these values.
+            let values = about_it.iter().flat_map(|expression| parts(expression).1).chain(["?"]);
+            let labels = values.map(|value| BTreeMap::from([(key.to_owned(), value.to_owned())]));
+            labels.chain([BTreeMap::new()]).any(|labels| about_it.iter().all(|expression| expression.matches(&labels)))
+        };
+        !both.iter().all(|expression| can_hold(parts(expression).0))
+    }
+
     pub fn matches(&self, object: &Object) -> bool {
-        self.selects_all() || {
-            let labels = object.meta().labels;
-            self.0.iter().all(|expression| expression.matches(&labels))
-        }
+        self.selects_all() || self.matches_labels(&object.meta().labels)
+    }
+
+    pub fn matches_labels(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.0.iter().all(|expression| expression.matches(labels))
     }
 }
 
@@ -63,6 +81,22 @@ impl FromStr for Selector {
         };
         terms.map(parse).collect::<Result<_, _>>().map(Self)
     }
+}
+
+/// The key of an expression, and the values that it names.
+fn parts(expression: &Expression) -> (&str, Vec<&str>) {
+    match expression {
+        Expression::In(key, values) | Expression::NotIn(key, values) => {
+            (key, values.iter().map(String::as_str).collect())
+        }
+        Expression::Equal(key, value) | Expression::NotEqual(key, value) => (key, vec![value]),
+        Expression::Exists(key) | Expression::DoesNotExist(key) => (key, Vec::new()),
+    }
+}
+
+/// Whether a text is a name with a domain before it, such as `example.com/cleanup`.
+pub(crate) fn is_qualified_name(text: &str) -> bool {
+    text.contains('/') && !text.contains(char::is_whitespace) && key(text).is_some()
 }
 
 fn expression(term: &str) -> Option<Expression> {
@@ -104,6 +138,17 @@ fn value(text: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn selectors_exclude_each_other_only_if_no_labels_match_both() {
+        let excludes = |a: &str, b: &str| a.parse::<Selector>().unwrap().excludes(&b.parse().unwrap());
+        for (a, b) in [("a=1", "a=2"), ("a=1,b=1", "a!=1"), ("a", "!a"), ("a in (1,2)", "a notin (2,1)")] {
+            assert!(excludes(a, b) && excludes(b, a), "{a} and {b}");
+        }
+        for (a, b) in [("", ""), ("a=1", ""), ("a=1", "b=2"), ("a!=1", "a!=2"), ("a", "a!=1"), ("a in (1,2)", "a!=1")] {
+            assert!(!excludes(a, b) && !excludes(b, a), "{a} and {b}");
+        }
+    }
 
     #[test]
     fn selectors_match_as_the_server_does() {

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::webhooks::{self, Admission};
 use super::{
     cli,
-    definition::{Definition, Permission, Variable},
+    definition::{Definition, NamespaceSets, Permission, Variable},
     error::Error,
     host::Host,
     manifests,
@@ -25,7 +25,7 @@ use super::{
 #[cfg(feature = "webhooks")]
 use crate::conversion::Conversion;
 use crate::{
-    object::{Kind, KubeObject},
+    object::{Kind, KubeObject, Namespaces},
     reconciler::{Reconciler, blueprint},
 };
 
@@ -54,7 +54,7 @@ impl Operator {
         Self(Definition { name: name.into(), ..Definition::default() })
     }
 
-    /// Adds a reconciler. There can be one per kind of primary.
+    /// Adds a reconciler. Several of one kind need a [name](crate::Setup::name) each.
     pub fn reconcile(mut self, reconciler: impl Reconciler) -> Self {
         self.0.blueprints.push(blueprint(reconciler));
         self
@@ -127,7 +127,17 @@ impl Operator {
     ///
     /// `plan`, `tree`, `orphans` and `uninstall` act on the first set.
     pub fn follow_namespaces(mut self, sets: impl Stream<Item = BTreeSet<String>> + Send + 'static) -> Self {
-        self.0.namespaces = Some(sets.boxed());
+        self.0.namespaces = Some(NamespaceSets { sets: sets.map(Namespaces::Only).boxed(), may_be_all: false });
+        self
+    }
+
+    /// The same, where `None` stands for all namespaces. All are then watched throughout, whichever are reconciled.
+    pub fn follow_namespaces_or_all(
+        mut self,
+        sets: impl Stream<Item = Option<BTreeSet<String>>> + Send + 'static,
+    ) -> Self {
+        let sets = sets.map(|set| set.map_or(Namespaces::All, Namespaces::Only)).boxed();
+        self.0.namespaces = Some(NamespaceSets { sets, may_be_all: true });
         self
     }
 

@@ -3,6 +3,7 @@
 mod added_flags;
 mod grammar;
 mod logging;
+mod run_flags;
 mod webhook_flags;
 
 use std::{
@@ -13,7 +14,7 @@ use std::{
 };
 
 use anyhow::Context;
-use clap::{Args, FromArgMatches};
+use clap::{ArgMatches, Args, FromArgMatches};
 use futures::future::LocalBoxFuture;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -38,19 +39,19 @@ use crate::cluster::{Protocol, connect, find_cluster};
 /// The flags that give way to an author's own.
 struct Added {
     webhooks: WebhookFlags,
-    shard: bool,
-    home_id: Option<String>,
-    lease_namespace: Option<String>,
+    matches: ArgMatches,
 }
 
 impl Added {
     fn laid_onto(&self, options: Options) -> Options {
-        Options { shard: self.shard, ..self.webhooks.laid_onto(self.locate(options)) }
+        let shard = added_flags::get(&self.matches, added_flags::SHARD).unwrap_or_default();
+        run_flags::laid_onto(&self.matches, Options { shard, ..self.webhooks.laid_onto(self.locate(options)) })
     }
 
     fn locate(&self, options: Options) -> Options {
-        let lease_namespace = options.lease_namespace.or_else(|| self.lease_namespace.clone());
-        Options { home_id: self.home_id.clone(), lease_namespace, ..options }
+        let get = |long| added_flags::get(&self.matches, long);
+        let lease_namespace = options.lease_namespace.or_else(|| get(added_flags::LEASE_NAMESPACE));
+        Options { home_id: get(added_flags::HOME_ID), lease_namespace, ..options }
     }
 }
 
@@ -66,12 +67,7 @@ pub(super) async fn main<A: Args + Default>(
         let passed_on = given(&A::augment_args(clap::Command::new("")), own);
         let operator = finish(flags)?;
         let webhooks = WebhookFlags::read(own, operator.extension.is_some())?;
-        let added = Added {
-            webhooks,
-            shard: added_flags::get(own, added_flags::SHARD).unwrap_or_default(),
-            home_id: added_flags::get(own, added_flags::HOME_ID),
-            lease_namespace: added_flags::get(own, added_flags::LEASE_NAMESPACE),
-        };
+        let added = Added { webhooks, matches: own.clone() };
         execute(operator, Command::from_arg_matches(&matches)?, passed_on, added).await
     };
     match run.await {

@@ -25,7 +25,7 @@ pub(super) struct Controllers {
 impl Controllers {
     /// Checks the declaration and that there is a server. No watch runs until the namespaces are followed.
     pub async fn connect(
-        operator: Definition,
+        mut operator: Definition,
         client: kube::Client,
         options: &Options,
         term: Term,
@@ -33,6 +33,7 @@ impl Controllers {
     ) -> Result<Self, Error> {
         operator.check()?;
         options.check().map_err(Error::Setup)?;
+        operator.blueprints.iter_mut().for_each(|blueprint| options.lay_onto(&mut blueprint.settings));
         let settings = ClusterSettings {
             workers: operator.blueprints.iter().map(|it| it.settings.workers()).fold(0, usize::saturating_add),
             watch_timeout: options.watch_timeout,
@@ -46,7 +47,7 @@ impl Controllers {
             retry_budget: Arc::new(RetryBudget::new(settings.metrics.deferred_retries.clone())),
             publishing: tokio::sync::Mutex::default(),
             clusters: Arc::new(Clusters::new(client, settings)),
-            identity: Identity { operator: operator.name, instance: options.instance.clone() },
+            identity: Identity::new(&operator.name, &options.instance),
             home_id: options.home_id.clone(),
             observer: operator.observer,
             selector: options.selector.parse().map_err(Error::Setup)?,

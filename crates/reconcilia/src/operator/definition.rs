@@ -11,7 +11,8 @@ use serde_json::Value;
 use super::{crd, error::Error, extension::Extension, options::Options, site::Site};
 use crate::{
     metrics::AuthorsMetrics,
-    object::{Kind, check_dns_label},
+    object::{Kind, Namespaces, check_dns_label},
+    ownership::Identity,
     runtime::Blueprint,
 };
 
@@ -20,8 +21,12 @@ type Adjustment = Box<dyn Fn(Value) -> serde_json::Result<Value> + Send + Sync>;
 
 type MakeExtension = fn(&Definition) -> anyhow::Result<Arc<dyn Extension>>;
 
-/// Each set of namespaces in which to watch primaries, in turn.
-pub(super) type NamespaceSets = BoxStream<'static, BTreeSet<String>>;
+/// The namespaces in which to reconcile primaries, as they change.
+pub(super) struct NamespaceSets {
+    pub sets: BoxStream<'static, Namespaces>,
+    /// If so, all are watched throughout, so that no primary seems to leave when the watches are exchanged.
+    pub may_be_all: bool,
+}
 
 /// Verbs that handlers need on a kind, wherever primaries are watched.
 pub(super) struct Permission {
@@ -107,6 +112,34 @@ impl Definition {
         self.watched(options).filter(|_| !self.finalized_kinds().is_empty()).unwrap_or_default()
     }
 
+    /// Why two reconcilers of one kind cannot be in one operator, if they cannot.
+    fn clash(&self, one: &Blueprint, other: &Blueprint) -> Option<String> {
+        let (kind, these, those) = (&one.kind, &one.settings, &other.settings);
+        let finalizers = |it: &Blueprint| {
+            let usual = it.identity(&Identity::new(&self.name, "")).finalizer();
+            BTreeSet::from_iter(
+                it.settings.former_finalizers.iter().chain(&it.settings.finalizer).cloned().chain([usual]),
+            )
+        };
+        let keeps_status = !self.observer && self.crds.iter().any(|own| crd::qualified(own) == kind.qualified());
+        let may_overlap = !these.selector.excludes(&those.selector);
+        if these.name == those.name {
+            Some(format!(
+                "{kind} has two reconcilers, which would share one finalizer; give each its own `Setup::name`"
+            ))
+        } else if let Some(both) = finalizers(one).intersection(&finalizers(other)).next() {
+            Some(format!("two reconcilers of {kind} would both release the finalizer {both}"))
+        } else if keeps_status && may_overlap && these.condition == those.condition {
+            let condition = these.condition.as_deref().unwrap_or("Ready");
+            Some(format!(
+                "two reconcilers of {kind} would both write {condition}; give them selectors that exclude each other, \
+                 or give one its own `Setup::condition`"
+            ))
+        } else {
+            None
+        }
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         let mut mistakes = Vec::from_iter(check_dns_label("operator name", &self.name).err());
         mistakes.extend(self.metrics.mistakes.iter().cloned());
@@ -114,8 +147,11 @@ impl Definition {
         for (position, blueprint) in self.blueprints.iter().enumerate() {
             let kind = &blueprint.kind;
             mistakes.extend(blueprint.mistakes().cloned());
-            if self.blueprints[..position].iter().any(|earlier| earlier.kind.qualified() == kind.qualified()) {
-                mistakes.push(format!("{kind} has two reconcilers, which would share one finalizer; merge them"));
+            let earlier = self.blueprints[..position].iter().filter(|earlier| earlier.kind.is_same(kind));
+            mistakes.extend(earlier.filter_map(|earlier| self.clash(earlier, blueprint)));
+            let stored_name = blueprint.identity(&Identity::new(&self.name, "")).operator;
+            if blueprint.settings.name.is_some() && stored_name.len() > 63 {
+                mistakes.push(format!("{stored_name} is longer than 63 characters; shorten the reconciler's name"));
             }
             let made = || blueprint.declared.managed().map(|node| &node.kind).chain(&blueprint.declared.former);
             // Each version's watch would show the other's objects as undesired.

@@ -10,6 +10,9 @@ pub enum Error {
     /// The API server cannot be reached, or refuses the credentials.
     #[error("{0}")]
     Connect(String),
+    /// It was asked to check its permissions, and lacks these.
+    #[error("the operator may not {0}; apply the RBAC that `manifests` prints")]
+    Forbidden(String),
     /// The address for probes and metrics, or for webhooks, cannot be listened on.
     #[error("{0}")]
     Listen(String),

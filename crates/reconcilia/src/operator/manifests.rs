@@ -25,14 +25,18 @@ pub(super) struct Installation<'a> {
 
 impl Installation<'_> {
     pub fn objects(&self) -> anyhow::Result<Vec<Value>> {
+        self.site.check()?;
+        self.objects_after(self.operator.printable_crds(&self.site)?)
+    }
+
+    /// All but the CRDs, which `objects` may already have.
+    pub fn objects_after(&self, mut objects: Vec<Value>) -> anyhow::Result<Vec<Value>> {
         let site = &self.site;
-        site.check()?;
         ensure!(
             !(site.options.shard && self.operator.observer),
             "an observer sends no write, so it cannot hold a lease"
         );
         let home = Some(&*site.namespace);
-        let mut objects = self.operator.printable_crds(site)?;
         objects.push(site.object("v1", "ServiceAccount", home, json!({})));
         objects.extend(self.rbac());
         objects.push(site.object("apps/v1", "Deployment", home, self.deployment()));

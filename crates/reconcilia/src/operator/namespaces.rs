@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use futures::{StreamExt, stream::Fuse};
+use futures::{
+    StreamExt,
+    stream::{BoxStream, Fuse},
+};
 use k8s_openapi::api::core::v1::Namespace;
 use tokio::sync::Notify;
 
@@ -21,7 +24,7 @@ type Names = BTreeSet<String>;
 enum Source {
     Fixed(Namespaces),
     Labels { clusters: Box<Clusters>, cache: Arc<Cache>, selector: Selector, changed: Arc<Notify> },
-    Stream { sets: Fuse<NamespaceSets>, latest: Names },
+    Stream { sets: Fuse<BoxStream<'static, Namespaces>>, latest: Namespaces, may_be_all: bool },
 }
 
 pub(super) struct NamespaceFollower<'a> {
@@ -40,7 +43,9 @@ impl<'a> NamespaceFollower<'a> {
         sets: Option<NamespaceSets>,
     ) -> Result<Self, Error> {
         let source = match (sets, &options.namespace_selector) {
-            (Some(sets), _) => Source::Stream { sets: sets.fuse(), latest: Names::new() },
+            (Some(NamespaceSets { sets, may_be_all }), _) => {
+                Source::Stream { sets: sets.fuse(), latest: Namespaces::NONE, may_be_all }
+            }
             (None, None) => Source::Fixed(options.watched().map_or(Namespaces::All, Namespaces::Only)),
             (None, Some(selector)) => {
                 let selector = selector.parse().map_err(Error::Setup)?;
@@ -80,7 +85,7 @@ impl<'a> NamespaceFollower<'a> {
                 clusters.until(|| cache.is_filled() || !cache.problems().is_empty()).await;
                 ensure!(cache.is_filled(), "{}", cache.problems().join("; "));
             }
-            Source::Stream { sets, latest } => {
+            Source::Stream { sets, latest, .. } => {
                 let stream = "the stream of `follow_namespaces`";
                 let first = tokio::time::timeout(PATIENCE, sets.next()).await.ok().with_context(|| {
                     format!("{stream} gave no set of namespaces within {}", humantime::format_duration(PATIENCE))
@@ -113,7 +118,13 @@ impl<'a> NamespaceFollower<'a> {
                 *shared.active.write() = namespaces.clone();
                 return shared.clusters.follow(namespaces);
             }
-            Source::Stream { latest, .. } => (latest.clone(), latest.clone()),
+            Source::Stream { latest: Namespaces::Only(latest), may_be_all: false, .. } => {
+                (latest.clone(), latest.clone())
+            }
+            Source::Stream { latest, .. } => {
+                self.activate(latest);
+                return shared.clusters.follow(&Namespaces::All);
+            }
             Source::Labels { cache, selector, .. } => {
                 let all = cache.all();
                 let names = |test: &dyn Fn(&Object) -> bool| {
@@ -123,11 +134,7 @@ impl<'a> NamespaceFollower<'a> {
                 (names(&|it| selector.matches(it)), names(&|it| it.deleting || selector.matches(it)))
             }
         };
-        let now_active = Namespaces::Only(active.clone());
-        let was_active = std::mem::replace(&mut *shared.active.write(), now_active.clone());
-        if was_active != now_active {
-            controllers.iter().for_each(|controller| controller.readmit());
-        }
+        self.activate(&Namespaces::Only(active.clone()));
         let needs_us = |namespace: &&String| controllers.iter().any(|controller| controller.has_business_in(namespace));
         let draining: Vec<_> = self.watched.difference(&watched).filter(needs_us).cloned().collect();
         watched.extend(draining);
@@ -135,13 +142,20 @@ impl<'a> NamespaceFollower<'a> {
         self.is_draining = !watched.is_subset(&active);
         self.watched = watched;
     }
+
+    fn activate(&self, active: &Namespaces) {
+        let was_active = std::mem::replace(&mut *self.controllers.shared.active.write(), active.clone());
+        if was_active != *active {
+            self.controllers.all.iter().for_each(|controller| controller.readmit());
+        }
+    }
 }
 
 impl Source {
     async fn changed(&mut self) {
         match self {
             Self::Labels { changed, .. } => return changed.notified().await,
-            Self::Stream { sets, latest } => {
+            Self::Stream { sets, latest, .. } => {
                 if let Some(set) = sets.next().await {
                     return *latest = valid(set);
                 }
@@ -152,9 +166,11 @@ impl Source {
     }
 }
 
-fn valid(mut names: Names) -> Names {
-    names.retain(|name| check_dns_label("namespace", name).inspect_err(|why| tracing::warn!("{why}")).is_ok());
-    names
+fn valid(mut namespaces: Namespaces) -> Namespaces {
+    if let Namespaces::Only(names) = &mut namespaces {
+        names.retain(|name| check_dns_label("namespace", name).inspect_err(|why| tracing::warn!("{why}")).is_ok());
+    }
+    namespaces
 }
 
 impl Drop for NamespaceFollower<'_> {

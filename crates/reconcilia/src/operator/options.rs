@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use crate::object::{Selector, check_dns_label};
+use crate::{
+    failure::Backoff,
+    object::{Selector, check_dns_label},
+    runtime::Settings,
+};
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -43,6 +47,16 @@ pub struct Options {
     pub shutdown_deadline: Duration,
     /// How long one watch request lasts, and so how long a silent one can go unnoticed.
     pub watch_timeout: Duration,
+    /// In place of each reconciler's [`concurrency`](crate::Setup::concurrency).
+    pub concurrency: Option<usize>,
+    /// In place of the first wait of each reconciler's [`backoff`](crate::Setup::backoff).
+    pub backoff_first: Option<Duration>,
+    /// In place of its longest.
+    pub backoff_max: Option<Duration>,
+    /// In place of each reconciler's [`max_attempts`](crate::Setup::max_attempts).
+    pub max_attempts: Option<u32>,
+    /// Whether to fail at the start if a permission is missing that `manifests` would grant.
+    pub check_permissions: bool,
     /// Where to serve webhooks, if anywhere.
     pub webhook_listen: Option<SocketAddr>,
     /// Points the installed webhooks at this URL, in place of the Service. Its port 0 stands for the one that is bound.
@@ -76,6 +90,11 @@ impl Default for Options {
             lease_duration: Duration::from_secs(15),
             shutdown_deadline: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(50),
+            concurrency: None,
+            backoff_first: None,
+            backoff_max: None,
+            max_attempts: None,
+            check_permissions: false,
             webhook_listen: None,
             webhook_url: None,
             webhook_certs: None,
@@ -105,6 +124,15 @@ impl Options {
         if !(Duration::from_millis(100)..=DAY).contains(&self.lease_duration) {
             return Err("--lease-duration must lie between 100ms and 24h".into());
         }
+        if self.concurrency == Some(0) || self.max_attempts == Some(0) {
+            return Err("--concurrency and --max-attempts must be at least 1".into());
+        }
+        if !self.backoff_first.iter().chain(&self.backoff_max).all(|it| (Duration::from_millis(1)..=DAY).contains(it)) {
+            return Err("--backoff-first and --backoff-max must lie between 1ms and 24h".into());
+        }
+        if self.backoff_first.zip(self.backoff_max).is_some_and(|(first, most)| first > most) {
+            return Err("--backoff-first must not be longer than --backoff-max".into());
+        }
         if !(Duration::from_secs(10)..=36_500 * DAY).contains(&self.webhook_ca_lifetime) {
             return Err("--webhook-ca-lifetime must lie between 10s and 100 years".into());
         }
@@ -115,6 +143,15 @@ impl Options {
             return Err("the webhooks need an address; give --webhook-listen".into());
         }
         self.webhook_url.iter().try_for_each(|url| WebhookUrl::parse(url).map(drop))
+    }
+
+    /// Puts what is given here in the place of what the author has set.
+    pub(super) fn lay_onto(&self, settings: &mut Settings) {
+        settings.workers = self.concurrency.or(settings.workers);
+        settings.max_attempts = self.max_attempts.or(settings.max_attempts);
+        let Backoff { first, most } = settings.backoff;
+        let most = self.backoff_max.unwrap_or(most.max(self.backoff_first.unwrap_or_default()));
+        settings.backoff = Backoff { first: self.backoff_first.unwrap_or(first), most };
     }
 
     pub(super) fn has_lease(&self) -> bool {

@@ -16,10 +16,10 @@ use super::{
     teardown_binding::TeardownBinding,
 };
 use crate::{
-    apply::{Keyring, Names, Observed, Sort},
+    apply::{Declaration, Keyring, Names, Observed, Sort},
     cluster::{Scope, Watch},
     object::{Allowance, Kind, Namespaces},
-    ownership::InstallationRecord,
+    ownership::{Identity, InstallationRecord},
     runtime::Blueprint,
 };
 
@@ -48,7 +48,9 @@ impl Grants {
             grants.add_reconciler(operator, blueprint, options, watched);
         }
         for Permission { kind, subresource, verbs } in &operator.permissions {
-            grants.add(kind, subresource, verbs, watched);
+            let primaries = operator.blueprints.iter().filter(|it| it.settings.kind.is_some()).map(|it| &it.kind);
+            let kinds = if kind.is_untyped() { primaries.collect() } else { vec![kind] };
+            kinds.into_iter().for_each(|kind| grants.add(kind, subresource, verbs, watched));
         }
         if options.namespace_selector.is_some() {
             grants.add(&Kind::of::<Namespace>(), "", &["list", "watch"], &None);
@@ -197,14 +199,20 @@ impl Rules {
         }
         let any = |test: fn(&Blueprint) -> bool| operator.blueprints.iter().any(test);
         let mut own_rules = Vec::new();
-        if any(|it| {
-            it.declared.mixed_allowance().is_some_and(|it| it.kinds().is_none()) || it.declared.has_other_clusters()
-        }) {
-            let (maps, own) = (Kind::config_maps(), [InstallationRecord::name(&operator.name, &options.instance)]);
+        // The names under which those reconcilers write that pass `test`.
+        let names = |test: fn(&Declaration) -> bool| {
+            let (installation, all) = (Identity::new(&operator.name, &options.instance), operator.blueprints.iter());
+            BTreeSet::from_iter(all.filter(|it| test(&it.declared)).map(|it| it.identity(&installation).operator))
+        };
+        let recording = names(|it| it.needs_record_of_kinds() || it.has_other_clusters());
+        if !recording.is_empty() {
+            let own = Vec::from_iter(recording.iter().map(|name| InstallationRecord::name(name, &options.instance)));
+            let maps = Kind::config_maps();
             own_rules.extend([rule(&maps, &["create"]), rule_by_name(&maps, &["get", "patch"], own)]);
         }
-        if any(|it| it.declared.needs_key()) {
-            let (secrets, own) = (Kind::secrets(), [Keyring::name(&operator.name)]);
+        let signing = names(Declaration::needs_key);
+        if !signing.is_empty() {
+            let (secrets, own) = (Kind::secrets(), Vec::from_iter(signing.iter().map(|name| Keyring::name(name))));
             own_rules.extend([rule(&secrets, &["create"]), rule_by_name(&secrets, &["get"], own)]);
         }
         if any(|it| it.declared.has_other_clusters() && !it.kind.is_namespaced()) {

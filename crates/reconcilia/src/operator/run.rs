@@ -16,6 +16,7 @@ use super::{
     listener::bind,
     namespaces::NamespaceFollower,
     options::Options,
+    permissions::Permissions,
     probes::Probes,
     reserved_thread::ReservedThread,
     shards::Replica,
@@ -71,13 +72,23 @@ async fn run_until(
     let site = Site::new(&operator.name, client.default_namespace(), &options);
     let may_have_bindings = !operator.finalizes_under_roles(&options).is_empty();
     let (binding, finalized) = (TeardownBinding::new(&operator.name, &options), operator.finalized_kinds());
+    let own_namespace = options.lease_namespace.as_deref().unwrap_or(client.default_namespace());
+    let permissions = || Permissions::of(&operator, Site::new(&operator.name, own_namespace, &options));
+    let permissions = options.check_permissions.then(permissions).transpose()?;
     let sets = operator.namespaces.take();
     let needs_thread = options.listen.is_some() || matches!(host, Host::Program(_));
     let reserved = if needs_thread { Some(ReservedThread::start("lease-and-probes").await?) } else { None };
+    let connect = async {
+        let controllers = Controllers::connect(operator, client.clone(), &options, term, &host).await?;
+        if let Some(permissions) = permissions {
+            permissions.check(&client).await?;
+        }
+        Ok::<_, Error>(controllers)
+    };
     let controllers = tokio::select! {
         biased;
         () = &mut shutdown => return Ok(()),
-        controllers = Controllers::connect(operator, client.clone(), &options, term, &host) => controllers?,
+        controllers = connect => controllers?,
     };
     let lease_runtime = || LeaseRuntime::new(&client, &host, reserved.as_ref());
     let role = match options {

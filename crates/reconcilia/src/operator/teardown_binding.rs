@@ -26,7 +26,7 @@ pub(super) struct TeardownBinding {
 
 impl TeardownBinding {
     pub fn new(operator: &str, options: &Options) -> Self {
-        let identity = Identity { operator: operator.into(), instance: options.instance.clone() };
+        let identity = Identity::new(operator, &options.instance);
         Self {
             name: options.installation(operator) + SUFFIX,
             finalizer: identity.key("teardown"),

@@ -23,6 +23,15 @@ impl Finalizer {
         Self { identity: identity.clone(), name: identity.finalizer(), former, holder_label, handover_annotation }
     }
 
+    /// The same under a name that the author has chosen. The usual one is then a former one.
+    pub fn named(mut self, name: Option<String>) -> Self {
+        if let Some(name) = name {
+            self.former.push(std::mem::replace(&mut self.name, name));
+        }
+        self.former.retain(|former| *former != self.name);
+        self
+    }
+
     fn is_ours(&self, finalizer: &String) -> bool {
         *finalizer == self.name || self.former.contains(finalizer)
     }
@@ -117,7 +126,7 @@ mod tests {
     use super::*;
 
     fn finalizer() -> Finalizer {
-        Finalizer::new(&Identity { operator: "op".into(), instance: "default".into() }, vec!["old.io/name".into()])
+        Finalizer::new(&Identity::new("op", "default"), vec!["old.io/name".into()])
     }
 
     #[test]

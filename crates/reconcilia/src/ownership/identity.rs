@@ -21,14 +21,22 @@ pub(crate) fn asks_to_retain(primary: &Meta) -> bool {
     primary.annotation(ON_DELETE) == Some("retain")
 }
 
-/// Both names are DNS labels.
 #[derive(Debug, Clone)]
 pub(crate) struct Identity {
+    /// A DNS label. A reconciler that has a name of its own adds a dot and that, and so counts as another operator.
     pub operator: String,
+    /// A DNS label.
     pub instance: String,
+    /// The field manager that the author has chosen, and the earlier ones whose fields count as ours.
+    pub manager: Option<String>,
+    pub former_managers: Vec<String>,
 }
 
 impl Identity {
+    pub fn new(operator: &str, instance: &str) -> Self {
+        Self { operator: operator.into(), instance: instance.into(), manager: None, former_managers: Vec::new() }
+    }
+
     /// The value of the label that dependents are watched by.
     pub fn label(&self) -> String {
         let full = format!("{}.{}", self.operator, self.instance);
@@ -61,6 +69,16 @@ impl Identity {
 
     /// The field manager for dependents. An apply removes what it no longer names, so other writes use other names.
     pub fn manager(&self) -> String {
+        self.manager.clone().unwrap_or_else(|| self.default_manager())
+    }
+
+    /// That one, and then the former ones.
+    pub fn managers(&self) -> Vec<String> {
+        let default = self.manager.as_ref().map(|_| self.default_manager());
+        [self.manager()].into_iter().chain(default).chain(self.former_managers.iter().cloned()).collect()
+    }
+
+    fn default_manager(&self) -> String {
         format!("reconcilia/{}", self.operator)
     }
 
@@ -75,7 +93,7 @@ mod tests {
 
     #[test]
     fn long_names_give_distinct_valid_labels() {
-        let identity = |instance: &str| Identity { operator: "o".repeat(63), instance: instance.into() };
+        let identity = |instance: &str| Identity::new(&"o".repeat(63), instance);
         assert_ne!(identity("a").label(), identity("b").label());
         assert_ne!(identity("a").label_from(Some("1")), identity("a").label_from(Some("2")));
         for home in [None, Some("any text")] {

@@ -71,7 +71,7 @@ mod tests {
     /// Clusters hold this object. It must read the same in every release.
     #[test]
     fn it_is_written_and_read_as_documented_and_a_strangers_is_not() {
-        let identity = Identity { operator: "op".into(), instance: "default".into() };
+        let identity = Identity::new("op", "default");
         let record = InstallationRecord::of_kinds(&identity, "home", &Kind::namespaced("x.io/v1", "Site", "sites"));
         let kinds = ["Service".to_owned(), "Deployment.apps".into()].into();
         let mut stored = json!({

@@ -206,7 +206,7 @@ mod tests {
 
     fn patch(annotations: Value, change: impl FnOnce(&mut Inventory)) -> Value {
         let meta = serde_json::from_value(json!({"annotations": annotations})).unwrap();
-        Inventory::patch(&Identity { operator: "op".into(), instance: "default".into() }, &meta, change).into()
+        Inventory::patch(&Identity::new("op", "default"), &meta, change).into()
     }
 
     fn fill(inventory: &mut Inventory) {

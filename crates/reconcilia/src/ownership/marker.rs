@@ -32,6 +32,9 @@ pub(crate) struct Marker {
     /// Whether the spec chooses its retention. Then it has no ownerReference, since the garbage collector would not ask.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub retainable: bool,
+    /// Whether its node has asked for no ownerReference. Without this, the lack of one would tell of `--cascade=orphan`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unreferenced: bool,
     /// The StatefulSet whose claim it is.
     #[serde(default, rename = "statefulSet", skip_serializing_if = "Option::is_none")]
     pub stateful_set: Option<String>,
@@ -80,6 +83,7 @@ impl SharedMarker {
             retain,
             object,
             retainable,
+            unreferenced: false,
             stateful_set: None,
             home,
             signed,
@@ -123,6 +127,7 @@ impl Marker {
             retain,
             object,
             retainable: false,
+            unreferenced: false,
             stateful_set: None,
             home: None,
             signed: None,
@@ -140,7 +145,8 @@ impl Marker {
 
     /// The marker of the first owner of a shared object. `desires` stands for the content that it wants.
     pub fn shared_for(self, desires: String) -> Self {
-        Self { version: VERSION_2, shared: Some(Box::new(CoOwners::first(self.as_co_owner(desires)))), ..self }
+        let shared = Some(Box::new(CoOwners::first(self.as_co_owner(desires))));
+        Self { version: VERSION_2, shared, unreferenced: false, ..self }
     }
 
     /// The same beside the owners that `live` has.
@@ -282,7 +288,10 @@ impl Marker {
     pub fn wants_reference(&self) -> bool {
         let owner = &self.owner.id.namespace;
         let is_ours_alone = self.shared.is_none() && !self.retain && !self.retainable;
-        is_ours_alone && self.home.is_none() && (owner.is_empty() || *owner == self.object.namespace)
+        is_ours_alone
+            && !self.unreferenced
+            && self.home.is_none()
+            && (owner.is_empty() || *owner == self.object.namespace)
     }
 
     /// Whether a reference is to our owner or to an earlier object of its name.

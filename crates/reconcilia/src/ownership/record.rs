@@ -245,7 +245,7 @@ mod tests {
     use super::*;
 
     fn identity() -> Identity {
-        Identity { operator: "op".into(), instance: "default".into() }
+        Identity::new("op", "default")
     }
 
     fn meta(name: &str, text: &str) -> Meta {

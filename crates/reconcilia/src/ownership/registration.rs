@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn it_is_stored_as_documented_and_holds_the_secret_while_it_lists_a_primary() {
         const NAME: &str = "sites.x.io.clusters.reconcilia.dev/op.default";
-        let identity = Identity { operator: "op".into(), instance: "default".into() };
+        let identity = Identity::new("op", "default");
         let registrar = Registrar::new(&identity, &Kind::namespaced("x.io/v1", "Site", "sites"));
         let mut wanted =
             Registration { id: "7".into(), kinds: ["Service".into()].into(), primaries: ["a".into()].into() };

@@ -100,7 +100,7 @@ mod tests {
             namespace: "a".into(),
             name: name.into(),
         };
-        let (identity, owner) = (Identity { operator: "op".into(), instance: "default".into() }, id("Site", owner));
+        let (identity, owner) = (Identity::new("op", "default"), id("Site", owner));
         Marker::new(&identity, Owner { id: owner, uid: "u".into() }, "node", false, id("Secret", "s"))
     }
 

@@ -39,7 +39,7 @@ impl Undoing {
     /// Someone has taken our marker, labels or ownerReference away.
     pub fn of_metadata(identity: &Identity, address: &Address, live: &Object) -> Self {
         let live = live.value();
-        let fields = Fields::of(&live, &identity.manager(), address.kind.api_version());
+        let fields = Fields::of(&live, identity.managers(), address.kind.api_version());
         let manager = fields.rival("/metadata", NOTHING).map(str::to_owned);
         Self::Changed { fields: vec!["/metadata".into()], manager }
     }
@@ -57,7 +57,7 @@ pub(crate) fn drift(target: &Target, object: &Object, live: &Value) -> anyhow::R
     let undone = match &target.rules.drift {
         Some(test) if guarded(|| test(&target.desired.manifest(kind, &hash), object))? => Vec::new(),
         Some(_) => return Ok(None),
-        None if is_new_desire || fields.former_version().is_some() => {
+        None if is_new_desire || fields.former_version().is_some() || fields.has_former_manager() => {
             return Ok(Some(Drift::Desired));
         }
         None => match undone_fields(target, &fields)? {

@@ -136,6 +136,23 @@ pub(super) fn undesired(set: &Value, desired: &Value) -> Value {
     Value::Object(rest.collect())
 }
 
+/// The values and the items in `set` that `desired` has too. A map as such is left out, since it may have more in it.
+pub(super) fn desired_values(set: &Value, desired: &Value) -> Value {
+    let names = pair(set, items(desired));
+    let part = members(set).filter_map(|(name, inner)| {
+        let wanted = match name.strip_prefix("f:") {
+            Some(field) => desired.get(field)?,
+            None => &desired[names.iter().position(|paired| *paired == Some(name))?],
+        };
+        let mut part = desired_values(inner, wanted);
+        if name.starts_with("k:") && inner.get(".").is_some() {
+            part["."] = json!({});
+        }
+        (is_filled(&part) || !is_filled(inner) && !wanted.is_object()).then(|| (name.clone(), part))
+    });
+    Value::Object(part.collect())
+}
+
 /// The part of `set` whose values are the same in two objects.
 pub(super) fn alike(set: &Value, a: &Value, b: &Value) -> Value {
     let rest = members(set).filter_map(|(name, inner)| {

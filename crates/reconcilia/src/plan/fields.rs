@@ -16,7 +16,8 @@ use crate::json::items;
 /// The field sets of a live object.
 pub(crate) struct Fields<'a> {
     pub(super) live: &'a Value,
-    manager: String,
+    /// Our field manager, and then the former ones.
+    managers: Vec<String>,
     api_version: &'a str,
     /// Our entries together: one from a create or a patch, one from an apply.
     ours: Value,
@@ -38,9 +39,8 @@ pub(super) struct Place<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub fn of(live: &'a Value, manager: &str, api_version: &'a str) -> Self {
-        let manager = manager.to_owned();
-        let mut fields = Self { live, manager, api_version, ours: json!({}), former: json!({}), theirs: json!({}) };
+    pub fn of(live: &'a Value, managers: Vec<String>, api_version: &'a str) -> Self {
+        let mut fields = Self { live, managers, api_version, ours: json!({}), former: json!({}), theirs: json!({}) };
         for entry in fields.entries() {
             let set = match (fields.is_ours(entry), entry["apiVersion"] == api_version) {
                 (true, true) => &mut fields.ours,
@@ -57,7 +57,12 @@ impl<'a> Fields<'a> {
     }
 
     fn is_ours(&self, entry: &Value) -> bool {
-        entry["manager"] == self.manager && is_on_object(entry)
+        self.managers.iter().any(|manager| entry["manager"] == *manager) && is_on_object(entry)
+    }
+
+    /// Whether some of our fields still bear the name of a former manager.
+    pub(super) fn has_former_manager(&self) -> bool {
+        self.entries().iter().any(|entry| self.is_ours(entry) && entry["manager"] != self.managers[0])
     }
 
     /// All that we hold, at any API version.
@@ -141,7 +146,7 @@ impl<'a> Fields<'a> {
     /// An apply spares what an Update entry holds: ours from the create, or that of whoever made an adopted object.
     /// It does not know our entries at an API version that is no longer served.
     pub(super) fn handover(&self, surplus: &Surplus, api_version: &str) -> Option<Vec<Value>> {
-        let mut changed = is_filled(&self.former) || is_filled(&surplus.seized);
+        let mut changed = is_filled(&self.former) || is_filled(&surplus.seized) || self.has_former_manager();
         let mut entries = Vec::new();
         for entry in self.entries() {
             let mut entry = entry.clone();
@@ -158,7 +163,7 @@ impl<'a> Fields<'a> {
         unite(&mut applied, &surplus.seized);
         subtract(&mut applied, &surplus.admitted);
         entries.push(json!({
-            "manager": self.manager, "operation": "Apply", "apiVersion": api_version,
+            "manager": self.managers[0], "operation": "Apply", "apiVersion": api_version,
             "fieldsType": "FieldsV1", "fieldsV1": applied,
         }));
         changed.then_some(entries)
@@ -176,7 +181,7 @@ impl<'a> Fields<'a> {
 pub(super) struct Surplus {
     /// What we hold and no longer desire.
     pub dropped: Value,
-    /// What must go although we do not hold it.
+    /// What we take from others. Unless it is desired, it goes.
     pub seized: Value,
     /// What we hold and do not desire, but a new object would get too. It stays, and becomes nobody's.
     pub admitted: Value,

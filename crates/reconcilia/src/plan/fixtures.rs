@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub fn identity() -> Identity {
-    Identity { operator: "op".into(), instance: "default".into() }
+    Identity::new("op", "default")
 }
 
 pub fn site_kind() -> Kind {

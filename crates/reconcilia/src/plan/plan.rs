@@ -43,6 +43,7 @@ pub(crate) enum Ending {
     Ready,
     NotReady,
     Excluded,
+    Inactive,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +53,8 @@ enum Stage {
     Computed,
     /// It will not say in this pass, because it or an ancestor is excluded, has failed or is not ready.
     HeldBack,
+    /// It or an ancestor is not active, so it keeps what it has and wants nothing more.
+    Inactive,
 }
 
 /// The node that desires an object, and where in its list that first stands.
@@ -139,10 +142,28 @@ impl Plan {
             if self.stages[held] == Stage::Pending {
                 self.stages[held] = Stage::HeldBack;
             }
-            if self.endings[held] != Some(Ending::Excluded) {
+            if ending == Ending::Excluded || !matches!(self.endings[held], Some(Ending::Excluded | Ending::Inactive)) {
                 self.endings[held] = Some(ending);
             }
         }
+    }
+
+    /// Takes note that a node and its descendants are left alone. This must come before any node runs.
+    pub fn deactivate(&mut self, node: usize) {
+        for inactive in self.descendants(node).into_iter().chain([node]) {
+            if self.endings[inactive] != Some(Ending::Excluded) {
+                (self.stages[inactive], self.endings[inactive]) = (Stage::Inactive, Some(Ending::Inactive));
+            }
+        }
+    }
+
+    pub fn is_inactive(&self, node: usize) -> bool {
+        self.endings[node] == Some(Ending::Inactive)
+    }
+
+    /// Whether an object of this kind that no node claims may be an inactive node's.
+    pub fn may_be_left_alone(&self, kind: &Kind) -> bool {
+        (0..self.nodes.len()).any(|node| self.is_inactive(node) && self.nodes[node].may_make(kind))
     }
 
     pub fn note_holding(&mut self, node: usize) {
@@ -203,8 +224,11 @@ impl Plan {
 
     /// A node of this kind that is not `leaving` and has not said what it desires. An object may be moving to it.
     pub fn undecided(&self, kind: &Kind, leaving: &[bool]) -> Option<&str> {
-        let is_undecided =
-            |node: &usize| !leaving[*node] && self.stages[*node] != Stage::Computed && self.nodes[*node].may_make(kind);
+        let is_undecided = |&node: &usize| {
+            !leaving[node]
+                && matches!(self.stages[node], Stage::Pending | Stage::HeldBack)
+                && self.nodes[node].may_make(kind)
+        };
         (0..self.nodes.len()).find(is_undecided).map(|node| &*self.nodes[node].name)
     }
 
@@ -228,7 +252,7 @@ impl Plan {
         mixed.any(|node| match self.stages[node] {
             _ if self.endings[node] == Some(Ending::Excluded) => false,
             Stage::Pending => self.nodes[node].makes.as_ref().is_some_and(|makes| makes.allows_qualified(qualified)),
-            Stage::HeldBack => true,
+            Stage::HeldBack | Stage::Inactive => true,
             Stage::Computed => false,
         })
     }
@@ -252,7 +276,9 @@ impl Plan {
         let is_wanted_by_mixed = node.filter(|&node| self.nodes[node].is_mixed).is_some_and(|node| {
             self.stages[node] != Stage::Computed || !owned.marker.retain && self.holds_a_claim(&owned.address)
         });
+        let is_left_alone = node.map_or_else(|| self.may_be_left_alone(&owned.address.kind), |it| self.is_inactive(it));
         !self.is_claimed(&owned.address)
+            && !is_left_alone
             && !is_kept
             && !is_wanted_by_mixed
             && node.is_none_or(|node| !excluded[node])

@@ -218,7 +218,7 @@ mod tests {
             "spec": {"replicas": 3, "mode": "a", "ports": [{"name": "http", "port": 81}, {"name": "more", "port": 90}]},
         });
         let desired = json!({"spec": {"ports": [{"name": "http", "port": 80}]}});
-        Repair::new(live.clone(), &desired, &desired, &["/spec/replicas"], &Fields::of(&live, "us", "v1"))
+        Repair::new(live.clone(), &desired, &desired, &["/spec/replicas"], &Fields::of(&live, vec!["us".into()], "v1"))
     }
 
     fn ports(repair: &Repair) -> Value {

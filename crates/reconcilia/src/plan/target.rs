@@ -32,6 +32,7 @@ pub(crate) struct ObjectRules {
     pub foreground: bool,
     /// Whether the objects are left to the garbage collector when the primary goes.
     pub collected: bool,
+    pub unreferenced: bool,
     /// JSON pointers to the fields that are set only on creation.
     pub ignored: Vec<String>,
     /// JSON pointers to the lists and maps in which nobody else may have an entry.
@@ -276,7 +277,7 @@ impl Target<'_> {
     }
 
     pub(super) fn fields<'a>(&'a self, live: &'a Value) -> Fields<'a> {
-        Fields::of(live, &self.identity.manager(), self.address.kind.api_version())
+        Fields::of(live, self.identity.managers(), self.address.kind.api_version())
     }
 
     /// The whole desired object, with our marker.

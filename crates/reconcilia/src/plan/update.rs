@@ -8,10 +8,11 @@ use super::{
     action::{Action, Operation},
     desired::{Desired, HASH, is_bookkeeping},
     field_set::{
-        ListKey, NOTHING, alike, cut, is_filled, is_leaf, members, named, of_field, of_item, pair, subtract, undesired,
-        unite, unshared,
+        ListKey, NOTHING, alike, cut, desired_values, is_filled, is_leaf, members, named, of_field, of_item, pair,
+        subtract, undesired, unite, unshared,
     },
     fields::{Fields, Surplus},
+    pointer::child,
     quirks::{filled_structs, prevent_survivors, unremovable_field},
     repair::Repair,
     shares::{intruders, spare_ignored},
@@ -42,6 +43,10 @@ impl<'a> Update<'a> {
         let mut seized = prevent_survivors(&target.address.kind, &mut body, &ignored, &fields);
         for pointer in &target.rules.exclusive {
             unite(&mut seized, &intruders(pointer, &manifest, &ignored, &fields));
+        }
+        // An apply of an equal value would only share it with whoever made the object, and then could never remove it.
+        if target.rules.adopt && !fields.holds(&child("/metadata/annotations", HASH)) {
+            unite(&mut seized, &desired_values(fields.theirs(), &body));
         }
         let mut dropped = undesired(&fields.held(), &body);
         let admitted = if target.address.kind.is_built_in() { filled_structs(&dropped, value) } else { json!({}) };

@@ -8,9 +8,8 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::names::NodeName;
 use crate::{
-    apply::{Output, Report},
+    apply::{NodeName, Report},
     cluster::Reader,
     json::remove_at,
     object::{Key, Kind, KubeObject, Meta, Object},
@@ -56,7 +55,12 @@ impl<P: KubeObject> Context<P> {
         self.backend.previous()?.decode(&Kind::of::<P>()).ok()
     }
 
-    /// What the workflow came to in this pass, once it has run.
+    /// Whether a change has come that calls for another pass. That follows this job, so slow work may be left to it.
+    pub fn is_pass_queued(&self) -> bool {
+        self.backend.is_pass_queued()
+    }
+
+    /// What the workflow came to in this pass, once it has run. In `cleanup`, see `Setup::cleanup_sees_failures`.
     pub fn report(&self) -> Option<&Report> {
         self.backend.report()
     }
@@ -77,11 +81,7 @@ impl<P: KubeObject> Context<P> {
 
     /// All of a node's live objects. One that could not be updated is there as it is.
     pub fn live_all<T: DeserializeOwned + 'static>(&self, node: NodeName<T>) -> anyhow::Result<Vec<T>> {
-        match self.backend.output(node.as_ref(), TypeId::of::<T>())? {
-            Output::Objects(kind, objects) => objects.iter().map(|object| Ok(object.decode(&kind)?)).collect(),
-            Output::Mixed(objects) => objects.iter().map(|(kind, object)| Ok(object.decode_with_kind(kind)?)).collect(),
-            Output::States(states) => states.iter().map(|state| Ok(T::deserialize(state)?)).collect(),
-        }
+        self.backend.output(node.as_ref(), TypeId::of::<T>())?.decode()
     }
 
     /// The Pods that a node's workloads control, by name. The node must say `watch_pods`.

@@ -5,7 +5,7 @@ use std::{cell::RefCell, marker::PhantomData, panic::Location, time::Duration};
 use anyhow::anyhow;
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
-    core::v1::{PersistentVolumeClaim, Secret},
+    core::v1::{Namespace, PersistentVolumeClaim, Secret},
 };
 use ring::rand::{SystemRandom, generate};
 use serde::de::DeserializeOwned;
@@ -17,11 +17,11 @@ use super::{
 };
 use crate::{
     apply::{
-        Check, Declaration, Desires, External, ExternalNode, Gate, Generator, ListExternal, Lister, Managed, NodeSpec,
-        Observed, Sort, StepSpec, Steps,
+        Check, Declaration, Desires, External, ExternalNode, Gate, Generator, ListExternal, Lister, Managed, Mixed,
+        NodeSpec, Observed, Sort, StepSpec, Steps,
     },
     cluster::Watch,
-    object::check_dns_label,
+    object::{Kind, check_dns_label},
     ownership::{Operation, Run},
     plan::{Recreate, Shares},
 };
@@ -131,6 +131,13 @@ impl<'a, R: Reconciler, T, S> Declared<'a, R, T, S> {
         self.set(|node| node.ready = Some(Box::new(move |live| Ok(condition(&T::deserialize(live)?).into()))))
     }
 
+    /// Keeps a failure of this node from failing the pass: `on_error` is not called, and timers and daemons start.
+    ///
+    /// The primary is not ready meanwhile, and the node's descendants wait. It is tried again every 10 seconds.
+    pub fn may_fail(self) -> Self {
+        self.set(|node| node.may_fail = true)
+    }
+
     /// How many distinct items the node may have. With more it fails at once and changes nothing. The default is 100,000.
     pub fn max_items(self, most: usize) -> Self {
         self.set(|node| node.max_items = most)
@@ -156,6 +163,8 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
     }
 
     /// Takes over an existing object of the desired name, unless it has another owner, controller or not.
+    ///
+    /// The desired fields become ours alone, whoever has set them.
     pub fn adopt(self) -> Self {
         self.managed(|node| node.rules.adopt = true)
     }
@@ -220,6 +229,33 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
         })
     }
 
+    /// Leaves this node and its descendants as they are while `condition` is false. They still go with the primary.
+    ///
+    /// Its kind is watched only once it has been active, so until then the operator needs neither the CRD nor any right to it.
+    /// Handlers read its objects with `live`, and not from the cache.
+    pub fn active_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+        self.set(|node| node.active_when = Some(test::<R, _>(move |_, primary| Ok(condition(primary)))))
+    }
+
+    /// Lets an edit of the object start a pass only if `changed` says so of the old state and the new. It must be quick.
+    ///
+    /// What it passes over is neither repaired nor shown in the status before the next pass. A deletion, or a change of
+    /// owner, always starts one.
+    pub fn trigger_if(self, changed: impl Fn(&T, &T) -> bool + Send + Sync + 'static) -> Self
+    where
+        T: DeserializeOwned,
+    {
+        self.managed(|node| {
+            let kind = node.kind.clone();
+            node.trigger_if = Some(Box::new(move |old, new| Ok(changed(&old.decode(&kind)?, &new.decode(&kind)?))));
+        })
+    }
+
+    /// Gives the object no ownerReference, as if it were in another namespace than its primary.
+    pub fn without_owner_reference(self) -> Self {
+        self.managed(|node| node.rules.unreferenced = true)
+    }
+
     /// Deletes in the foreground, so that the object counts as gone only when its own dependents are.
     pub fn delete_in_foreground(self) -> Self {
         self.managed(|node| node.rules.foreground = true)
@@ -234,6 +270,68 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Managed> {
     /// Skips this node and its descendants while the server does not serve its kind.
     pub fn optional_kind(self) -> Self {
         self.set(|node| node.optional_kind = true)
+    }
+}
+
+impl<R: Reconciler, T> Declared<'_, R, T, sort::Mixed> {
+    fn mixed(self, change: impl FnOnce(&mut Mixed)) -> Self {
+        self.set(|node| {
+            if let Sort::Mixed(mixed) = &mut node.sort {
+                change(mixed);
+            }
+        })
+    }
+
+    /// Never deletes any of the objects.
+    pub fn retain(self) -> Self {
+        self.set(|node| node.retain = true)
+    }
+
+    /// The same while `condition` holds. A namesake of the primary takes over what is retained so.
+    pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
+        self.retained_when(condition)
+    }
+
+    /// Lets each object that has the annotation `reconcilia.dev/shared: "true"` belong to several primaries.
+    ///
+    /// It is made for the first, goes with the last, and changes only to what all of them desire.
+    pub fn share_annotated(self) -> Self {
+        self.mixed(|node| node.rules.shares = Shares::Annotated)
+    }
+
+    /// Creates and updates as the ServiceAccount of this name in the primary's namespace, and never as the operator.
+    ///
+    /// With `None` the node fails, unless [`in_cluster`](Self::in_cluster) names a cluster.
+    pub fn as_account(self, name: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.written_as(name)
+    }
+
+    /// Keeps the objects in the cluster that the Secret of this name registers. With `None` they are in the primary's.
+    ///
+    /// The Secret is in the primary's namespace, and has the label `reconcilia.dev/cluster=true` and a kubeconfig.
+    pub fn in_cluster(self, secret: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
+        self.mixed(|node| node.cluster = Some(test::<R, _>(move |_, primary| Ok(secret(primary)))))
+    }
+
+    /// Deletes its CRDs like any other object. That deletes every object of their kinds, whoever has made it.
+    pub fn delete_crds(self) -> Self {
+        self.mixed(|node| node.deleted_containers.push(Kind::crds()))
+    }
+
+    /// Deletes its Namespaces like any other object. That deletes all that is in them, whoever has made it.
+    pub fn delete_namespaces(self) -> Self {
+        self.mixed(|node| node.deleted_containers.push(Kind::of::<Namespace>()))
+    }
+
+    /// Takes over an existing object of a desired name, unless it has another owner.
+    pub fn adopt(self) -> Self {
+        self.mixed(|node| node.rules.adopt = true)
+    }
+
+    /// Deletes an object and makes it again when no update can reach the desired state, as for a Job with a new image.
+    /// It never deletes a claim, a volume, a Namespace or a CRD.
+    pub fn recreate_if_immutable(self) -> Self {
+        self.mixed(|node| node.rules.recreate = Recreate::UnlessDataIsLost)
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
 pub(crate) fn blueprint<R: Reconciler>(reconciler: R) -> Blueprint {
     let reconciler = Arc::new(reconciler);
     let (declared, settings) = (Workflow::declared_by(&*reconciler), Setup::declared_by(&reconciler));
-    Blueprint { kind: Kind::of::<R::Primary>(), declared, settings, handlers: Box::new(Typed(reconciler)) }
+    Blueprint::new(Kind::of::<R::Primary>(), declared, settings, Box::new(Typed(reconciler)))
 }
 
 struct Typed<R>(Arc<R>);

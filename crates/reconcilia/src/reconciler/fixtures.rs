@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{erased::blueprint, names::NodeName, reconciler::Reconciler};
+use super::{erased::blueprint, reconciler::Reconciler};
 use crate::{
-    apply::{Given, Rendering, Report},
+    apply::{Given, NodeName, Rendering, Report},
     json::map_at,
     object::{Kind, KubeObject, Object},
     runtime::render,

@@ -1,21 +1,20 @@
 //! The nodes whose objects are of several kinds. docs/mixed-kinds.md shows them at work.
 
 use anyhow::anyhow;
-use k8s_openapi::api::core::v1::{Namespace, ObjectReference};
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::core::DynamicObject;
 
 use super::{
     builders::Workflow,
     declared::{Declared, sort},
-    handler::{Handler, hook, plain, test},
-    names::NodeName,
+    handler::{Handler, hook, plain},
     reconciler::Reconciler,
 };
 use crate::{
-    apply::{Mixed, Names, Observed, Sort},
+    apply::{Mixed, Names, NodeName, Observed, Sort},
     failure::Retry,
-    object::{Allowance, Key, Kind, TypeName},
-    plan::{Manifests, ObjectRules, Recreate, Shares},
+    object::{Allowance, Key, TypeName},
+    plan::{Manifests, ObjectRules},
 };
 
 impl<R: Reconciler> Workflow<R> {
@@ -74,66 +73,4 @@ fn read_reference(reference: &ObjectReference) -> anyhow::Result<(TypeName, Key)
     let type_name =
         TypeName::new(api_version, kind).map_err(|why| Retry::never(anyhow!("cannot observe {name:?}: {why}")))?;
     Ok((type_name, Key::at(Some(namespace).filter(|namespace| !namespace.is_empty()), name)))
-}
-
-impl<R: Reconciler, T> Declared<'_, R, T, sort::Mixed> {
-    fn mixed(self, change: impl FnOnce(&mut Mixed)) -> Self {
-        self.set(|node| {
-            if let Sort::Mixed(mixed) = &mut node.sort {
-                change(mixed);
-            }
-        })
-    }
-
-    /// Never deletes any of the objects.
-    pub fn retain(self) -> Self {
-        self.set(|node| node.retain = true)
-    }
-
-    /// The same while `condition` holds. A namesake of the primary takes over what is retained so.
-    pub fn retain_when(self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> Self {
-        self.retained_when(condition)
-    }
-
-    /// Lets each object that has the annotation `reconcilia.dev/shared: "true"` belong to several primaries.
-    ///
-    /// It is made for the first, goes with the last, and changes only to what all of them desire.
-    pub fn share_annotated(self) -> Self {
-        self.mixed(|node| node.rules.shares = Shares::Annotated)
-    }
-
-    /// Creates and updates as the ServiceAccount of this name in the primary's namespace, and never as the operator.
-    ///
-    /// With `None` the node fails, unless [`in_cluster`](Self::in_cluster) names a cluster.
-    pub fn as_account(self, name: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
-        self.written_as(name)
-    }
-
-    /// Keeps the objects in the cluster that the Secret of this name registers. With `None` they are in the primary's.
-    ///
-    /// The Secret is in the primary's namespace, and has the label `reconcilia.dev/cluster=true` and a kubeconfig.
-    pub fn in_cluster(self, secret: impl Fn(&R::Primary) -> Option<String> + Send + Sync + 'static) -> Self {
-        self.mixed(|node| node.cluster = Some(test::<R, _>(move |_, primary| Ok(secret(primary)))))
-    }
-
-    /// Deletes its CRDs like any other object. That deletes every object of their kinds, whoever has made it.
-    pub fn delete_crds(self) -> Self {
-        self.mixed(|node| node.deleted_containers.push(Kind::crds()))
-    }
-
-    /// Deletes its Namespaces like any other object. That deletes all that is in them, whoever has made it.
-    pub fn delete_namespaces(self) -> Self {
-        self.mixed(|node| node.deleted_containers.push(Kind::of::<Namespace>()))
-    }
-
-    /// Takes over an existing object of a desired name, unless it has another owner.
-    pub fn adopt(self) -> Self {
-        self.mixed(|node| node.rules.adopt = true)
-    }
-
-    /// Deletes an object and makes it again when no update can reach the desired state, as for a Job with a new image.
-    /// It never deletes a claim, a volume, a Namespace or a CRD.
-    pub fn recreate_if_immutable(self) -> Self {
-        self.mixed(|node| node.rules.recreate = Recreate::UnlessDataIsLost)
-    }
 }

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     failure::Backoff,
-    object::{Kind, Object},
-    runtime::{DaemonSpec, RateLimit, Settings, Trigger},
+    object::{Kind, Object, Untyped, check_dns_label, is_qualified_name},
+    runtime::{DaemonSpec, RUNTIME_CONDITIONS, RateLimit, Settings, Trigger},
 };
 
 impl<R: Reconciler> Setup<R> {
@@ -30,6 +30,27 @@ impl<R: Reconciler> Setup<R> {
     pub(super) fn mistake(&mut self, text: &str) -> &mut Self {
         let line = Location::caller();
         self.set(|settings| settings.mistakes.push(format!("{line}: {text}")))
+    }
+
+    /// Lets this reconciler share its kind with others in one operator. It gets a finalizer and dependents of its own.
+    ///
+    /// The name is a DNS label. It is stored like the operator's, so it must never be added or changed later.
+    #[track_caller]
+    pub fn name(&mut self, name: &str) -> &mut Self {
+        match check_dns_label("reconciler name", name) {
+            Ok(()) => self.set(|settings| settings.name = Some(name.into())),
+            Err(why) => self.mistake(&why),
+        }
+    }
+
+    /// Reports in this one condition, and leaves `Ready` and `observedGeneration` to another reconciler of the same primaries.
+    #[track_caller]
+    pub fn condition(&mut self, name: &str) -> &mut Self {
+        if name.is_empty() || RUNTIME_CONDITIONS.contains(&name) {
+            return self
+                .mistake(&format!("{name:?} cannot be a reconciler's own condition; choose one such as BackupReady"));
+        }
+        self.set(|settings| settings.condition = Some(name.into()))
     }
 
     /// How many primaries are handled at once. The default is 16. Daemons and their sections do not count.
@@ -64,6 +85,11 @@ impl<R: Reconciler> Setup<R> {
         self.set(|settings| settings.backoff = Backoff { first, most })
     }
 
+    /// Treats the failure of this attempt at a pass as [`Retry::never`](crate::Retry::never). A teardown never gives up.
+    pub fn max_attempts(&mut self, attempts: u32) -> &mut Self {
+        self.set(|settings| settings.max_attempts = Some(attempts))
+    }
+
     /// Replaces the default of [`Trigger::Generation`] and [`Trigger::Finalizers`].
     ///
     /// Deletion, the loss of our finalizer, and the annotations `paused`, `reconcile-at` and `on-delete` always trigger.
@@ -95,6 +121,13 @@ impl<R: Reconciler> Setup<R> {
         }
     }
 
+    /// Watches only the primaries that match this field selector, such as `type=kubernetes.io/tls`.
+    ///
+    /// The server evaluates it. If it does not know a field, the watch fails, and the log and `/readyz` say so.
+    pub fn field_selector(&mut self, selector: &str) -> &mut Self {
+        self.set(|settings| settings.field_selector = selector.into())
+    }
+
     /// Says whether a primary is ours at all. It is asked on each change, so it must be quick and must not read the clock.
     ///
     /// If it panics, that is reported and the primary is left as it is, but for being finalised when it is deleted.
@@ -113,6 +146,46 @@ impl<R: Reconciler> Setup<R> {
     /// Honours a finalizer that an earlier release used, and replaces it with the current one.
     pub fn former_finalizer(&mut self, name: &str) -> &mut Self {
         self.set(|settings| settings.former_finalizers.push(name.into()))
+    }
+
+    /// Names the finalizer, as in `example.com/cleanup`. The usual one is replaced as a former one is.
+    #[track_caller]
+    pub fn finalizer(&mut self, name: &str) -> &mut Self {
+        if !is_qualified_name(name) {
+            return self.mistake(&format!("{name:?} is not a finalizer's name such as example.com/cleanup"));
+        }
+        self.set(|settings| settings.finalizer = Some(name.into()))
+    }
+
+    /// Gives the finalizer, and so `before_teardown` and `cleanup`, only to the primaries for which `condition` holds.
+    ///
+    /// It is asked on each change, so it must be quick. The workflow can then have no node that needs the finalizer.
+    pub fn finalize_when(&mut self, condition: impl Fn(&R::Primary) -> bool + Send + Sync + 'static) -> &mut Self {
+        let kind = Kind::of::<R::Primary>();
+        self.set(|settings| {
+            settings.finalize_when = Some(Box::new(move |object| Ok(condition(&object.decode(&kind)?))))
+        })
+    }
+
+    /// Also calls `cleanup` whenever a removal has failed, with the errors in [`Context::report`](crate::Context::report).
+    ///
+    /// The finalizer then stays whatever it returns. Once the dependents are gone it is called as usual, with no report.
+    pub fn cleanup_sees_failures(&mut self) -> &mut Self {
+        self.set(|settings| settings.cleanup_sees_failures = true)
+    }
+
+    /// Names the field manager that writes the dependents. The usual one is replaced as a former one is.
+    #[track_caller]
+    pub fn field_manager(&mut self, name: &str) -> &mut Self {
+        if name.is_empty() || name.len() > 128 || name.contains(char::is_control) {
+            return self.mistake(&format!("{name:?} is not a field manager's name; use 1 to 128 printable bytes"));
+        }
+        self.set(|settings| settings.field_manager = Some(name.into()))
+    }
+
+    /// Takes over all the fields that this manager holds in a dependent, so that those which are not desired go.
+    pub fn former_field_manager(&mut self, name: &str) -> &mut Self {
+        self.set(|settings| settings.former_field_managers.push(name.into()))
     }
 
     /// Runs a long task per primary, from its first successful pass. See [`Daemon`].
@@ -135,5 +208,12 @@ impl<R: Reconciler> Setup<R> {
     /// How long a daemon has between being told to stop and being aborted. The default is 3 seconds.
     pub fn daemon_deadline(&mut self, deadline: Duration) -> &mut Self {
         self.set(|settings| settings.daemon_deadline = deadline)
+    }
+}
+
+impl<R: Reconciler<Primary = Untyped>> Setup<R> {
+    /// Says which kind is reconciled.
+    pub fn kind(&mut self, kind: Kind) -> &mut Self {
+        self.set(|settings| settings.kind = Some(kind))
     }
 }

@@ -7,11 +7,10 @@ use super::{
     builders::Workflow,
     declared::{Declared, sort},
     handler::{Handler, hook, test},
-    names::NodeName,
     reconciler::Reconciler,
 };
 use crate::{
-    apply::{Desires, Held, Managed, RunSpec, Sort, Steps},
+    apply::{Desires, Held, Managed, NodeName, RunSpec, Sort, Steps},
     object::{Kind, KubeObject},
     ownership::{Operation, Run},
     plan::to_json_without_nones,

@@ -11,11 +11,13 @@ use super::{
     context::Context,
     declared::{Declared, sort},
     handler::{Arguments, Handler, hook, plain},
-    names::{Keys, NodeName},
+    keys::Keys,
     reconciler::Reconciler,
 };
 use crate::{
-    apply::{Declaration, Desires, Env, External, ExternalNode, Hook, Managed, Names, NodeSpec, Observed, Sort},
+    apply::{
+        Declaration, Desires, Env, External, ExternalNode, Hook, Managed, Names, NodeName, NodeSpec, Observed, Sort,
+    },
     object::{Key, Kind, KubeObject},
     plan::to_json_without_nones,
 };

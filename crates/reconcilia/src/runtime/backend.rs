@@ -26,6 +26,7 @@ pub(crate) trait Backend: Send + Sync {
     fn status(&self) -> Value;
     /// Whether that is a later state than the handler was given.
     fn has_changed(&self) -> bool;
+    fn is_pass_queued(&self) -> bool;
     /// When the tick was due, if this is one.
     fn due(&self) -> Option<Timestamp>;
     fn last_due(&self, timer: &str) -> anyhow::Result<Option<Timestamp>>;

@@ -11,6 +11,7 @@ use crate::{
     apply::{Call, Declaration, Env},
     cluster::Reader,
     object::{DecodeError, Kind, Object},
+    ownership::Identity,
 };
 
 pub(crate) struct Blueprint {
@@ -21,10 +22,44 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
+    /// Puts the primaries' kind where `Untyped` stands for it, and adds the mistakes that lie in how the parts are combined.
+    pub fn new(kind: Kind, declared: Declaration, mut settings: Settings, handlers: Box<dyn Handlers>) -> Self {
+        let kind = settings.kind.clone().unwrap_or(kind);
+        let of_sources = settings.sources.iter_mut().map(|source| &mut source.kind);
+        for other in of_sources.chain(settings.indexes.iter_mut().map(|index| &mut index.kind)) {
+            *other = other.or_of_primaries(&kind).clone();
+        }
+        let mut refuse = |is_wrong: bool, why: String| settings.mistakes.extend(is_wrong.then_some(why));
+        refuse(kind.is_untyped(), "a reconciler of `Untyped` must name its kind, with `Setup::kind`".into());
+        for node in &declared.nodes {
+            let why = format!("{}: `Untyped` is for primaries; use `dynamic` or `observe_mixed`", node.line);
+            refuse(node.kind().is_some_and(Kind::is_untyped), why);
+        }
+        refuse(
+            settings.finalize_when.is_some() && declared.needs_finalizer(),
+            format!(
+                "nothing is made for a {kind} that lacks the finalizer, so `finalize_when` allows only nodes that are observed or `garbage_collected`"
+            ),
+        );
+        Self { kind, declared, settings, handlers }
+    }
+
     pub fn mistakes(&self) -> impl Iterator<Item = &String> {
         self.declared.mistakes.iter().chain(&self.settings.mistakes)
     }
 
+    /// The names under which it writes, in an installation that has these.
+    pub fn identity(&self, installation: &Identity) -> Identity {
+        let Settings { name, field_manager, former_field_managers, .. } = &self.settings;
+        let own = name.as_ref().map(|name| format!("{}.{name}", installation.operator));
+        Identity {
+            manager: field_manager.clone(),
+            former_managers: former_field_managers.clone(),
+            ..Identity::new(own.as_ref().unwrap_or(&installation.operator), &installation.instance)
+        }
+    }
+
+    /// Whether any of its primaries does.
     pub fn needs_finalizer(&self) -> bool {
         let written = self.handlers.written();
         self.declared.needs_finalizer() || written.cleanup || written.before_teardown

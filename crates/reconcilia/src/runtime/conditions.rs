@@ -47,6 +47,12 @@ impl Verdict<'_> {
         let ready = (!matches!(self, Self::Paused)).then(|| condition("Ready", abnormal.is_none()));
         ready.into_iter().chain(abnormal.map(|name| condition(name, true))).collect()
     }
+
+    /// What `Ready` would say, under another name.
+    pub fn as_condition(self, name: &str) -> Option<Condition> {
+        let ready = self.conditions().into_iter().find(|condition| condition.name == "Ready")?;
+        Some(Condition { name: name.into(), ..ready })
+    }
 }
 
 /// The date as a condition or an Event holds it.

@@ -21,7 +21,7 @@ use super::{
     state::PrimaryState,
 };
 use crate::{
-    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Recorded, Report, run_workflow},
+    apply::{Applier, Call, Env, Inbox, Notice, Output, Pass, Recorded, Report, read_node, read_pods, run_workflow},
     cluster::{Reader, Write},
     failure::{Retry, abridge},
     json::map_at,
@@ -98,6 +98,10 @@ impl PassContext {
         self.bind().or_else(|error| earlier().ok_or(error))
     }
 
+    pub fn set_report(&self, report: Report) {
+        let _ = self.report.set(report);
+    }
+
     pub fn allow_workflow(&self, env: &Arc<Env>) {
         let _ = self.workflow_env.set(Arc::downgrade(env));
     }
@@ -129,6 +133,10 @@ impl PassContext {
         if self.inbox().takes_writes() {
             self.controller.events.warn(self.object(), reason, message);
         }
+    }
+
+    fn address(&self, kind: &Kind, key: Key) -> Address {
+        Address { cluster: ClusterId::HOME, kind: kind.or_of_primaries(self.controller.kind()).clone(), key }
     }
 
     fn writes(&self) -> HandlerWrites<'_> {
@@ -176,6 +184,10 @@ impl Backend for PassContext {
         self.latest().version != self.object().version
     }
 
+    fn is_pass_queued(&self) -> bool {
+        self.controller.queue.update(&self.inbox().key, |lane, now| lane.has_pass_due(now))
+    }
+
     fn due(&self) -> Option<Timestamp> {
         self.due.get().copied()
     }
@@ -198,13 +210,13 @@ impl Backend for PassContext {
     }
 
     fn output(&self, node: &str, live_type: TypeId) -> anyhow::Result<Output> {
-        let output = self.pass.output(node, live_type)?;
+        let output = read_node(&self.pass, node, live_type)?;
         output.note_secrets(&self.pass.secrets);
         Ok(output)
     }
 
     fn pods(&self, node: &str, live_type: TypeId) -> anyhow::Result<Vec<Arc<Object>>> {
-        self.pass.pods(node, live_type)
+        read_pods(&self.pass, node, live_type)
     }
 
     fn publish(&self, severity: Severity, reason: &str, message: &str) {
@@ -215,7 +227,8 @@ impl Backend for PassContext {
     }
 
     fn reader(&self) -> &Reader {
-        self.reader.get_or_init(|| Reader::for_job(&self.controller.readable, &self.pass.applier.premise))
+        let reader = || Reader::for_job(&self.controller.readable, &self.pass.applier.premise);
+        self.reader.get_or_init(|| reader().with_primaries(self.controller.kind()))
     }
 
     fn client(&self) -> &kube::Client {
@@ -228,7 +241,10 @@ impl Backend for PassContext {
 
     fn apply(&self, kind: Kind, key: Key, mut body: Value) -> Call<'_, Option<Arc<Object>>> {
         Box::pin(async move {
-            let address = Address { cluster: ClusterId::HOME, kind, key };
+            let address = self.address(&kind, key);
+            if kind.is_untyped() {
+                (body["apiVersion"], body["kind"]) = (json!(address.kind.api_version()), json!(address.kind.name()));
+            }
             if address == self.pass.primary.address {
                 if !self.inbox().takes_writes() {
                     return Ok(None);
@@ -241,14 +257,14 @@ impl Backend for PassContext {
 
     fn patch<'a>(&'a self, kind: Kind, key: Key, uid: &'a str, patch: Value) -> Call<'a, Option<Arc<Object>>> {
         Box::pin(async move {
-            let address = Address { cluster: ClusterId::HOME, kind, key };
+            let address = self.address(&kind, key);
             self.writes().patch(&address, uid, &patch).await
         })
     }
 
     fn delete<'a>(&'a self, kind: Kind, key: Key, uid: &'a str) -> Call<'a, ()> {
         Box::pin(async move {
-            let address = Address { cluster: ClusterId::HOME, kind, key };
+            let address = self.address(&kind, key);
             match self
                 .writes()
                 .write(&address, Write::Delete { uid, version: None, propagation: Propagation::Background })

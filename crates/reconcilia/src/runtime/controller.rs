@@ -18,6 +18,7 @@ use crate::{
     apply::{Applier, Dependents, Live, OwnedObjects},
     cluster::{Cache, CacheSet, Change, Permit, Premise, Reader},
     object::{Buckets, Key, Kind},
+    ownership::Identity,
 };
 
 pub(super) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
@@ -25,7 +26,7 @@ pub(super) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
 pub(crate) struct Controller {
     /// Its position among the operator's controllers.
     pub(super) number: usize,
-    /// The kind in lower case, as in metrics.
+    /// The kind in lower case and any name of its own, as in metrics.
     pub(super) name: String,
     pub(super) shared: Arc<Shared>,
     pub(super) settings: Settings,
@@ -60,13 +61,13 @@ pub(super) struct Tasks {
 
 impl Controller {
     pub fn new(number: usize, mut blueprint: Blueprint, shared: &Arc<Shared>) -> anyhow::Result<Arc<Self>> {
-        let primaries = Primaries::new(&mut blueprint, shared);
+        let identity = blueprint.identity(&shared.identity);
+        let primaries = Primaries::new(&mut blueprint, &identity, shared);
         let Blueprint { kind, declared, mut settings, handlers } = blueprint;
         let indexed = settings.indexes.iter().map(|index| index.kind.clone()).collect();
-        let (clusters, identity) = (shared.clusters.clone(), shared.identity.clone());
-        let owned = OwnedObjects::new(clusters, identity, kind.clone(), shared.targets.clone(), indexed);
+        let owned = OwnedObjects::new(shared.clusters.clone(), identity, kind.clone(), shared.targets.clone(), indexed);
         shared.home_id.iter().for_each(|id| _ = owned.home_id.set(id.clone()));
-        let dependents = Arc::new(Dependents::new(declared, owned, primaries.needs_finalizer, &shared.namespace)?);
+        let dependents = Arc::new(Dependents::new(declared, owned, primaries.all_need_finalizer(), &shared.namespace)?);
         let sources = settings.sources.iter().map(|source| source.watch.open(&source.kind, &shared.clusters));
         let sources: Vec<_> = sources.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
 
@@ -79,7 +80,7 @@ impl Controller {
         observed.chain(pods).chain(&sources).for_each(|cache| readable.add(cache));
         readable.check_indexes()?;
 
-        let name = kind.name().to_lowercase();
+        let name = settings.name.iter().fold(kind.name().to_lowercase(), |kind, own| format!("{kind}.{own}"));
         let rules = Rules {
             backoff: settings.backoff,
             budget: shared.retry_budget.clone(),
@@ -98,7 +99,7 @@ impl Controller {
             primaries,
             dependents,
             sources,
-            reader: Reader::new(readable.clone()),
+            reader: Reader::new(readable.clone()).with_primaries(&kind),
             readable,
             events: EventRecorder::new(shared, &kind),
             tasks: Tasks::default(),
@@ -108,6 +109,10 @@ impl Controller {
 
     pub fn owned(&self) -> &OwnedObjects {
         &self.dependents.owned
+    }
+
+    pub(super) fn identity(&self) -> &Identity {
+        &self.owned().identity
     }
 
     pub fn kind(&self) -> &Kind {
@@ -133,7 +138,7 @@ impl Controller {
         let mut caches = self.caches_in_use();
         caches.extend(self.owned().caches().into_iter().filter(|cache| cache.spec.is_on_demand));
         let permit = permit.for_job(&caches).resting_on(&premise);
-        let executor = Arc::new(Live::new(&self.shared.clusters, &permit, &self.shared.identity, self.number));
+        let executor = Arc::new(Live::new(&self.shared.clusters, &permit, self.identity(), self.number));
         Applier { dependents: self.dependents.clone(), executor, permit, premise }
     }
 

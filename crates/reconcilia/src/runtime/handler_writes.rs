@@ -30,7 +30,7 @@ impl HandlerWrites<'_> {
     }
 
     pub async fn write(&self, address: &Address, write: Write<'_>) -> Result<Option<Arc<Object>>, ApiError> {
-        let manager = self.controller.shared.identity.manager_for("handler");
+        let manager = self.controller.identity().manager_for("handler");
         Ok(self.pass.applier.executor.write(&self.pass.inbox().key, address, (&manager).into(), write).await?.stored())
     }
 

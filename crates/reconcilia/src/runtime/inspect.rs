@@ -45,7 +45,7 @@ fn context(
 }
 
 fn dry_run(controller: &Arc<Controller>, object: &Arc<Object>) -> (Arc<PassContext>, Arc<DryRun>) {
-    let executor = Arc::new(DryRun::new(&controller.shared.clusters, &controller.shared.identity));
+    let executor = Arc::new(DryRun::new(&controller.shared.clusters, controller.identity()));
     let applier = Applier { executor: executor.clone(), ..controller.applier(&DryRun::permit(), &object.key) };
     let (cx, _) = context(controller, applier, object);
     (cx, executor)

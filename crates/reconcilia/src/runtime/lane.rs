@@ -130,6 +130,11 @@ impl Lane {
         [&self.out_of_scope_slot, &self.sweep].into_iter().chain(end).chain(pass).any(|slot| slot.failures > 0)
     }
 
+    /// Whether something has happened that calls for a pass which has not begun.
+    pub fn has_pass_due(&self, now: Instant) -> bool {
+        self.current.as_ref().and_then(|current| current.pass.due).is_some_and(|due| due <= now)
+    }
+
     pub fn is_empty(&self) -> bool {
         !self.is_busy() && self.remembered.is_none() && self.sweep.due.is_none()
     }

@@ -93,7 +93,7 @@ async fn add_finalizer_and_reconcile(job: &JobContext, mut cx: Arc<PassContext>,
             return report_failure(&cx, state, Effects::default(), &failure, "Undecodable").await;
         }
     };
-    if job.controller.primaries.needs_finalizer {
+    if job.controller.primaries.needs_finalizer(cx.object()) {
         let held = async {
             let Some(held) = add_finalizer(&cx).await? else { return Ok(false) };
             // The pass goes on from the server's answer, which may show more than our write.
@@ -213,10 +213,10 @@ async fn succeed(cx: &PassContext, state: &mut PrimaryState, effects: Effects) -
         false => Verdict::Waiting(&message),
     };
     write_status(cx, state, effects, Some(verdict)).await?;
-    // An earlier release may have left a finalizer that this one does not need.
-    let is_unneeded = !cx.controller.primaries.needs_finalizer && !cx.controller.shared.observer;
-    if is_unneeded && cx.report().is_some_and(Report::is_ready) {
-        cx.pass.primary.release().await?;
+    // An earlier release, or an earlier spec, may have left a finalizer that is not needed.
+    let is_unneeded = |primary: &Object| !cx.controller.primaries.needs_finalizer(primary);
+    if is_unneeded(cx.object()) && !cx.controller.shared.observer && cx.report().is_some_and(Report::is_ready) {
+        cx.pass.primary.release_if(is_unneeded).await?;
     }
     Ok(())
 }
@@ -237,7 +237,9 @@ async fn fail(
             Err(panic) => tracing::warn!("on_error: {}", cx.pass.failure(&panic).message),
         }
     }
-    let mut done = report_failure(cx, state, effects, failure, "ReconcileFailed").await;
+    let is_last_attempt = cx.controller.settings.max_attempts.is_some_and(|most| cx.attempt() >= most);
+    let when = if is_last_attempt && failure.when != When::Stale { When::Never } else { failure.when };
+    let mut done = report_failure(cx, state, effects, &Failure { when, ..failure.clone() }, "ReconcileFailed").await;
     // Backups must not end with a restart because some other node fails.
     if cx.controller.settings.has_catch_up()
         && let Ok(periods) = cx.periods(env, state.previous.is_some()).await

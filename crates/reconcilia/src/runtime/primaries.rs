@@ -10,7 +10,7 @@ use crate::{
     cluster::{Cache, CacheSpec, Scope},
     failure::guarded,
     object::{Key, Meta, Object},
-    ownership::Finalizer,
+    ownership::{Finalizer, Identity},
 };
 
 pub(super) const PAUSED: &str = "reconcilia.dev/paused";
@@ -25,7 +25,8 @@ pub(crate) struct Primaries {
     /// With a selector, those that this instance holds, so that it never loses sight of a finalizer of its own.
     pub(super) held: Option<Arc<Cache>>,
     pub(super) finalizer: Arc<Finalizer>,
-    pub(super) needs_finalizer: bool,
+    may_need_finalizer: bool,
+    finalize_when: Option<Test<Object, bool>>,
     kinds_to_record: BTreeSet<String>,
     filter: Option<Test<Object, bool>>,
     shared: Arc<Shared>,
@@ -49,16 +50,20 @@ pub(super) enum Standing {
 }
 
 impl Primaries {
-    /// Opens the caches, and takes the filter out of `blueprint`.
-    pub(super) fn new(blueprint: &mut Blueprint, shared: &Arc<Shared>) -> Self {
-        let watch = |labels| shared.clusters.home().cache(CacheSpec::new(&blueprint.kind, labels, Scope::WATCHED));
-        let selected = watch(blueprint.settings.selector.clone().and(&shared.selector));
-        let may_lose_sight = blueprint.releases_finalizers() && !selected.spec.labels.selects_all();
+    /// Opens the caches, and takes the tests of primaries out of `blueprint`.
+    pub(super) fn new(blueprint: &mut Blueprint, identity: &Identity, shared: &Arc<Shared>) -> Self {
+        let (home, settings) = (shared.clusters.home(), &blueprint.settings);
+        let spec = |labels| CacheSpec::new(&blueprint.kind, labels, Scope::WATCHED);
+        let labels = settings.selector.clone().and(&shared.selector);
+        let selected = home.cache(CacheSpec { fields: settings.field_selector.clone(), ..spec(labels) });
+        let may_lose_sight = blueprint.releases_finalizers() && !selected.spec.selects_all();
+        let finalizer = Finalizer::new(identity, settings.former_finalizers.clone()).named(settings.finalizer.clone());
         Self {
-            held: may_lose_sight.then(|| watch(shared.identity.held_primaries())),
+            held: may_lose_sight.then(|| home.cache(spec(identity.held_primaries()))),
             selected,
-            finalizer: Arc::new(Finalizer::new(&shared.identity, blueprint.settings.former_finalizers.clone())),
-            needs_finalizer: blueprint.needs_finalizer(),
+            finalizer: Arc::new(finalizer),
+            may_need_finalizer: blueprint.needs_finalizer(),
+            finalize_when: blueprint.settings.finalize_when.take(),
             kinds_to_record: blueprint.declared.kinds_to_record(),
             filter: blueprint.settings.filter.take(),
             shared: shared.clone(),
@@ -98,6 +103,21 @@ impl Primaries {
         !self.shared.observer && self.finalizer.is_on(&meta) && self.finalizer.other_holder(&meta).is_none()
     }
 
+    pub(super) fn all_need_finalizer(&self) -> bool {
+        self.may_need_finalizer && self.finalize_when.is_none()
+    }
+
+    /// This calls the author's `finalize_when`. If that gives no answer, the primary does.
+    pub(super) fn needs_finalizer(&self, object: &Object) -> bool {
+        self.may_need_finalizer
+            && self.finalize_when.as_ref().is_none_or(|test| guarded(|| test(object)).unwrap_or(true))
+    }
+
+    /// Whether the author has exempted a primary from the hooks of teardown, and it has been released.
+    pub(super) fn is_exempt(&self, object: &Object) -> bool {
+        self.finalize_when.is_some() && !self.needs_finalizer(object) && !self.finalizer.is_on(&object.meta())
+    }
+
     /// The patch that a primary needs before any dependent may be made for it, or `None` if it has had it.
     pub(super) fn finalizer_patch(&self, meta: &Meta) -> Option<Value> {
         self.finalizer.add(meta, &self.kinds_to_record)
@@ -108,8 +128,9 @@ impl Primaries {
         self.finalizer.lacking(meta, &self.kinds_to_record)
     }
 
-    pub(super) fn has_filter(&self) -> bool {
-        self.filter.is_some()
+    /// Whether judging a primary calls a function of the author's.
+    pub(super) fn ask_author(&self) -> bool {
+        self.filter.is_some() || self.finalize_when.is_some()
     }
 
     fn is_selected(&self, object: &Object) -> bool {
@@ -131,6 +152,12 @@ impl Primaries {
 
     pub(super) fn admit(&self, object: &Object) -> bool {
         matches!(self.admission(object), Admission::Admitted)
+    }
+
+    /// The same for a state from elsewhere than the watch on the selector. Only that can tell what a field selector says.
+    pub(super) fn will_admit(&self, object: &Object) -> bool {
+        let is_shown = || self.selected.get(&object.key).is_some_and(|shown| shown.uid == object.uid);
+        self.admit(object) && (self.selected.spec.fields.is_empty() || is_shown())
     }
 
     /// The primaries that some replica is to reconcile.

@@ -36,7 +36,8 @@ pub(crate) async fn render(
         blueprint: blueprint.clone(),
         primary: primary.clone(),
         renderer: Renderer::new(given.clone(), owner),
-        reader: Reader::new(Arc::new(GivenObjects { blueprint: blueprint.clone(), given: given.clone() })),
+        reader: Reader::new(Arc::new(GivenObjects { blueprint: blueprint.clone(), given: given.clone() }))
+            .with_primaries(&blueprint.kind),
         client: OnceLock::new(),
     });
     let env = blueprint.handlers.bind(backend.clone(), primary)?;
@@ -94,6 +95,10 @@ impl Backend for Offline {
     }
 
     fn has_changed(&self) -> bool {
+        false
+    }
+
+    fn is_pass_queued(&self) -> bool {
         false
     }
 

@@ -13,7 +13,7 @@ use super::{
     schedule::{RateLimit, Timing},
 };
 use crate::{
-    apply::{Call, Env, Hook, Test},
+    apply::{Call, ChangeTest, Env, Hook, Test},
     cluster::{Change, IndexSpec, Reader, Watch},
     failure::{Backoff, guarded},
     object::{Allowance, Key, Kind, Object, Selector},
@@ -35,23 +35,33 @@ pub enum Trigger {
     Any,
 }
 
-/// It gets the old state and the new.
-type ChangeTest = Box<dyn Fn(&Object, &Object) -> anyhow::Result<bool> + Send + Sync>;
-
 pub(crate) struct Settings {
+    /// What tells it from the other reconcilers of its kind.
+    pub name: Option<String>,
+    /// The kind of an untyped primary.
+    pub kind: Option<Kind>,
+    /// The one condition that it writes, in place of the runtime's.
+    pub condition: Option<String>,
     pub workers: Option<usize>,
     pub slow_jobs: Option<usize>,
     pub resync: Option<Duration>,
     pub rate: Option<RateLimit>,
     pub timeout: Duration,
     pub backoff: Backoff,
+    pub max_attempts: Option<u32>,
     pub triggers: Vec<Trigger>,
     pub trigger_tests: Vec<ChangeTest>,
     pub selector: Selector,
+    pub field_selector: String,
     /// It returns an error for a primary that does not decode.
     pub filter: Option<Test<Object, bool>>,
     pub workflow_by_hand: bool,
+    pub finalizer: Option<String>,
     pub former_finalizers: Vec<String>,
+    pub finalize_when: Option<Test<Object, bool>>,
+    pub cleanup_sees_failures: bool,
+    pub field_manager: Option<String>,
+    pub former_field_managers: Vec<String>,
     pub timers: Vec<TimerSpec>,
     pub daemons: Vec<DaemonSpec>,
     pub daemon_deadline: Duration,
@@ -88,18 +98,28 @@ impl Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            name: None,
+            kind: None,
+            condition: None,
             workers: None,
             slow_jobs: None,
             resync: Some(Duration::from_secs(10 * 3600)),
             rate: None,
             timeout: Duration::from_secs(300),
             backoff: Backoff { first: Duration::from_millis(50), most: Duration::from_secs(300) },
+            max_attempts: None,
             triggers: vec![Trigger::Generation, Trigger::Finalizers],
             trigger_tests: Vec::new(),
             selector: Selector::default(),
+            field_selector: String::new(),
             filter: None,
             workflow_by_hand: false,
+            finalizer: None,
             former_finalizers: Vec::new(),
+            finalize_when: None,
+            cleanup_sees_failures: false,
+            field_manager: None,
+            former_field_managers: Vec::new(),
             timers: Vec::new(),
             daemons: Vec::new(),
             daemon_deadline: Duration::from_secs(3),

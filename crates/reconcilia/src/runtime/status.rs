@@ -24,11 +24,14 @@ use crate::{
 pub(super) async fn write_status(
     cx: &PassContext,
     state: &mut PrimaryState,
-    effects: Effects,
-    verdict: Option<Verdict<'_>>,
+    mut effects: Effects,
+    mut verdict: Option<Verdict<'_>>,
 ) -> anyhow::Result<()> {
     let (controller, primary) = (&cx.controller, &cx.pass.primary);
     let generation = cx.object().generation.filter(|_| controller.keeps_status());
+    if let Some(name) = controller.settings.condition.as_ref().filter(|_| generation.is_some()) {
+        effects.conditions.extend(verdict.take().and_then(|verdict| verdict.as_condition(name)));
+    }
     if verdict.zip(generation).is_none() && effects.status.is_empty() && effects.conditions.is_empty() {
         return Ok(());
     }

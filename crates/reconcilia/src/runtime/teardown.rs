@@ -68,8 +68,9 @@ pub(super) fn logged(result: Result<(), Blocked>) -> Done {
 async fn finalise(cx: &Arc<PassContext>, state: &mut PrimaryState) -> Result<(), Blocked> {
     let env = cx.bind_last();
     let env = env.as_deref().map_err(Failure::of);
+    let is_exempt = cx.controller.primaries.is_exempt(cx.object());
     cx.in_time(async {
-        for step in state.remaining_steps(state.is_ours_to_finalise()) {
+        for step in state.remaining_steps(state.is_ours_to_finalise() && !is_exempt) {
             take(cx, state, step, env.clone()).await?;
             state.complete(step);
         }
@@ -96,16 +97,20 @@ async fn take(
             probe_once(cx, state, env).await?;
             after_hook(cx, state, "before_teardown", handlers.before_teardown(env).await).await?;
             // If this write is lost, only a restart repeats the hook, whereas returning its error would do so at once.
-            if let Err(error) = pass.primary.edit_inventory(&controller.shared.identity, |it| it.prepared = true).await
-            {
+            if let Err(error) = pass.primary.edit_inventory(controller.identity(), |it| it.prepared = true).await {
                 tracing::warn!("{error}");
             }
         }
         Step::Dependents if cx.inbox().was_held() || !controller.owned().caches().is_empty() => {
-            if let Ok(env) = env {
+            let env = env.ok();
+            if let Some(env) = env {
                 probe_once(cx, state, env).await?;
             }
-            finished(&tear_down(pass, env.ok()).await)?;
+            let report = tear_down(pass, env).await;
+            if let Some(env) = env {
+                show_failures_to_cleanup(cx, state, env, &report).await;
+            }
+            finished(&report)?;
         }
         Step::Cleanup if written.cleanup => {
             after_hook(cx, state, "cleanup", handlers.cleanup(env.map_err(Blocked::Failed)?).await).await?;
@@ -114,6 +119,18 @@ async fn take(
         _ => {}
     }
     Ok(())
+}
+
+/// Whatever the hook answers here, the finalizer stays, and the hook is called again.
+async fn show_failures_to_cleanup(cx: &PassContext, state: &mut PrimaryState, env: &Env, report: &Report) {
+    let (handlers, settings) = (&cx.controller.handlers, &cx.controller.settings);
+    let is_due = state.is_ours_to_finalise() && state.step() <= Step::Cleanup;
+    if settings.cleanup_sees_failures && is_due && !report.is_stale() && report.failure().is_some() {
+        cx.set_report(report.clone());
+        if let Err(Blocked::Failed(failure)) = after_hook(cx, state, "cleanup", handlers.cleanup(env).await).await {
+            cx.warn("TeardownFailed", &failure.message);
+        }
+    }
 }
 
 async fn after_hook(

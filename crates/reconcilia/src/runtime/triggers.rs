@@ -11,11 +11,11 @@ use super::{
     state::{Phase, PrimaryState},
 };
 use crate::{
-    apply::{Observer, Secrets},
+    apply::{ChangeTest, Managed, Observer, Secrets},
     cluster::{Cache, Change},
     failure::{Failure, guarded},
     object::{Address, ClusterId, Key, Kind, Object},
-    ownership::{Inventory, Ledger, Marker, ON_DELETE, Reading},
+    ownership::{Inventory, Ledger, MARKER, Marker, ON_DELETE, OWNER_UID, Reading},
 };
 
 const RECONCILE_AT: &str = "reconcilia.dev/reconcile-at";
@@ -23,7 +23,7 @@ const RECONCILE_AT: &str = "reconcilia.dev/reconcile-at";
 /// Starts listening, with what the caches already hold as the first arrivals.
 pub(super) fn listen(controller: &Arc<Controller>) {
     let Controller { primaries, settings, dependents, .. } = &**controller;
-    let asks_author = primaries.has_filter() || !settings.trigger_tests.is_empty();
+    let asks_author = primaries.ask_author() || !settings.trigger_tests.is_empty();
     let route = if asks_author { relayed } else { direct };
     let listener = controller
         .tasks
@@ -45,6 +45,11 @@ pub(super) fn listen(controller: &Arc<Controller>) {
         let (cluster, kind) = (cache.cluster, cache.spec.kind.clone());
         let listener = direct(&controller, Box::new(move |it, change| on_dependent(it, cluster, &kind, change)));
         cache.listen(move |change| listener(change));
+        if has_edit_test(&controller, cache) {
+            let kind = cache.spec.kind.clone();
+            let listener = relayed(&controller, Box::new(move |it, change| on_edit(it, &kind, change)));
+            cache.listen(move |change| listener(change));
+        }
     });
     dependents.observers.values().for_each(|observer| listen_to_observer(controller, observer));
     for observers in dependents.mixed_observers.values() {
@@ -196,7 +201,7 @@ fn on_primary(controller: &Controller, change: &Change) {
 fn departure(controller: &Controller, change: &Change) -> Departure {
     match &change.new {
         None if change.unwatched => Departure::Left,
-        None if controller.primaries.selected.spec.labels.selects_all() => Departure::Deleted,
+        None if controller.primaries.selected.spec.selects_all() => Departure::Deleted,
         None => Departure::Unclear,
         Some(_) => Departure::Left,
     }
@@ -229,7 +234,7 @@ fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &
         Trigger::Any => true,
     };
     let has_lost_finalizer = || {
-        primaries.needs_finalizer
+        primaries.needs_finalizer(new)
             && !new.deleting
             && primaries.finalizer.other_holder(&after).is_none()
             && primaries.finalizer_patch(&after).is_some()
@@ -244,9 +249,10 @@ fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &
     };
     controller.settings.triggers.iter().any(fires)
         || [PAUSED, RECONCILE_AT, ON_DELETE].iter().any(|name| before.annotation(name) != after.annotation(name))
-        || Inventory::runs_differ(&controller.shared.identity, &before, &after)
-        || Ledger::differ(&controller.shared.identity, &before, &after)
+        || Inventory::runs_differ(controller.identity(), &before, &after)
+        || Ledger::differ(controller.identity(), &before, &after)
         || has_lost_finalizer()
+        || primaries.needs_finalizer(old) != primaries.needs_finalizer(new)
         || controller.settings.trigger_tests.iter().any(|test| says_so(test))
 }
 
@@ -254,7 +260,7 @@ fn on_held(controller: &Controller, change: &Change) {
     if let Some(object) = change.states().next().filter(|_| change.rewound) {
         controller.queue.update(&object.key, |lane, now| lane.rewind(&object.uid, now));
     }
-    on_unreconciled(controller, change, change.new.as_ref().is_some_and(|new| controller.primaries.admit(new)));
+    on_unreconciled(controller, change, change.new.as_ref().is_some_and(|new| controller.primaries.will_admit(new)));
 }
 
 /// Deals with a change to a primary that its lane does not reconcile. One that `is_admitted` is about to arrive.
@@ -290,13 +296,18 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
     let (new, old) = (views(new), views(change.old.as_ref().map(read)));
     let is_news = |marker: &&Marker| !is_echo(controller, change, &marker.owner.id.key());
     let is_among = |all: &[Marker], marker: &Marker| all.iter().any(|other| other.owner == marker.owner);
+    let is_tested =
+        |marker: &Marker| cluster == ClusterId::HOME && edit_test(controller, kind, marker, change).is_some();
     for marker in new.iter().filter(is_news) {
+        let is_tested = is_tested(marker);
         let owner = marker.owner.id.key();
         let is_covered = controller.primaries.cover(&owner);
         controller.queue.update(&owner, |lane, now| {
             // It may come from a write that was still on its way when another instance took the primary over.
             lane.recall(|state| *state.inbox.uid == marker.owner.uid && state.moved_at.is_some());
-            lane.trigger(!change.initial, now);
+            if !is_tested {
+                lane.trigger(!change.initial, now);
+            }
             lane.wake_out_of_scope(now);
             if is_covered {
                 lane.suspect(controller.shared.orphan_grace, !is_among(&old, marker), now);
@@ -319,4 +330,34 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
             lane.wake_out_of_scope(now);
         });
     }
+}
+
+fn has_edit_test(controller: &Controller, cache: &Cache) -> bool {
+    let tests_it = |node: &Managed| node.trigger_if.is_some() && node.kind == cache.spec.kind;
+    cache.cluster == ClusterId::HOME && controller.dependents.declared.managed().any(tests_it)
+}
+
+/// The `trigger_if` that decides on a change. None does where the change bears on whose the object is, or on its end.
+fn edit_test<'a>(controller: &'a Controller, kind: &Kind, marker: &Marker, change: &Change) -> Option<&'a ChangeTest> {
+    let node = controller.dependents.declared.node(&marker.node)?.managed().filter(|node| node.kind == *kind)?;
+    let (test, old, new) = (node.trigger_if.as_ref()?, change.old.as_ref()?, change.new.as_ref()?);
+    let (before, after) = (old.meta(), new.meta());
+    let has_same_owner = before.annotation(MARKER) == after.annotation(MARKER)
+        && before.labels.get(OWNER_UID) == after.labels.get(OWNER_UID)
+        && before.owner_references == after.owner_references;
+    (has_same_owner && !new.deleting && !change.rewound).then_some(test)
+}
+
+/// Deals with the changes that `on_dependent` has left to the author. A test that gives no answer counts as a yes.
+fn on_edit(controller: &Controller, kind: &Kind, change: &Change) {
+    let Some((old, new)) = change.old.as_ref().zip(change.new.as_ref()) else { return };
+    let says_so = |test: &ChangeTest| {
+        guarded(|| test(old, new)).unwrap_or_else(|error| {
+            tracing::warn!("the test of `trigger_if` on {kind} {}: {}", new.key, scrubbed(kind, change, &error));
+            true
+        })
+    };
+    let mut markers = controller.owned().views(ClusterId::HOME, Marker::read(kind, &new.key, &new.meta()));
+    markers.retain(|marker| edit_test(controller, kind, marker, change).is_some_and(says_so));
+    trigger(controller, change, markers.iter().map(|marker| marker.owner.id.key()).collect());
 }

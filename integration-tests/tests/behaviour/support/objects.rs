@@ -1,5 +1,7 @@
 //! Objects as JSON, read and written as an administrator.
 
+use std::collections::BTreeSet;
+
 use kube::{
     Api,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams},
@@ -262,6 +264,12 @@ pub fn marker(object: &Value) -> Value {
 
 pub fn uid(object: &Value) -> &str {
     object["metadata"]["uid"].as_str().unwrap()
+}
+
+/// The managers that hold fields of the object itself.
+pub fn managers(object: &Value) -> BTreeSet<&str> {
+    let entries = object["metadata"]["managedFields"].as_array().unwrap().iter();
+    entries.filter(|entry| entry["subresource"].is_null()).map(|entry| entry["manager"].as_str().unwrap()).collect()
 }
 
 pub fn pod_template() -> Value {

@@ -152,6 +152,11 @@ impl<'a> World<'a> {
         self.start(operator(reconciler), |options| options.orphan_grace = MS * 50).await
     }
 
+    /// Why an operator does not start.
+    pub async fn refusal(&self, operator: Operator) -> String {
+        Running::start(operator, self.client.clone(), self.options()).ended().await.unwrap_err().to_string()
+    }
+
     /// Returns once the operator has begun to watch.
     pub async fn start(&self, operator: Operator, adjust: impl FnOnce(&mut Options)) -> Running {
         let (mut options, known) = (self.options(), self.proxy.requests().len());

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{ArgMatches, Args, CommandFactory, Parser, parser::ValueSource};
 use humantime::parse_duration;
 
-use super::{added_flags, logging::LogFormat, webhook_flags};
+use super::{added_flags, logging::LogFormat, run_flags, webhook_flags};
 use crate::operator::{
     Options,
     commands::{self, Fate},
@@ -194,15 +194,16 @@ pub(super) fn grammar(name: &str, has_webhooks: bool, add_own: fn(clap::Command)
             let own: Vec<_> = command.get_arguments().skip(ours).map(|arg| arg.get_id().clone()).collect();
             command = command.mut_args(|arg| if own.contains(arg.get_id()) { arg.required(false) } else { arg });
         }
-        webhook_flags::add(added_flags::add_whereabouts(added_flags::add_shard(command)), has_webhooks).mut_args(
-            |arg| match arg.get_long().filter(|_| arg.get_env().is_none()) {
+        let command = run_flags::add(added_flags::add_whereabouts(added_flags::add_shard(command)));
+        webhook_flags::add(command, has_webhooks).mut_args(|arg| {
+            match arg.get_long().filter(|_| arg.get_env().is_none()) {
                 Some(flag) => {
                     let variable = format!("RECONCILIA_{}", flag.to_uppercase().replace('-', "_"));
                     arg.env(variable).hide_env(true)
                 }
                 None => arg,
-            },
-        )
+            }
+        })
     })
 }
 

@@ -54,14 +54,14 @@ pub(in crate::operator) fn graph(blueprints: &[Blueprint], format: Format) -> St
     let mut body = String::new();
     for (number, blueprint) in blueprints.iter().enumerate() {
         let (primary, id) = (format!("p{number}"), |node: usize| format!("p{number}n{node}"));
-        body += &format.node(&primary, &[blueprint.kind.to_string()]);
+        let title = Vec::from_iter([blueprint.kind.to_string()].into_iter().chain(blueprint.settings.name.clone()));
+        body += &format.node(&primary, &title);
         for (position, node) in blueprint.declared.nodes.iter().enumerate() {
             body += &format.node(&id(position), &[node.name.clone(), describe(node)]);
             let parents =
                 node.parents.iter().map(|&parent| id(parent)).chain(node.parents.is_empty().then(|| primary.clone()));
-            body.extend(
-                parents.map(|parent| format.edge(&parent, &id(position), !node.gates.is_empty() || node.optional_kind)),
-            );
+            let is_conditional = !node.gates.is_empty() || node.optional_kind || node.active_when.is_some();
+            body.extend(parents.map(|parent| format.edge(&parent, &id(position), is_conditional)));
             if let Sort::Held(held) = &node.sort {
                 body.extend(held.until.iter().map(|&other| format.edge(&id(other), &id(position), true)));
             }

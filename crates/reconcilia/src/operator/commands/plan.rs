@@ -35,7 +35,8 @@ pub(in crate::operator) async fn plan(
         eprintln!("passing over what this operator does not reconcile: {others}");
     }
     let mut failures = 0;
-    for (position, document) in input::primaries(&documents, &kinds)? {
+    let selectors = Vec::from_iter(controllers.iter().map(|controller| &controller.primaries.selected.spec.labels));
+    for (position, document) in input::primaries(&documents, &kinds, &selectors)? {
         let controller = &controllers[position];
         let primary =
             as_stored(controller, document, namespace.as_deref().unwrap_or(&inspection.default_namespace)).await?;

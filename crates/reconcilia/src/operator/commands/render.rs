@@ -36,7 +36,8 @@ pub(in crate::operator) async fn render(
         }
     }
     let mut primaries = Vec::new();
-    for (position, document) in input::primaries(&documents, &kinds)? {
+    let selectors = Vec::from_iter(blueprints.iter().map(|blueprint| &blueprint.settings.selector));
+    for (position, document) in input::primaries(&documents, &kinds, &selectors)? {
         let primary = as_stored(document, kinds[position], schemas[position].as_ref(), namespace)?;
         given.add(&primary).with_context(|| document.place("metadata"))?;
         primaries.push((position, document, Arc::new(Object::parse(&primary.to_string())?)));

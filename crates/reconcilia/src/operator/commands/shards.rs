@@ -76,8 +76,11 @@ fn rows(roster: &Roster, now: Timestamp) -> Vec<Row> {
 }
 
 fn list(inspection: &Inspection, rows: &[Row]) -> anyhow::Result<()> {
-    let primaries = inspection.controllers.all.iter().flat_map(|controller| controller.primaries.reconciled());
-    let buckets = Vec::from_iter(primaries.map(|primary| Bucket::of(&primary.key)));
+    let mut primaries = Vec::from_iter(inspection.controllers.all.iter().flat_map(|it| it.primaries.reconciled()));
+    // Several reconcilers may have one primary.
+    primaries.sort_by(|a, b| a.uid.cmp(&b.uid));
+    primaries.dedup_by(|a, b| a.uid == b.uid);
+    let buckets = Vec::from_iter(primaries.iter().map(|primary| Bucket::of(&primary.key)));
     let width = rows.iter().map(|row| row.member.chars().count()).max().unwrap_or(0).clamp(6, 100);
     let state_width = rows.iter().map(|row| row.state.len()).max().unwrap_or(0).max(5);
     say(format_args!("{:width$}  {:state_width$}  PRIMARIES  BUCKETS", "MEMBER", "STATE"))?;

@@ -31,7 +31,7 @@ pub(super) fn service_name(site: &Site) -> String {
 }
 
 pub(super) fn manager(site: &Site, purpose: &str) -> String {
-    Identity { operator: site.operator.clone(), instance: site.options.instance.clone() }.manager_for(purpose)
+    Identity::new(&site.operator, &site.options.instance).manager_for(purpose)
 }
 
 /// Whether an object has the label that `manifests` gives it.

@@ -7,7 +7,7 @@ fn live(mut content: Value, sets: &[(&str, &str, Value)]) -> Value {
 }
 
 fn missing(live: &Value, desired: Value) -> Vec<String> {
-    Fields::of(live, "us", "v1").missing(&desired)
+    Fields::of(live, vec!["us".into()], "v1").missing(&desired)
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn a_handover_frees_only_the_fields_that_we_drop() {
     let theirs = ("maker", "Update", json!({"f:data": {".": {}, "f:a": {}, "f:b": {}, "f:theirs": {}}}));
     let content = json!({"data": {"a": "1", "b": "2", "theirs": "3"}});
     let live = live(content, &[theirs, ("us", "Apply", json!({"f:data": {"f:a": {}, "f:b": {}}}))]);
-    let fields = Fields::of(&live, "us", "v1");
+    let fields = Fields::of(&live, vec!["us".into()], "v1");
     let handover = |desired: Value| {
         let dropped = undesired(&fields.held(), &desired);
         fields.handover(&Surplus { dropped, seized: json!({}), admitted: json!({}) }, "v1")
@@ -61,7 +61,8 @@ fn a_pointer_follows_an_item_by_its_key_to_whoever_holds_it() {
     let ours = json!({"f:list": {r#"k:{"name":"a"}"#: {"f:name": {}}}, "f:atomic": {}});
     let theirs = json!({"f:list": {r#"k:{"name":"a"}"#: {"f:size": {}}}});
     let live = live(content, &[("us", "Apply", ours), ("them", "Update", theirs), ("other", "Update", json!({}))]);
-    let (fields, desired) = (Fields::of(&live, "us", "v1"), json!({"list": [{"name": "a"}], "atomic": [{}]}));
+    let (fields, desired) =
+        (Fields::of(&live, vec!["us".into()], "v1"), json!({"list": [{"name": "a"}], "atomic": [{}]}));
     let size = fields.place("/list/0/size", &desired).unwrap();
     assert!(*size.live == 2 && !size.is_ours && !size.is_in_atomic);
     assert_eq!(fields.rival("/list/0/size", &desired), Some("them"));

@@ -1,8 +1,6 @@
-//! How an author names nodes, and the objects that a node observes.
+//! How an author names a node.
 
 use std::{fmt, marker::PhantomData};
-
-use crate::object::Key;
 
 /// The name of a node whose live objects are `T`s. As a constant, it lets any handler read them.
 ///
@@ -12,7 +10,7 @@ use crate::object::Key;
 /// ```
 ///
 /// The name is stored in each dependent's marker. Where nothing reads the node, a `&str` will do.
-pub struct NodeName<T>(pub(super) &'static str, PhantomData<fn() -> T>);
+pub struct NodeName<T>(pub(crate) &'static str, PhantomData<fn() -> T>);
 
 impl<T> NodeName<T> {
     /// A name, which no other node of the workflow may have.
@@ -44,39 +42,5 @@ impl<T> Copy for NodeName<T> {}
 impl<T> fmt::Debug for NodeName<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0)
-    }
-}
-
-/// What names the objects of an observed node: a `Key`, an `Option<Key>` or a `Vec<Key>`.
-#[diagnostic::on_unimplemented(note = "an observed node's function returns a `Key`, an `Option<Key>` or a `Vec<Key>`")]
-pub trait Keys: sealed::IntoKeys {}
-
-impl Keys for Key {}
-impl Keys for Option<Key> {}
-impl Keys for Vec<Key> {}
-
-mod sealed {
-    use crate::object::Key;
-
-    pub trait IntoKeys {
-        fn into_keys(self) -> Vec<Key>;
-    }
-
-    impl IntoKeys for Key {
-        fn into_keys(self) -> Vec<Key> {
-            vec![self]
-        }
-    }
-
-    impl IntoKeys for Option<Key> {
-        fn into_keys(self) -> Vec<Key> {
-            Vec::from_iter(self)
-        }
-    }
-
-    impl IntoKeys for Vec<Key> {
-        fn into_keys(self) -> Vec<Key> {
-            self
-        }
     }
 }
