@@ -2,28 +2,19 @@
 
 mod arena;
 mod clusters;
+mod contenders;
 mod shards;
+mod table;
+mod web_pages;
 mod webhooks;
 mod workloads;
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::{Parser, ValueEnum};
 
-use self::arena::Arena;
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Contender {
-    Reconcilia,
-    Tuned,
-    Kopf,
-    Floor,
-}
+use self::{arena::Arena, contenders::Contender, table::Table};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Workload {
@@ -31,6 +22,10 @@ enum Workload {
     Phases,
     /// The first phase alone, for many short runs
     Create,
+    /// That and the restart
+    Restart,
+    /// WebPages, whose Deployments keep changing their status
+    WebPages,
     /// Mirrors that are deleted 0 to 6 ms after their creation
     Race,
     /// A fresh edit during a start-up backlog
@@ -61,44 +56,16 @@ struct Flags {
     /// How many times each contender runs
     #[arg(long, default_value_t = 3)]
     runs: usize,
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "reconcilia,tuned,kopf,floor")]
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "reconcilia,tuned,controller-runtime,josdk,kopf,floor"
+    )]
     only: Vec<Contender>,
     /// Take the programs from this folder instead of building them; repeat it to compare builds
     #[arg(long, value_name = "DIR")]
     built: Vec<PathBuf>,
-}
-
-impl Contender {
-    fn command(self, built: &Path) -> anyhow::Result<Vec<String>> {
-        let words = |program: &Path, arguments: &[&str]| {
-            [program.display().to_string()].into_iter().chain(arguments.iter().map(ToString::to_string)).collect()
-        };
-        let (environment, script) =
-            (built.join("kopf"), tools::root().join("tools/kopf/mirror.py").display().to_string());
-        if self == Self::Kopf && !environment.join("bin/kopf").exists() {
-            ensure!(
-                Command::new("python3").args(["-m", "venv"]).arg(&environment).status()?.success(),
-                "cannot make a venv"
-            );
-            let requirements = tools::root().join("tools/kopf/requirements.txt");
-            ensure!(
-                Command::new(environment.join("bin/pip"))
-                    .args(["install", "-qr"])
-                    .arg(requirements)
-                    .status()?
-                    .success(),
-                "cannot install kopf"
-            );
-        }
-        Ok(match self {
-            Self::Reconcilia => words(&built.join("mirror"), &["run", "--listen=127.0.0.1:0"]),
-            Self::Tuned => words(&built.join("peer"), &["tuned"]),
-            Self::Floor => words(&built.join("peer"), &["floor"]),
-            Self::Kopf => {
-                words(&environment.join("bin/kopf"), &["run", "--standalone", "--all-namespaces", "--quiet", &script])
-            }
-        })
-    }
 }
 
 #[tokio::main]
@@ -110,6 +77,7 @@ async fn main() -> anyhow::Result<()> {
         Workload::Webhooks => (&["mirror", "valkey"], vec![Contender::Reconcilia]),
         Workload::ShardThroughput | Workload::ShardMemory => (&["mirror", "parcels"], vec![Contender::Reconcilia]),
         Workload::Clusters => (&["mirror", "addon"], vec![Contender::Reconcilia]),
+        Workload::WebPages => (&["mirror", "webpage"], only.into_iter().filter(|it| it.has_web_pages()).collect()),
         _ => (&["mirror", "peer"], only),
     };
     let builds = if built.is_empty() { vec![tools::build(programs)?] } else { built };
@@ -120,14 +88,20 @@ async fn main() -> anyhow::Result<()> {
         1 => format!("{contender:?}"),
         _ => format!("{contender:?} of {}", built.display()),
     };
-    let (mut names, mut figures) = (Vec::new(), BTreeMap::<_, Vec<f64>>::new());
+    let command = |(built, contender): &(&PathBuf, &Contender)| match workload {
+        Workload::WebPages => contender.web_pages(built),
+        _ => contender.mirrors(built),
+    };
+    let (commands, mut table) = (columns.iter().map(command).collect::<Result<Vec<_>, _>>()?, Table::default());
     // Interleaved, so that a slow spell of the machine falls on all alike.
     for run in 1..=runs {
         for (column, (built, contender)) in columns.iter().enumerate() {
-            let mut arena = Arena::new(&crds, contender.command(built)?).await?;
+            let mut arena = Arena::new(&crds, commands[column].clone()).await?;
             let measured = match workload {
                 Workload::Phases => arena.phases(n).await,
                 Workload::Create => arena.creation(n).await,
+                Workload::Restart => arena.creation_and_restart(n).await,
+                Workload::WebPages => arena.web_pages(n, &built.join("webpage")).await,
                 Workload::Race => arena.race(n).await,
                 Workload::Backlog => arena.backlog(n).await,
                 Workload::Unrelated => arena.unrelated(n).await,
@@ -139,23 +113,12 @@ async fn main() -> anyhow::Result<()> {
                 Workload::Clusters => arena.clusters(n, &built.join("addon")).await,
             }?;
             eprintln!("run {run}, {}: {measured:.3?}", title(&columns[column]));
-            names = measured.iter().map(|(name, _)| *name).collect();
-            measured.into_iter().for_each(|(name, value)| figures.entry((name, column)).or_default().push(value));
+            measured.into_iter().for_each(|(row, value)| table.add(row, column, value));
+            if matches!(workload, Workload::Phases) {
+                table.add("program: MiB", column, contender.size(built)?);
+            }
         }
     }
-    println!("| median (range) of {runs}, N = {n} | {} |", Vec::from_iter(columns.iter().map(title)).join(" | "));
-    println!("|{}", "---|".repeat(columns.len() + 1));
-    for name in names {
-        let cell = |column| figures.remove(&(name, column)).map(summary).with_context(|| format!("{name} is missing"));
-        println!("| {name} | {} |", (0..columns.len()).map(cell).collect::<Result<Vec<_>, _>>()?.join(" | "));
-    }
+    table.print(&format!("median (range) of {runs}, N = {n}"), &Vec::from_iter(columns.iter().map(title)));
     Ok(())
-}
-
-fn summary(mut values: Vec<f64>) -> String {
-    values.sort_by(f64::total_cmp);
-    let median = (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0;
-    let digits = if median.abs() < 10.0 { 2 } else { usize::from(median < 100.0) };
-    let [median, least, most] = [median, values[0], values[values.len() - 1]].map(|value| format!("{value:.digits$}"));
-    if least == most { median } else { format!("{median} ({least}–{most})") }
 }

@@ -19,7 +19,7 @@ const EDITS: usize = 200;
 const IDLE: Duration = Duration::from_secs(5);
 
 /// Random, so that it does not compress, and only a Mirror and its own copies have it in common.
-fn payload() -> String {
+pub fn payload() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(1024).collect()
 }
 
@@ -75,20 +75,28 @@ impl Arena {
         let count = n as f64;
         self.each(n, 16, async |number| self.create(number).await).await?;
         let all_ready = self.watch(MIRRORS, n, |_, mirror| is_ready(mirror)).await?;
-        let began = self.start()?;
-        let mut figures = vec![("create: seconds", millis(began, all_ready.await?) / 1000.0)];
+        let (first_ready, began) = (self.watch(MIRRORS, 1, |_, mirror| is_ready(mirror)).await?, self.start()?);
+        let (first, all) = try_join!(first_ready, all_ready)?;
+        let mut figures = vec![
+            ("create: ms to the first pass", millis(began, first)),
+            ("create: seconds", millis(began, all) / 1000.0),
+        ];
         figures.push(("create: requests per Mirror", self.settle().await? / count));
         figures.extend([("create: CPU seconds", self.cpu()?), ("create: peak MiB", self.memory("VmHWM")?)]);
         Ok(figures)
     }
 
-    pub async fn phases(&mut self, n: usize) -> Figures {
+    pub async fn creation_and_restart(&mut self, n: usize) -> Figures {
         let (count, mut figures) = (n as f64, self.creation(n).await?);
         let began = self.start()?;
         figures.push(("restart: ms for an edit", self.edit(n / 2, began + Duration::from_millis(300), false).await?));
         figures.push(("restart: requests per Mirror", self.settle().await? / count));
-        figures.push(("restart: peak MiB", self.memory("VmHWM")?));
+        figures.extend([("restart: CPU seconds", self.cpu()?), ("restart: peak MiB", self.memory("VmHWM")?)]);
+        Ok(figures)
+    }
 
+    pub async fn phases(&mut self, n: usize) -> Figures {
+        let (count, mut figures) = (n as f64, self.creation_and_restart(n).await?);
         let mut latencies = Vec::new();
         for number in 0..EDITS {
             latencies.push(self.edit(number % n, Instant::now() + Duration::from_millis(10), false).await?);
