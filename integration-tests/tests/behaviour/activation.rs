@@ -1,5 +1,7 @@
 //! Nodes with `active_when`.
 
+use k8s_openapi::api::apps::v1::Deployment;
+
 use crate::support::*;
 
 fn script(t: &World) -> Script {
@@ -81,6 +83,92 @@ async fn the_manifests_grant_what_an_activated_node_needs() {
     let _running = t.run_as_installed(script(&t)).await;
     let widget = t.widget("w", json!({"flag": true})).await;
     widget.ready().await;
+    widget.delete().await;
+    widget.gone().await;
+}
+
+#[tokio::test]
+async fn what_an_inactive_workload_uses_is_not_pruned() {
+    let t = World::new().await;
+    let script = t.script().flow(|flow| {
+        let settings =
+            flow.one("settings", |it| map_in(&it.namespace().unwrap(), &format!("settings-{}", it.spec.count)));
+        let pods = flow.one("pods", |_| serde_json::from_value::<Deployment>(workload(0)).unwrap());
+        pods.after(settings).active_when(|widget| widget.spec.flag);
+    });
+    let _running = t.start(operator(script), |options| options.lease_namespace = Some(t.home.clone())).await;
+    let widget = t.widget("w", json!({})).await;
+    let mut kept = Vec::new();
+    for (count, flag) in [(0, false), (1, false), (1, true), (2, false), (2, true)] {
+        widget.set_spec(json!({"count": count, "flag": flag})).await;
+        widget.ready().await;
+        kept.push(t.here(CONFIG_MAP, "").siblings("reconcilia.dev/managed-by").await.len());
+    }
+    assert_eq!(kept, [1, 1, 1, 2, 1]);
+}
+
+#[tokio::test]
+async fn an_inactive_node_keeps_no_other_nodes_generated_value_alive() {
+    let t = World::new().await;
+    let script = t.script().flow(|flow| {
+        flow.one("password", |_| Secret::default()).generate("password").when(|widget| widget.spec.flag);
+        flow.one("never", |it| Secret { metadata: meta(&it.namespace().unwrap(), "never"), ..Secret::default() })
+            .active_when(|_| false);
+    });
+    let _running = t.run(script).await;
+    let (widget, mut values) = (t.widget("w", json!({})).await, Vec::new());
+    for flag in [true, false, true] {
+        widget.set_spec(json!({"flag": flag})).await;
+        widget.ready().await;
+        values.extend(t.here(SECRET, "w").find().await.map(|secret| secret["data"].clone()));
+    }
+    assert!(values.len() == 2 && values[0] != values[1]);
+}
+
+#[tokio::test]
+async fn an_inactive_node_is_read_at_its_own_version_and_recorded_again() {
+    const GIZMOS: NodeName<Gizmo> = NodeName::new("gizmo");
+    let t = World::new().await;
+    let script = || {
+        let gizmo = |widget: &Widget| Gizmo::new(&widget.namespace().unwrap(), GizmoSpec { targets: Vec::new() });
+        let script = t.script().flow(move |flow| _ = flow.one(GIZMOS, gizmo).active_when(|widget| widget.spec.flag));
+        script.pass(|journal, _, cx| {
+            Box::pin(async move {
+                journal.note(format!("reads {}", cx.live_all(GIZMOS)?.len()));
+                Ok(Outcome::done())
+            })
+        })
+    };
+    let start = async || t.start(operator(script()), |options| options.lease_namespace = Some(t.home.clone())).await;
+    let running = start().await;
+    let widget = t.widget("w", json!({"flag": true})).await;
+    widget.ready().await;
+    running.stop().await.unwrap();
+    widget.set_spec(json!({"flag": false})).await;
+    let _running = start().await;
+    widget.ready().await;
+    widget.annotate("kinds.reconcilia.dev/widgets", ()).await;
+    t.full_pass().await;
+    assert_eq!(
+        widget.get().await["metadata"]["annotations"]["kinds.reconcilia.dev/widgets"],
+        "Gizmo.tests.reconcilia.dev"
+    );
+    assert_eq!(t.journal.count("reads 0"), 0);
+    widget.delete().await;
+    widget.gone().await;
+}
+
+#[tokio::test]
+async fn one_primarys_failing_activation_holds_up_no_other() {
+    let t = World::new().await;
+    let _forbidden = t.proxy.inject(Fault::Refuse(403), |request| request.resource == "secrets");
+    let reading = script(&t).pass(|_, _, cx| {
+        Box::pin(async move { cx.live_all(NodeName::<Secret>::new("secret")).map(|_| Outcome::done()) })
+    });
+    let _running = t.start(operator(reading), |options| options.lease_namespace = Some(t.home.clone())).await;
+    t.widget("active", json!({"flag": true})).await.unready("secret").await;
+    let (widget, _) = t.copied(WIDGET, "w").await;
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
     widget.delete().await;
     widget.gone().await;
 }

@@ -50,7 +50,9 @@ async fn a_chosen_field_manager_takes_over_from_the_usual_one_and_from_a_former_
     assert_eq!(managers(&taken), BTreeSet::from(["chosen", "stranger"]));
     widget.set_spec(json!({"data": {"k": null}})).await;
     copy.has("/data", json!({"theirs": "1"})).await;
+    copy.try_apply("old", json!({"data": {"later": "1"}})).await.unwrap();
     t.assert_quiet(CONFIG_MAP).await;
+    assert_eq!(copy.get().await["data"], json!({"theirs": "1", "later": "1"}));
 }
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]

@@ -101,3 +101,15 @@ async fn options_that_need_the_finalizer_are_refused_beside_the_garbage_collecto
     });
     assert_has(&t.refusal(operator(script)).await, &["knows only ownerReferences", "`active_when` records"]);
 }
+
+#[tokio::test]
+async fn a_node_may_fail_for_a_watch_that_is_forbidden() {
+    let t = World::new().await;
+    let _forbidden = t.proxy.inject(Fault::Refuse(403), |request| request.resource == "secrets");
+    let reading =
+        async |_: &Script, widget: &Widget, cx: &Cx| cx.cache().keys::<Secret>().map(|_| map_named("map")(widget));
+    let script = t.script().flow(move |flow| _ = flow.one_with("reading", reading).may_fail());
+    let _running = t.run(script.with(|setup| _ = setup.watch::<Secret>(Watch::new(), |_, _, _| Ok(Vec::new())))).await;
+    let widget = t.widget("w", json!({})).await.unready("reading").await;
+    assert_eq!(condition(&widget, "Ready")["reason"], "Waiting");
+}

@@ -76,3 +76,29 @@ async fn reconcilers_that_would_get_in_each_others_way_are_refused() {
     let long = t.script().with(|it| _ = it.name(&"a".repeat(60)));
     assert_has(&t.refusal(operator(long)).await, &["longer than 63"]);
 }
+
+#[tokio::test]
+async fn two_reconcilers_that_both_hold_a_deleted_primary_do_not_answer_each_others_status() {
+    let t = World::new().await;
+    let both = operator(named(&t, "a", |it| _ = it.selector("side=a")))
+        .reconcile(named(&t, "b", |it| _ = it.selector("side=b")));
+    let _running = t.start(both, |_| {}).await;
+    let widget = t.widget("w", json!({})).await;
+    for side in ["a", "b"] {
+        widget.label("side", side).await;
+        t.copy(&format!("w-{side}")).present().await;
+        t.copy(&format!("w-{side}")).set_finalizers(&["example.com/hold"]).await;
+    }
+    widget.label("side", ()).await;
+    widget.delete().await;
+    let statuses = || t.accepted().iter().filter(|write| write.name == "w" && write.subresource == "status").count();
+    for side in ["a", "b"] {
+        t.copy(&format!("w-{side}")).terminating().await;
+    }
+    let before = statuses();
+    for round in 0..10 {
+        let body = json!({"metadata": {"labels": {"side": "a"}}, "spec": {}});
+        t.here(WIDGET, &format!("other-{round}")).create(body).await.ready().await;
+    }
+    assert!(statuses() - before < 8, "{} more statuses", statuses() - before);
+}

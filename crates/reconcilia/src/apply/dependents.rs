@@ -56,6 +56,7 @@ impl Dependents {
         namespace: &str,
     ) -> anyhow::Result<Self> {
         (owned.has_tenants, owned.has_shared) = (declared.has_tenants(), declared.has_shared());
+        owned.activated = declared.activated_kinds();
         owned.keyring = declared.needs_key().then(|| Keyring::new(&owned.identity, namespace));
         for managed in declared.managed().filter(|managed| declared.always_makes(&managed.kind)) {
             owned.watch(managed.cluster, &managed.kind);

@@ -62,7 +62,11 @@ pub(super) fn known_output(pass: &Pass, node: usize) -> anyhow::Result<Output> {
         }
         return Ok(Output::Mixed(objects));
     }
-    let (Some(cache), primary) = (pass.dependents().cache_of(node), &pass.inbox().key) else {
+    if let Some(managed) = pass.nodes()[node].managed().filter(|managed| pass.owned().activated.contains(&managed.kind))
+    {
+        pass.applier.premise.note(pass.check_is_found(&managed.kind.qualified()))?;
+    }
+    let (Some(cache), primary) = (pass.cache_of(node), &pass.inbox().key) else {
         return Ok(Output::States(Vec::new()));
     };
     let kind = &cache.spec.kind;

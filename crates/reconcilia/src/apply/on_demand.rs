@@ -191,7 +191,8 @@ pub(super) async fn open(owned: &OwnedObjects, cluster: ClusterId, qualified: &s
         None => owned.clusters.get(cluster).discover(qualified).await?,
         known => known,
     };
-    let hold = kind.map(|kind| owned.watch_on_demand(cluster, &kind));
+    let declared = owned.activated.iter().find(|it| cluster == ClusterId::HOME && it.qualified() == qualified);
+    let hold = kind.map(|kind| owned.watch_on_demand(cluster, declared.unwrap_or(&kind)));
     hold.iter().filter(|hold| hold.cache.is_unserved()).for_each(|hold| hold.cache.retry_now());
     Ok(hold)
 }

@@ -31,6 +31,8 @@ pub(crate) struct OwnedObjects {
     pub has_tenants: bool,
     /// Whether any object may have several owners.
     pub has_shared: bool,
+    /// The kinds that are watched on demand at home, and whose nodes have chosen a version.
+    pub activated: Vec<Kind>,
     /// The kinds that the author has an index on.
     indexed: Vec<Kind>,
     /// This lock is held while a kind is added or dropped, so that each subscriber hears of each cache once. It comes first.
@@ -87,6 +89,7 @@ impl OwnedObjects {
             keyring: None,
             has_tenants: false,
             has_shared: false,
+            activated: Vec::new(),
             indexed,
             subscribers: Mutex::default(),
             watched: RwLock::default(),

@@ -76,6 +76,8 @@ struct Results {
     troubles: Troubles,
     /// The objects that are ours although they do not show that, as they were just read.
     strays: BTreeMap<Address, Owned>,
+    /// What this job has removed, or begun to, while some node is left alone.
+    removed: BTreeSet<Address>,
     /// What the spec says of the retention of each node that asks it, or why that is not known.
     retention: BTreeMap<usize, Result<bool, Failure>>,
     inputs: Vec<NotedInput>,
@@ -109,6 +111,7 @@ impl Pass {
                 notices_left_out: 0,
                 troubles: Troubles::default(),
                 strays: BTreeMap::new(),
+                removed: BTreeSet::new(),
                 retention: BTreeMap::new(),
                 inputs: Vec::new(),
                 next_within: None,
@@ -256,6 +259,12 @@ impl Pass {
         caches
     }
 
+    /// The same for the one that a node reads.
+    pub(super) fn cache_of(&self, node: usize) -> Option<Arc<Cache>> {
+        let is_recorded = |cache: &Cache| self.inventory().kinds.contains(&cache.spec.kind.qualified());
+        self.dependents().cache_of(node).filter(|cache| !cache.spec.is_on_demand || is_recorded(cache))
+    }
+
     /// Fails if a dependent that no cache shows could tell that the primary was deleted with `--cascade=orphan`.
     pub(super) fn check_evidence_is_visible(&self) -> anyhow::Result<()> {
         let unfound = self.results.lock().unfound_kinds.values().next().cloned();
@@ -311,6 +320,15 @@ impl Pass {
     /// The object, if it is this primary's or an earlier namesake's.
     pub(super) fn as_owned(&self, address: &Address, object: Arc<Object>) -> Option<Owned> {
         self.owned().owned(&self.inbox().key, address.clone(), object)
+    }
+
+    pub(super) fn note_removal(&self, address: &Address) {
+        let Results { removed, plan, .. } = &mut *self.results.lock();
+        removed.extend(plan.may_be_left_alone(&address.kind).then(|| address.clone()));
+    }
+
+    pub(super) fn has_removed(&self, address: &Address) -> bool {
+        self.results.lock().removed.contains(address)
     }
 
     pub(super) fn note_stray(&self, stray: Owned) {

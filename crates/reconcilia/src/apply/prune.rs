@@ -29,7 +29,7 @@ pub(super) async fn remove_node(
     env: Option<&Env>,
 ) -> Result<Progress, Failure> {
     let spec = &pass.nodes()[node];
-    let cache = spec.managed().and_then(|_| pass.dependents().cache_of(node));
+    let cache = spec.managed().and_then(|_| pass.cache_of(node));
     let is_complete = cache.map_or(Ok(()), |cache| check_nothing_hidden(pass, &cache));
     // What cannot be seen may belong to a later wave.
     if spec.mixed().is_some() || spec.active_when.is_some() {

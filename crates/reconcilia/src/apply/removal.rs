@@ -87,6 +87,7 @@ pub(super) fn is_collected(pass: &Pass, owned: &Owned) -> bool {
 pub(super) async fn remove_object(pass: &Pass, owned: &Owned, options: DeleteOptions) -> anyhow::Result<Progress> {
     let ticket = pass.inbox().post_unconfirmed(&owned.address);
     let removed = pass.applier.remove(owned, options).await;
+    removed.iter().for_each(|_| pass.note_removal(&owned.address));
     // An object whose labels are stripped meanwhile leaves the cache without being gone.
     let cache = pass.owned().cache(owned.address.cluster, &owned.address.kind);
     let is_watched = cache.is_none_or(|cache| cache.get(&owned.address.key).is_some())

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use reconcilia_workflow::{Ran, Removal, State, Steps};
 
 use super::{
-    activation::activate,
+    activation::{self, activate},
     claims::take_retained,
     declaration::{Desires, INACTIVE, Sort, UNDECODABLE},
     dependents::CONCURRENCY,
@@ -42,7 +42,11 @@ const TOLERATED_RETRY: Duration = Duration::from_secs(10);
 
 pub(crate) async fn run_workflow(pass: &Pass, env: &Env) -> Report {
     let mut report = Report::default();
-    if let Err(error) = prepare(pass).await {
+    let prepare = async {
+        prepare(pass).await?;
+        activation::restore_record(pass).await
+    };
+    if let Err(error) = prepare.await {
         report.fail("markers", pass.failure(&error));
         return report;
     }
@@ -96,11 +100,15 @@ fn await_own_crds(pass: &Pass, report: &mut Report) {
     }
 }
 
-/// Prunes what is surplus, but for what the Pods of a node that is not ready may still use.
+/// Prunes what is surplus, but for what the Pods of a node that is not ready, or not active, may still use.
 async fn prune_unused(pass: &Pass, excluded: &[bool], report: &mut Report) {
     let is_unsettled = |name: &str| !matches!(report.node(name), Some(NodeState::Ready | NodeState::Skipped(_)));
     let unsettled: Vec<bool> = pass.nodes().iter().map(|node| is_unsettled(&node.name)).collect();
-    let is_surplus = |owned: &Owned| pass.plan().is_surplus(owned, excluded);
+    let dormant = activation::dormant_nodes(pass);
+    let is_surplus = |owned: &Owned| {
+        let plan = pass.plan();
+        plan.is_surplus(owned, excluded) && plan.consumer(owned, &dormant).is_none()
+    };
     let consumer = |owned: &Owned| pass.plan().consumer(owned, &unsettled).map(str::to_owned);
     if unsettled.contains(&true) {
         let unclaimed = pass.owned_except(|address| pass.is_claimed(address));
@@ -117,9 +125,9 @@ async fn prune_unused(pass: &Pass, excluded: &[bool], report: &mut Report) {
 /// Drops what this process and the primary remember of objects that no node desires.
 async fn forget_undesired(pass: &Pass, excluded: &[bool], report: &mut Report) {
     let is_dropped = |address: &Address| {
-        let plan = pass.plan();
+        let (is_removed, plan) = (pass.has_removed(address), pass.plan());
         !plan.is_claimed(address)
-            && !plan.may_be_left_alone(&address.kind)
+            && (is_removed || !plan.may_be_left_alone(&address.kind))
             && plan.undecided(&address.kind, excluded).is_none()
     };
     let histories = &pass.inbox().histories;

@@ -183,7 +183,11 @@ impl Reflector {
                     let last = Arc::new(self.cache.trim(&object).unwrap_or(object).packed_if_large());
                     self.cache.edit(|store| {
                         advance(store);
-                        store.removed(last)
+                        if self.cache.spec.fields.is_empty() {
+                            store.removed(last)
+                        } else {
+                            store.left_or_removed(last)
+                        }
                     });
                 }
                 WatchEvent::Bookmark(_) => self.cache.with_store(advance),

@@ -193,6 +193,17 @@ impl Store {
         })
     }
 
+    /// The same under a field selector. An answer that is ahead was only presumed to match it, and nothing would take it out.
+    pub fn left_or_removed(&mut self, last: Arc<Object>) -> Vec<Change> {
+        self.edit(&last.key.clone(), |store| {
+            store.seen.remove(&last.key);
+            if let Some(pending) = store.pending.get_mut(&last.key) {
+                pending.ahead.take_if(|ahead| matches!(&ahead.known, Known::Present(known) if known.uid == last.uid));
+            }
+            vec![Change::new(Some(last), None)]
+        })
+    }
+
     /// The watch showed a state of this key that another replica keeps.
     pub fn passed_over(&mut self, key: &Key) -> Vec<Change> {
         self.edit(key, |store| Vec::from_iter(store.seen.remove(key).map(|last| Change::new(Some(last), None))))

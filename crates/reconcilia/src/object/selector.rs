@@ -46,11 +46,10 @@ impl Selector {
     }
 
     pub fn matches(&self, object: &Object) -> bool {
-        self.selects_all() || self.matches_labels(&object.meta().labels)
-    }
-
-    pub fn matches_labels(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.0.iter().all(|expression| expression.matches(labels))
+        self.selects_all() || {
+            let labels = object.meta().labels;
+            self.0.iter().all(|expression| expression.matches(&labels))
+        }
     }
 }
 

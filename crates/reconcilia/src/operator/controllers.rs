@@ -54,6 +54,7 @@ impl Controllers {
             targets: options.targets(operator.local_dependents),
             orphan_grace: options.orphan_grace,
             own_kinds: operator.crds.iter().map(crd::qualified).collect(),
+            own_conditions: operator.blueprints.iter().filter_map(|it| it.settings.condition.clone()).collect(),
             isolation: host.isolation(options.has_lease()),
             outbox: Outbox::default(),
             active: RwLock::new(Namespaces::NONE),

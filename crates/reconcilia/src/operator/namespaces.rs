@@ -85,7 +85,9 @@ impl<'a> NamespaceFollower<'a> {
                 clusters.until(|| cache.is_filled() || !cache.problems().is_empty()).await;
                 ensure!(cache.is_filled(), "{}", cache.problems().join("; "));
             }
-            Source::Stream { sets, latest, .. } => {
+            Source::Stream { sets, latest, may_be_all } => {
+                // A command acts on all that it watches.
+                *may_be_all = false;
                 let stream = "the stream of `follow_namespaces`";
                 let first = tokio::time::timeout(PATIENCE, sets.next()).await.ok().with_context(|| {
                     format!("{stream} gave no set of namespaces within {}", humantime::format_duration(PATIENCE))

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::{
+    desired::HASH,
     field_set::{
         ListKey, NOTHING, cut, fit, is_filled, is_leaf, name_of, named, of_field, pair, subtract, undesired, unite,
     },
@@ -39,7 +40,18 @@ pub(super) struct Place<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub fn of(live: &'a Value, managers: Vec<String>, api_version: &'a str) -> Self {
+    pub fn of(live: &'a Value, mut managers: Vec<String>, api_version: &'a str) -> Self {
+        // A former manager's name may be a client's default. Once we have written the object, only an earlier self counts.
+        let has_written = |manager: &String| {
+            let holds_hash =
+                |entry: &Value| !of_field(&entry["fieldsV1"]["f:metadata"]["f:annotations"], HASH).is_null();
+            items(&live["metadata"]["managedFields"])
+                .iter()
+                .any(|entry| entry["manager"] == *manager && holds_hash(entry))
+        };
+        if managers.len() > 1 && has_written(&managers[0]) {
+            managers.retain(has_written);
+        }
         let mut fields = Self { live, managers, api_version, ours: json!({}), former: json!({}), theirs: json!({}) };
         for entry in fields.entries() {
             let set = match (fields.is_ours(entry), entry["apiVersion"] == api_version) {

@@ -184,6 +184,8 @@ impl<R: Reconciler> Setup<R> {
     }
 
     /// Takes over all the fields that this manager holds in a dependent, so that those which are not desired go.
+    ///
+    /// That happens when the object is first written under the current name. What the manager sets later is its own.
     pub fn former_field_manager(&mut self, name: &str) -> &mut Self {
         self.set(|settings| settings.former_field_managers.push(name.into()))
     }

@@ -67,6 +67,8 @@ pub(super) struct Authored<'a> {
     pub conditions: &'a [Condition],
     /// The only conditions that a replacement of the status may remove, if it may not remove all.
     pub removable: Option<&'a BTreeSet<String>>,
+    /// The conditions in which reconcilers report. No edit removes them.
+    pub reserved: &'a [String],
 }
 
 /// The status that `old` becomes. `generation` is the one that the handler saw, and is set only for our own kinds.
@@ -80,6 +82,12 @@ pub(super) fn compose(
     let reach = Reach { keeps_status: generation.is_some(), removable: authored.removable };
     let mut status = edited(old, authored.edits, reach);
     let mut conditions = items(&status["conditions"]).to_vec();
+    let is_lost = |old: &&Value| {
+        authored.reserved.iter().any(|name| old["type"] == *name)
+            && !conditions.iter().any(|it| it["type"] == old["type"])
+    };
+    let lost = Vec::from_iter(items(&old["conditions"]).iter().filter(is_lost).cloned());
+    conditions.extend(lost);
     let mut updates = Vec::from_iter(authored.conditions.iter().filter(|new| reach.has_condition(&new.name)).cloned());
     if let Some(verdict) = verdict.filter(|_| generation.is_some()) {
         let ours = verdict.conditions();
@@ -152,10 +160,19 @@ mod tests {
     }
 
     #[test]
+    fn a_replacement_leaves_another_reconcilers_condition() {
+        let edits = [StatusEdit::Replace { fields: json!({"conditions": []}), round_trip: |all| Some(all.clone()) }];
+        let authored = Authored { edits: &edits, reserved: &["BackupReady".into()], ..Authored::default() };
+        let old = json!({"conditions": [{"type": "BackupReady", "status": "True"}, {"type": "Old", "status": "True"}]});
+        let new = compose(&old, &authored, Some(Verdict::Ready), Some(1), "t");
+        assert_eq!(summary(&new), ["BackupReady True null", "Ready True t"]);
+    }
+
+    #[test]
     fn a_replacement_leaves_a_condition_of_the_same_outcome_as_it_was() {
         let edits = [StatusEdit::Replace { fields: json!({"conditions": []}), round_trip: |all| Some(all.clone()) }];
         let conditions = [Condition { name: "Own".into(), holds: true, reason: "A".into(), message: "b".into() }];
-        let authored = Authored { edits: &edits, conditions: &conditions, removable: None };
+        let authored = Authored { edits: &edits, conditions: &conditions, ..Authored::default() };
         let first = compose(&json!({}), &authored, Some(Verdict::Ready), Some(1), "t1");
         assert_eq!(compose(&first, &authored, Some(Verdict::Ready), Some(1), "t2"), first);
     }

@@ -119,6 +119,11 @@ impl Controller {
         &self.owned().primary_kind
     }
 
+    /// A primary as a command names it, with the reconciler's name if that has one.
+    pub fn title(&self, primary: &Key) -> String {
+        self.settings.name.iter().fold(format!("{} {primary}", self.kind()), |title, own| format!("{title} ({own})"))
+    }
+
     /// Whether the runtime writes conditions and `observedGeneration`, as it does for the operator's own kinds.
     pub(super) fn keeps_status(&self) -> bool {
         !self.shared.observer && self.shared.own_kinds.contains(&self.kind().qualified())

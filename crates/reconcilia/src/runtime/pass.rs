@@ -162,7 +162,7 @@ async fn reconcile(job: &JobContext, cx: &PassContext, env: &Arc<Env>, state: &m
             }
         }
         let handled = (controller.handlers.reconcile(&**env).await?, cx.periods(&**env, true).await?);
-        if cx.report().and_then(Report::failure).is_none() {
+        if cx.report().is_none_or(|report| report.errors().next().is_none()) {
             cx.pass.applier.premise.check_reads()?;
         }
         anyhow::Ok(handled)

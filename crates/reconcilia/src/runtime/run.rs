@@ -109,6 +109,7 @@ fn span(controller: &Controller, key: &Key, job: &Job) -> Span {
         ($name:literal) => {
             tracing::info_span!(
                 $name,
+                reconciler = controller.settings.name.as_deref(),
                 object.kind = controller.kind().name(),
                 object.namespace = key.namespace(),
                 object.name = key.name(),

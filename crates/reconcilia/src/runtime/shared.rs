@@ -27,6 +27,8 @@ pub(crate) struct Shared {
     pub orphan_grace: Duration,
     /// The kinds whose CRDs are this operator's.
     pub own_kinds: Vec<String>,
+    /// The conditions that reconcilers write in place of `Ready`.
+    pub own_conditions: Vec<String>,
     pub isolation: Isolation,
     pub retry_budget: Arc<RetryBudget>,
     /// This is held from the sending of an Event until the next may be sent.

@@ -42,7 +42,12 @@ pub(super) async fn write_status(
         .map_err(|why| anyhow!("the status does not serialise: {why}"))?;
     state.typed_conditions.note_attempt(&edits);
     let removable = state.typed_conditions.removable();
-    let authored = Authored { edits: &edits, conditions: &effects.conditions, removable };
+    let authored = Authored {
+        edits: &edits,
+        conditions: &effects.conditions,
+        removable,
+        reserved: &controller.shared.own_conditions,
+    };
     let now = timestamp(controller.shared.environment());
     let composed = |old: &Value, now: &str| compose(old, &authored, verdict, generation, now);
     let kind = controller.kind();

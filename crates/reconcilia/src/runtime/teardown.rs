@@ -232,7 +232,7 @@ async fn end_rewound(cx: &Arc<PassContext>, state: &mut PrimaryState) -> Result<
         return Ok(());
     }
     let found = cx.controller.owned().refresh(&cx.pass.primary.address).await?;
-    if let Some(held) = found.as_ref().filter(|found| primaries.is_held_by_us(found) && !primaries.admit(found)) {
+    if let Some(held) = found.as_ref().filter(|found| primaries.is_held_by_us(found) && !primaries.will_admit(found)) {
         let state = PrimaryState::new(primaries.inbox(held), Phase::OutOfScope);
         queue.update(&inbox.key, |lane, now| lane.hold_out_of_scope(state, now));
     }

@@ -272,7 +272,12 @@ fn on_unreconciled(controller: &Controller, change: &Change, is_admitted: bool) 
     let is_ours_to_finalise = exists && !is_admitted && primaries.is_held_by_us(object);
     let state = is_ours_to_finalise.then(|| PrimaryState::new(primaries.inbox(object), Phase::OutOfScope));
     let leaves_some = change.new.is_none() && controller.dependents.has_traces_of(key);
+    // Two reconcilers that both hold it would otherwise answer each other's status for ever.
+    let is_passed_over = controller.settings.name.is_some() && is_about_status(change);
     controller.queue.update(key, |lane, now| {
+        if let Some(resident) = lane.out_of_scope(&object.uid).filter(|_| is_passed_over) {
+            return resident.post(change);
+        }
         state.into_iter().for_each(|state| lane.hold_out_of_scope(state, now));
         lane.out_of_scope(&object.uid).into_iter().for_each(|resident| resident.post(change));
         lane.wake_out_of_scope(now);
@@ -280,6 +285,14 @@ fn on_unreconciled(controller: &Controller, change: &Change, is_admitted: bool) 
             lane.suspect(controller.shared.orphan_grace, true, now);
         }
     });
+}
+
+fn is_about_status(change: &Change) -> bool {
+    let (Some(old), Some(new), false) = (&change.old, &change.new, change.listed) else { return false };
+    let (before, after) = (old.meta(), new.meta());
+    new.generation.is_some()
+        && (old.generation, old.deleting) == (new.generation, new.deleting)
+        && (before.labels, before.annotations, before.finalizers) == (after.labels, after.annotations, after.finalizers)
 }
 
 fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change: &Change) {

@@ -207,3 +207,14 @@ fn a_list_that_brings_back_what_a_namesake_had_replaced_shows_a_restore_although
         );
     }
 }
+
+#[test]
+fn an_answer_does_not_outlast_an_earlier_exit_from_a_field_selector() {
+    let (mut store, key) = (Store::default(), Key::named("a"));
+    store.advance("", 9);
+    store.applied(object(1, 9));
+    store.learn(&key, Known::Present(object(1, 11)), store.now(), None);
+    store.advance("", 10);
+    assert_eq!(store.left_or_removed(object(1, 10)).len(), 1);
+    assert!(store.get(&key).is_none() && store.pending.is_empty());
+}

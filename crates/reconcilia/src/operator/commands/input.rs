@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use serde_json::Value;
 
 use super::documents::Document;
-use crate::object::{Key, Kind, Selector, group_of};
+use crate::object::{Key, Kind, Object, Selector, group_of};
 
 /// How many kinds the line about other objects names.
 const MOST_KINDS: usize = 10;
@@ -18,30 +18,28 @@ pub(super) fn position_of(document: &Document, kinds: &[&Kind]) -> Option<usize>
     kinds.iter().position(|kind| kind.is(group_of(document.api_version()), document.kind()))
 }
 
-/// Each primary, with the position of each reconciler that is for it. There must be one.
-///
-/// Only where a kind has several do their selectors choose.
-pub(super) fn primaries<'a>(
-    documents: &'a [Document],
-    kinds: &[&Kind],
-    selectors: &[&Selector],
-) -> anyhow::Result<Vec<(usize, &'a Document)>> {
+/// Each primary, with the position of each reconciler of its kind, at its version if any has that. There must be one.
+pub(super) fn primaries<'a>(documents: &'a [Document], kinds: &[&Kind]) -> anyhow::Result<Vec<(usize, &'a Document)>> {
     let mut found = Vec::new();
     for document in documents {
-        let is_its_kind = |&position: &usize| kinds[position].is(group_of(document.api_version()), document.kind());
-        let mut positions = Vec::from_iter((0..kinds.len()).filter(is_its_kind));
-        if positions.len() > 1 {
-            let labels = serde_json::from_value(document.value["metadata"]["labels"].clone()).unwrap_or_default();
-            let is_at = |position: usize| kinds[position].api_version() == document.api_version();
-            let has_version = positions.iter().any(|&position| is_at(position));
-            positions
-                .retain(|&position| selectors[position].matches_labels(&labels) && (is_at(position) || !has_version));
-            ensure!(!positions.is_empty(), "{}: no reconciler selects this", document.place("metadata.labels"));
-        }
-        found.extend(positions.into_iter().map(|position| (position, document)));
+        let Some(first) = position_of(document, kinds) else { continue };
+        let reads_it = |&position: &usize| {
+            kinds[position].is_same(kinds[first]) && kinds[position].api_version() == document.api_version()
+        };
+        let positions = Vec::from_iter((0..kinds.len()).filter(reads_it));
+        found.extend(if positions.is_empty() { vec![first] } else { positions }.into_iter().map(|it| (it, document)));
     }
     ensure!(!found.is_empty(), "the input holds no {}", Vec::from_iter(kinds.iter().map(|it| it.name())).join(" or "));
     Ok(found)
+}
+
+/// Whether a reconciler is for a primary. Only where a kind has several do their selectors choose.
+pub(super) fn is_for(kinds: &[&Kind], position: usize, selector: &Selector, primary: &Object) -> bool {
+    let is_for_it = kinds.iter().filter(|kind| kind.is_same(kinds[position])).count() == 1 || selector.matches(primary);
+    if !is_for_it {
+        eprintln!("passing over the reconciler for {selector}, which does not select {}", primary.key);
+    }
+    is_for_it
 }
 
 /// Fails unless a primary can be read as `kind`, and returns where it would be.

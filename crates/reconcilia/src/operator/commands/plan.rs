@@ -35,14 +35,16 @@ pub(in crate::operator) async fn plan(
         eprintln!("passing over what this operator does not reconcile: {others}");
     }
     let mut failures = 0;
-    let selectors = Vec::from_iter(controllers.iter().map(|controller| &controller.primaries.selected.spec.labels));
-    for (position, document) in input::primaries(&documents, &kinds, &selectors)? {
+    for (position, document) in input::primaries(&documents, &kinds)? {
         let controller = &controllers[position];
         let primary =
             as_stored(controller, document, namespace.as_deref().unwrap_or(&inspection.default_namespace)).await?;
+        if !input::is_for(&kinds, position, &controller.primaries.selected.spec.labels, &primary) {
+            continue;
+        }
         let Forecast { report, mut steps } =
             inspect::plan(controller, &primary).await.with_context(|| document.place(""))?;
-        say(format_args!("{} {}", controller.kind(), primary.key))?;
+        say(format_args!("{}", controller.title(&primary.key)))?;
         if steps.is_empty() && report.is_ready() {
             say("  no changes")?;
         }

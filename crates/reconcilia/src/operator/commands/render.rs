@@ -36,8 +36,7 @@ pub(in crate::operator) async fn render(
         }
     }
     let mut primaries = Vec::new();
-    let selectors = Vec::from_iter(blueprints.iter().map(|blueprint| &blueprint.settings.selector));
-    for (position, document) in input::primaries(&documents, &kinds, &selectors)? {
+    for (position, document) in input::primaries(&documents, &kinds)? {
         let primary = as_stored(document, kinds[position], schemas[position].as_ref(), namespace)?;
         given.add(&primary).with_context(|| document.place("metadata"))?;
         primaries.push((position, document, Arc::new(Object::parse(&primary.to_string())?)));
@@ -45,6 +44,9 @@ pub(in crate::operator) async fn render(
 
     let (given, mut is_whole) = (Arc::new(given), true);
     for (position, document, primary) in primaries {
+        if !input::is_for(&kinds, position, &blueprints[position].settings.selector, &primary) {
+            continue;
+        }
         let rendering = runtime::render(&blueprints[position], &primary, &given).await.map_err(|error| {
             anyhow!("{}: {error}", document.place(error.downcast_ref().map_or("", |it: &DecodeError| &it.field)))
         });

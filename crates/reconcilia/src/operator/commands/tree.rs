@@ -28,7 +28,7 @@ pub(in crate::operator) async fn tree(
 
 fn draw(controller: &Controller, primary: &Object, visits: &Visits) -> anyhow::Result<()> {
     let kind = controller.kind();
-    say(format_args!("{kind} {}  {}", primary.key, state(primary, readiness(kind, &primary.value()))))?;
+    say(format_args!("{}  {}", controller.title(&primary.key), state(primary, readiness(kind, &primary.value()))))?;
     let mut owned = controller.owned().owned_in(&visits.seen(), &primary.key, |_| false);
     let inventory = Inventory::read(&controller.owned().identity, &primary.meta());
     let mut branches = Vec::new();

@@ -40,7 +40,7 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
     webhooks.first.iter().try_for_each(|chore| say(&chore.what))?;
     for controller in &inspection.controllers.all {
         for primary in inspect::holdings(controller) {
-            say(format_args!("release {} {}", controller.kind(), primary.key))?;
+            say(format_args!("release {}", controller.title(&primary.key)))?;
             let meta = primary.meta();
             let verb = if asks_to_retain(&meta) { "retain" } else { verb };
             let visits = inspect::visit(controller, &primary).await?;
@@ -91,7 +91,7 @@ pub(in crate::operator) async fn uninstall(inspection: &Inspection, fate: Fate, 
     unswept.iter().try_for_each(|error| say(format_args!("{error:#}")))?;
     let mut failures = 0;
     for (done, (controller, primary)) in primaries.iter().enumerate() {
-        let progress = format!("[{}/{}] {} {}", done + 1, primaries.len(), controller.kind(), primary.key);
+        let progress = format!("[{}/{}] {}", done + 1, primaries.len(), controller.title(&primary.key));
         match let_go(controller, permit, primary, retain, &progress).await {
             Ok(()) => say(format_args!("{progress}: released"))?,
             Err(error) => {
