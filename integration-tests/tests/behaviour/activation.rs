@@ -131,7 +131,9 @@ async fn an_inactive_node_is_read_at_its_own_version_and_recorded_again() {
     let t = World::new().await;
     let script = || {
         let gizmo = |widget: &Widget| Gizmo::new(&widget.namespace().unwrap(), GizmoSpec { targets: Vec::new() });
-        let script = t.script().flow(move |flow| _ = flow.one(GIZMOS, gizmo).active_when(|widget| widget.spec.flag));
+        let script = t.script().flow(move |flow| {
+            flow.one(GIZMOS, gizmo).ready_when(|_| true).active_when(|widget| widget.spec.flag);
+        });
         script.pass(|journal, _, cx| {
             Box::pin(async move {
                 journal.note(format!("reads {}", cx.live_all(GIZMOS)?.len()));

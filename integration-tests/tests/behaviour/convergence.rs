@@ -252,6 +252,24 @@ async fn a_list_gets_its_order_back_and_an_exclusive_one_loses_what_others_add()
 }
 
 #[tokio::test]
+async fn an_intruder_goes_although_the_apply_after_its_handover_fails() {
+    let t = World::new().await;
+    let _operator = t.keeping(|flow| _ = keep_ready(flow, DEPLOYMENT).exclusive("/metadata/labels")).await;
+    t.have(&[deployment(json!({}))]).await;
+    let live = t.here(DEPLOYMENT, "it");
+    for code in [409, 500] {
+        let is_apply = |request: &reconcilia_test::Request| {
+            request.is("patch", "deployments") && request.url.contains("force=true")
+        };
+        let refusal = t.proxy.inject_times(1, Fault::Refuse(code), is_apply);
+        live.edit("someone", |live| live["metadata"]["labels"]["added"] = json!("1")).await;
+        live.lacks("/metadata/labels/added").await;
+        assert_eq!(refusal.hits(), 1);
+    }
+    t.assert_quiet(DEPLOYMENT).await;
+}
+
+#[tokio::test]
 async fn what_admission_filled_in_at_the_create_survives_an_update() {
     let t = World::new().await;
     let limits = json!([{"op": "add", "path": format!("{CONTAINER}/resources"), "value": {"limits": {"cpu": "1"}}}]);

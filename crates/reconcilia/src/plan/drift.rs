@@ -63,6 +63,8 @@ pub(crate) fn drift(target: &Target, object: &Object, live: &Value) -> anyhow::R
         None => match undone_fields(target, &fields)? {
             undone if !undone.is_empty() => undone,
             _ if !has_same_hash => vec![hash_pointer],
+            // An update has got no further than its handover.
+            _ if !fields.holds(&hash_pointer) => return Ok(Some(Drift::Desired)),
             _ => return Ok(has_leftovers(target, &fields)?.then_some(Drift::Desired)),
         },
     };

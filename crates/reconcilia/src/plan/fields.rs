@@ -42,15 +42,12 @@ pub(super) struct Place<'a> {
 impl<'a> Fields<'a> {
     pub fn of(live: &'a Value, mut managers: Vec<String>, api_version: &'a str) -> Self {
         // A former manager's name may be a client's default. Once we have written the object, only an earlier self counts.
-        let has_written = |manager: &String| {
-            let holds_hash =
-                |entry: &Value| !of_field(&entry["fieldsV1"]["f:metadata"]["f:annotations"], HASH).is_null();
-            items(&live["metadata"]["managedFields"])
-                .iter()
-                .any(|entry| entry["manager"] == *manager && holds_hash(entry))
-        };
-        if managers.len() > 1 && has_written(&managers[0]) {
-            managers.retain(has_written);
+        let entries = items(&live["metadata"]["managedFields"]);
+        let holds_hash = |entry: &Value| !of_field(&entry["fieldsV1"]["f:metadata"]["f:annotations"], HASH).is_null();
+        let is_write = |entry: &Value| holds_hash(entry) || entry["operation"] == "Apply";
+        if managers.len() > 1 && entries.iter().any(|entry| entry["manager"] == managers[0] && is_write(entry)) {
+            let own = managers[0].clone();
+            managers.retain(|name| *name == own || entries.iter().any(|it| it["manager"] == *name && holds_hash(it)));
         }
         let mut fields = Self { live, managers, api_version, ours: json!({}), former: json!({}), theirs: json!({}) };
         for entry in fields.entries() {
@@ -157,7 +154,9 @@ impl<'a> Fields<'a> {
     ///
     /// An apply spares what an Update entry holds: ours from the create, or that of whoever made an adopted object.
     /// It does not know our entries at an API version that is no longer served.
-    pub(super) fn handover(&self, surplus: &Surplus, api_version: &str) -> Option<Vec<Value>> {
+    ///
+    /// The apply may never come, and the result would look as desired. So we let go of a `hash` that is already there.
+    pub(super) fn handover(&self, surplus: &Surplus, api_version: &str, hash: &str) -> Option<Vec<Value>> {
         let mut changed = is_filled(&self.former) || is_filled(&surplus.seized) || self.has_former_manager();
         let mut entries = Vec::new();
         for entry in self.entries() {
@@ -174,6 +173,9 @@ impl<'a> Fields<'a> {
         let mut applied = self.held();
         unite(&mut applied, &surplus.seized);
         subtract(&mut applied, &surplus.admitted);
+        if self.live["metadata"]["annotations"][HASH] == hash {
+            subtract(&mut applied, &json!({"f:metadata": {"f:annotations": {format!("f:{HASH}"): {}}}}));
+        }
         entries.push(json!({
             "manager": self.managers[0], "operation": "Apply", "apiVersion": api_version,
             "fieldsType": "FieldsV1", "fieldsV1": applied,

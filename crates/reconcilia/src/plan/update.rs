@@ -92,7 +92,7 @@ impl<'a> Update<'a> {
     /// The server converts our fields from a `former_version` that it still serves. Otherwise they keep their names.
     pub fn apply(&self, served_former_version: Option<&str>) -> Action {
         let api_version = served_former_version.unwrap_or(self.target.address.kind.api_version());
-        let entries = self.fields.handover(&self.surplus, api_version);
+        let entries = self.fields.handover(&self.surplus, api_version, &self.target.hash());
         self.action(entries.map(|entries| json!({"metadata": {"managedFields": entries}})), self.body.clone())
     }
 

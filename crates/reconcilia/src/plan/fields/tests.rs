@@ -38,7 +38,7 @@ fn a_handover_frees_only_the_fields_that_we_drop() {
     let fields = Fields::of(&live, vec!["us".into()], "v1");
     let handover = |desired: Value| {
         let dropped = undesired(&fields.held(), &desired);
-        fields.handover(&Surplus { dropped, seized: json!({}), admitted: json!({}) }, "v1")
+        fields.handover(&Surplus { dropped, seized: json!({}), admitted: json!({}) }, "v1", "hash")
     };
     assert_eq!(handover(json!({"data": {"a": "1", "b": "9"}})), None);
     let entries = handover(json!({"data": {"a": "1"}})).unwrap();
