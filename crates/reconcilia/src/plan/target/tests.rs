@@ -25,9 +25,12 @@ fn with<T>(rules: ObjectRules, value: &str, ask: impl FnOnce(Target) -> T) -> T 
 fn created(value: &str, manager: &str) -> Arc<Object> {
     let action = with(ObjectRules::default(), value, |target| target.create(None).unwrap());
     let Operation::Create { mut body, .. } = action.operation else { panic!("it is no create") };
-    let held = json!({"f:data": {"f:k": {}}});
-    body["metadata"]["managedFields"] =
-        json!([{"manager": manager, "operation": "Update", "apiVersion": "v1", "fieldsV1": held}]);
+    let entry =
+        |manager, held| json!({"manager": manager, "operation": "Update", "apiVersion": "v1", "fieldsV1": held});
+    body["metadata"]["managedFields"] = json!([
+        entry(manager, json!({"f:data": {"f:k": {}}})),
+        entry("reconcilia/op", json!({"f:metadata": {"f:annotations": {"f:reconcilia.dev/hash": {}}}})),
+    ]);
     object(&body)
 }
 
