@@ -75,6 +75,8 @@ async fn an_oversized_a_malformed_and_a_slow_request_are_refused() {
         let (mut stream, mut answer) = (connect(&address, trusted.clone()).await.unwrap(), Vec::new());
         // The server may close before it has been sent all.
         let _ = stream.write_all(request.as_bytes()).await;
+        // While the socket is full, TLS holds the last bytes back.
+        let _ = stream.flush().await;
         let _ = stream.read_to_end(&mut answer).await;
         String::from_utf8(answer).unwrap()
     };
