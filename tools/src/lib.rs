@@ -8,7 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::{ByteString, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition};
+use reconcilia_test::Cluster;
+use serde_json::{Value, json};
 
 /// The root of the checkout.
 pub fn root() -> PathBuf {
@@ -37,6 +39,15 @@ pub fn crds(program: &Path) -> anyhow::Result<Vec<CustomResourceDefinition>> {
     let output = Command::new(program).arg("crds").output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(serde_saphyr::from_slice_multiple(&output.stdout)?)
+}
+
+/// An administrator's kubeconfig that names no file, as a Secret needs it to register the cluster.
+pub fn inline_kubeconfig(cluster: &Cluster) -> anyhow::Result<Value> {
+    let mut config: Value = serde_json::from_slice(&std::fs::read(cluster.kubeconfig())?)?;
+    let entry = &mut config["clusters"][0]["cluster"];
+    let authority = std::fs::read(entry["certificate-authority"].as_str().context("the kubeconfig has no CA")?)?;
+    *entry = json!({"server": entry["server"], "certificate-authority-data": ByteString(authority)});
+    Ok(config)
 }
 
 /// Builds one of `tools/peers`, and returns the words of the command that starts it.

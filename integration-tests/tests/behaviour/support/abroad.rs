@@ -1,6 +1,5 @@
 //! A second control plane, and a wire to it that a test can cut.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use parking_lot::Mutex;
 use reconcilia_test::Cluster;
 use tokio::net::{TcpListener, TcpStream};
@@ -38,11 +37,7 @@ impl Abroad {
 
 /// An administrator's, which names no file.
 pub fn inline_kubeconfig(cluster: &Cluster) -> Value {
-    let mut config: Value = serde_json::from_slice(&std::fs::read(cluster.kubeconfig()).unwrap()).unwrap();
-    let server = &mut config["clusters"][0]["cluster"];
-    let authority = std::fs::read(server["certificate-authority"].as_str().unwrap()).unwrap();
-    *server = json!({"server": server["server"], "certificate-authority-data": STANDARD.encode(authority)});
-    config
+    tools::inline_kubeconfig(cluster).unwrap()
 }
 
 /// The Secret that registers a cluster, which is also the patch that changes its kubeconfig.

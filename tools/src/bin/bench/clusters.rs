@@ -4,7 +4,6 @@ use std::{fs, path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures::try_join;
-use k8s_openapi::ByteString;
 use reconcilia_test::{Cluster, Process, is_ready};
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -25,7 +24,8 @@ impl Arena {
         ensure!(n > 1, "the first cluster is left out of the figures, so it takes two");
         self.cluster.install(&tools::crds(program)?).await?;
         let target = Cluster::start(&[]).await?;
-        let (kubeconfig, port) = inline_kubeconfig(&target)?;
+        let kubeconfig = tools::inline_kubeconfig(&target)?;
+        let port = server_port(&kubeconfig).context("the server has no port")?;
         let operator = Process::start(
             Command::new(program).args(["run", "--listen=127.0.0.1:0"]).env("KUBECONFIG", self.cluster.kubeconfig()),
         )?;
@@ -45,12 +45,12 @@ impl Arena {
     }
 
     /// Registers the clusters of these numbers, and installs an object of each kind in each.
-    async fn register(&self, numbers: std::ops::Range<usize>, kubeconfig: &str) -> anyhow::Result<()> {
+    async fn register(&self, numbers: std::ops::Range<usize>, kubeconfig: &Value) -> anyhow::Result<()> {
         let all_ready = self.watch(ADDONS, numbers.len(), |_, addon| is_ready(addon)).await?;
         let register = async |offset: usize| {
             let name = format!("c{}", numbers.start + offset);
             let metadata = json!({"name": name, "labels": {"reconcilia.dev/cluster": "true"}});
-            let secret = json!({"metadata": metadata, "stringData": {"kubeconfig": kubeconfig}});
+            let secret = json!({"metadata": metadata, "stringData": {"kubeconfig": kubeconfig.to_string()}});
             self.call("POST", "/api/v1/namespaces/home/secrets", secret).await?;
             let object =
                 |kind| json!({"apiVersion": "v1", "kind": kind, "metadata": {"namespace": "default", "name": name}});
@@ -62,14 +62,8 @@ impl Arena {
     }
 }
 
-/// A kubeconfig that names no file, and its server's port.
-fn inline_kubeconfig(cluster: &Cluster) -> anyhow::Result<(String, u16)> {
-    let mut config: Value = serde_json::from_slice(&fs::read(cluster.kubeconfig())?)?;
-    let entry = &mut config["clusters"][0]["cluster"];
-    let authority = fs::read(entry["certificate-authority"].as_str().context("the kubeconfig has no CA")?)?;
-    let port = entry["server"].as_str().and_then(|url| url.rsplit(':').next()?.parse().ok());
-    *entry = json!({"server": entry["server"], "certificate-authority-data": ByteString(authority)});
-    Ok((config.to_string(), port.context("the server has no port")?))
+fn server_port(kubeconfig: &Value) -> Option<u16> {
+    kubeconfig["clusters"][0]["cluster"]["server"].as_str()?.rsplit(':').next()?.parse().ok()
 }
 
 /// How many TCP connections a process has to this port.

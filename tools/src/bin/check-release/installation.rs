@@ -77,7 +77,7 @@ fn bound_rules<'a>(binding: &'a Value, manifests: &'a [Value]) -> impl Iterator<
     manifests.iter().filter(is_bound).filter_map(|role| role["rules"].as_array()).flatten()
 }
 
-async fn wait_until_allowed(client: &Client, user: &str, namespace: &Value, rule: &Value) -> anyhow::Result<()> {
+pub async fn wait_until_allowed(client: &Client, user: &str, namespace: &Value, rule: &Value) -> anyhow::Result<()> {
     let Some(resource) = rule["resources"][0].as_str() else { bail!("the rule {rule} names no resource") };
     let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
     let review: SubjectAccessReview = serde_json::from_value(json!({"spec": {"user": user, "resourceAttributes": {

@@ -47,6 +47,7 @@ pub struct Scenario {
 impl Scenario {
     pub fn of(program: &str) -> anyhow::Result<Self> {
         let all = [
+            Self { program: "addon", play: |stage| programs::addon(stage).boxed_local() },
             Self { program: "greeter", play: |stage| programs::greeter(stage).boxed_local() },
             Self { program: "mirror", play: |stage| programs::mirror(stage).boxed_local() },
             Self { program: "postgres-schema", play: |stage| programs::postgres_schema(stage).boxed_local() },

@@ -4,24 +4,30 @@ use std::fs;
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::Secret;
-use reconcilia_test::eventually;
+use reconcilia_test::{Cluster, eventually};
 use serde_json::{Value, json};
 
 use super::Stage;
 use crate::{
+    installation::wait_until_allowed,
     object::{CONFIG_MAP, Kind, MIRROR, Object},
     operator::Operator,
     postgres::Postgres,
 };
 
+const ADDON: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "Addon" };
 const DEPLOYMENT: Kind = Kind { api_version: "apps/v1", name: "Deployment" };
 const EVENT: Kind = Kind { api_version: "v1", name: "Event" };
 const GREETING: Kind = Kind { api_version: "example.com/v1", name: "Greeting" };
 const INGRESS: Kind = Kind { api_version: "networking.k8s.io/v1", name: "Ingress" };
+const NAMESPACE: Kind = Kind { api_version: "v1", name: "Namespace" };
 const POD: Kind = Kind { api_version: "v1", name: "Pod" };
+const ROLE: Kind = Kind { api_version: "rbac.authorization.k8s.io/v1", name: "Role" };
+const ROLE_BINDING: Kind = Kind { api_version: "rbac.authorization.k8s.io/v1", name: "RoleBinding" };
 const SCHEMA: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "Schema" };
 const SECRET: Kind = Kind { api_version: "v1", name: "Secret" };
 const SERVICE: Kind = Kind { api_version: "v1", name: "Service" };
+const SERVICE_ACCOUNT: Kind = Kind { api_version: "v1", name: "ServiceAccount" };
 const STATEFUL_SET: Kind = Kind { api_version: "apps/v1", name: "StatefulSet" };
 const VALKEY: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "Valkey" };
 const WEB_PAGE: Kind = Kind { api_version: "examples.reconcilia.dev/v1", name: "WebPage" };
@@ -34,6 +40,63 @@ async fn delete(primary: &Object, dependents: &[&Object]) -> anyhow::Result<()> 
         dependent.check_absent().await?;
     }
     Ok(())
+}
+
+/// Has a marker of each sort that version 2 adds: signed, shared, and in another cluster.
+pub async fn addon(stage: &Stage<'_>) -> anyhow::Result<()> {
+    let east = Cluster::start(&[]).await?;
+    let remote = Object::new(&east.client().await?, CONFIG_MAP, &stage.away, "remote");
+    Object::new(&east.client().await?, NAMESPACE, "", &stage.away).create(json!({})).await?;
+    let (own, shared) = (stage.away(CONFIG_MAP, "own"), stage.away(CONFIG_MAP, "shared"));
+    let document = |name: &str, text: &str| {
+        let annotations = json!({"reconcilia.dev/shared": (name == "shared").to_string()});
+        let metadata = json!({"namespace": stage.away, "name": name, "annotations": annotations});
+        format!(
+            "---\n{}\n",
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"a": text}})
+        )
+    };
+    let install = async |name: &str, spec: Value| {
+        let addon = stage.at_home(ADDON, name).create(json!({"spec": spec})).await?;
+        addon.ready().await.map(|()| addon)
+    };
+    let set_up = async || {
+        let_account_write_config_maps(stage, "tenant").await?;
+        let (labels, kubeconfig) = (json!({"reconcilia.dev/cluster": "true"}), tools::inline_kubeconfig(&east)?);
+        let secret = json!({"metadata": {"labels": labels}, "stringData": {"kubeconfig": kubeconfig.to_string()}});
+        let secret = stage.at_home(SECRET, "east").create(secret).await?;
+        let as_tenant = |manifests: String| json!({"serviceAccountName": "tenant", "manifests": manifests});
+        let first = install("first", as_tenant(document("own", "1") + &document("shared", "1"))).await?;
+        let second = install("second", as_tenant(document("shared", "1"))).await?;
+        let far = install("far", json!({"cluster": "east", "manifests": document("remote", "1")})).await?;
+        Ok([first, second, far, secret])
+    };
+    let carry_on = async |[first, second, far, secret]: [Object; 4], _: &Operator| {
+        first.patch(json!({"spec": {"manifests": document("own", "2") + &document("shared", "1")}})).await?;
+        own.has("/data/a", json!("2")).await?;
+        let before = shared.get().await?["metadata"]["uid"].clone();
+        delete(&first, &[&own]).await?;
+        ensure!(shared.get().await?["metadata"]["uid"] == before, "{shared} went with its first owner");
+        delete(&second, &[&shared]).await?;
+
+        remote.patch(json!({"data": {"a": "drifted"}})).await?;
+        remote.has("/data/a", json!("1")).await?;
+        delete(&far, &[&remote]).await?;
+        delete(&secret, &[]).await
+    };
+    stage.play(&[], 3, set_up, carry_on).await
+}
+
+/// Makes a ServiceAccount at home, with rights in the other namespace.
+async fn let_account_write_config_maps(stage: &Stage<'_>, account: &str) -> anyhow::Result<()> {
+    let rule = json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["create", "patch", "get", "delete"]});
+    let subject = json!({"kind": "ServiceAccount", "namespace": stage.home, "name": account});
+    let binding = json!({"roleRef": {"kind": "Role", "name": account}, "subjects": [subject]});
+    stage.at_home(SERVICE_ACCOUNT, account).create(json!({})).await?;
+    stage.away(ROLE, account).create(json!({"rules": [rule]})).await?;
+    stage.away(ROLE_BINDING, account).create(binding).await?;
+    let user = format!("system:serviceaccount:{}:{account}", stage.home);
+    wait_until_allowed(&stage.client, &user, &json!(stage.away), &rule).await
 }
 
 pub async fn greeter(stage: &Stage<'_>) -> anyhow::Result<()> {
