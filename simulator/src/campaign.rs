@@ -4,7 +4,11 @@ use std::{
     collections::BTreeMap,
     fmt,
     ops::Range,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
+    },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -16,6 +20,9 @@ use crate::{
     scenario::{Scenario, Variant},
     tally::Tally,
 };
+
+/// In real time. A seed takes a few seconds at most.
+const LONGEST_RUN: Duration = Duration::from_secs(120);
 
 /// What has come of some runs. It prints as the counts by kind, and then one line that sums them up.
 #[derive(Default)]
@@ -33,7 +40,7 @@ impl Campaign {
         let next = || seeds.lock().next().filter(|_| !(fail_fast && has_failed.load(Relaxed)));
         let work = || {
             while let Some(seed) = next() {
-                let run = Run::of(&Scenario::new(seed, variant));
+                let run = run_or_exit(seed, variant);
                 has_failed.fetch_or(run.violation.is_some(), Relaxed);
                 let digest = run.trace.digest();
                 campaign.lock().note(seed, &run, digest);
@@ -61,6 +68,18 @@ impl Campaign {
     pub fn count_violations(&self) -> usize {
         self.violations.len() + self.tally.overused_excuses().len()
     }
+}
+
+/// A loop that never yields stops the simulated clock, and its thread cannot be ended. So the whole process is.
+fn run_or_exit(seed: u64, variant: Variant) -> Run {
+    let (_running, ended) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        if ended.recv_timeout(LONGEST_RUN) == Err(RecvTimeoutError::Timeout) {
+            println!("seed {seed}: it has not ended after {} s; --log shows how far it comes", LONGEST_RUN.as_secs());
+            std::process::exit(1);
+        }
+    });
+    Run::of(&Scenario::new(seed, variant))
 }
 
 impl fmt::Display for Campaign {

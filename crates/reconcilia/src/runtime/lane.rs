@@ -193,7 +193,12 @@ impl Lane {
     pub fn rewind(&mut self, uid: &str, now: Instant) {
         let is_it = |resident: &Resident| *resident.inbox.uid == *uid;
         self.remembered.take_if(|remembered| is_it(&remembered.resident));
-        self.out_of_scope.retain(|resident| !is_it(resident));
+        if self.out_of_scope.iter().any(is_it) {
+            self.out_of_scope.retain(|resident| !is_it(resident));
+            // The slot may have been waiting for this one.
+            self.out_of_scope_slot = Slot::default();
+            self.wake_out_of_scope(now);
+        }
         for Departed { resident, slot, .. } in self.departed.iter_mut().filter(|departed| is_it(&departed.resident)) {
             resident.inbox.set_rewound();
             slot.wake(now, true);

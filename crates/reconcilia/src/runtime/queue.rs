@@ -154,7 +154,8 @@ impl Queue {
     fn reposition(&self, state: &mut State, key: &Key, now: Instant) -> bool {
         let btree_map::Entry::Occupied(mut entry) = state.lanes.entry(key.clone()) else { return false };
         let Entry { lane, position } = &mut **entry.get_mut();
-        let new = match (lane.next(&self.rules), *position) {
+        // An empty lane is dropped, so no list may wait for it.
+        let new = match (lane.next(&self.rules).filter(|_| !lane.is_empty()), *position) {
             (None, _) => Position::Idle,
             (Some(offer), _) if offer.due > now => Position::Asleep(offer.due),
             (Some(_), Position::Parked) => Position::Parked,

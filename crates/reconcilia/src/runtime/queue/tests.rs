@@ -320,3 +320,36 @@ async fn nothing_is_kept_for_a_primary_that_is_gone() {
     })
     .await;
 }
+
+/// A sleeper without a lane would keep the queue from ever getting past it.
+#[tokio::test(start_paused = true)]
+async fn a_restore_leaves_no_retry_for_a_primary_that_it_disowns() {
+    let (key, rules) = (Key::named("a"), rules());
+    let queue = Queue::new(self::rules(), Arc::new(Share::new(false)), Arc::new(Metrics::new()), String::new());
+    queue.update(&key, |lane, now| {
+        lane.hold_out_of_scope(PrimaryState::new(Inbox::for_test(&key, "uid"), Phase::Active), now);
+        let job = lane.start(&rules, now).unwrap();
+        lane.finish(job, Done::retry(When::Backoff), &rules, now);
+    });
+    assert_eq!(queue.state.lock().asleep.len(), 1);
+
+    assert!(queue.update(&key, |lane, now| {
+        lane.rewind("uid", now);
+        lane.next(&rules).is_none() && !lane.is_failing()
+    }));
+    let state = queue.state.lock();
+    assert!(state.lanes.is_empty() && state.asleep.is_empty() && state.depth == 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_that_disowns_a_primary_during_its_job_lets_its_namesake_go_on() {
+    let (key, rules, now, mut lane) = (Key::named("a"), rules(), Instant::now(), Lane::default());
+    for uid in ["first", "second"] {
+        lane.hold_out_of_scope(PrimaryState::new(Inbox::for_test(&key, uid), Phase::Active), now);
+    }
+    let job = lane.start(&rules, now).unwrap();
+    lane.rewind("first", now);
+    lane.finish(job, Done::FINISHED, &rules, now);
+    let next = lane.start(&rules, now).and_then(|job| job.state).expect("the namesake gets no job");
+    assert_eq!(&*next.inbox.uid, "second");
+}
