@@ -307,6 +307,21 @@ async fn a_pass_that_has_met_an_earlier_namesake_spares_what_a_later_one_has_tag
     assert_eq!(cloud.names(), ["b 1"]);
 }
 
+#[tokio::test]
+async fn a_pass_deletes_no_further_thing_once_its_spec_has_been_taken_back() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let _operator = t.run(things(&t, &cloud, false)).await;
+    let widget = t.widget("w", json!({"targets": ["a", "b"], "count": 1})).await;
+    widget.ready().await;
+    cloud.1.set("slow delete", true);
+    widget.set_spec(json!({"targets": []})).await;
+    cloud.1.reaches("delete", 1).await;
+    widget.set_spec(json!({"targets": ["b"], "count": 2})).await;
+    cloud.1.set("slow delete", false);
+    cloud.holds(&["b 2"]).await;
+    assert_eq!((cloud.1.count("create"), cloud.1.count("delete")), (2, 1));
+}
+
 /// One thing and one ConfigMap that the flag retains, and one thing that it does not.
 fn choosy(cloud: &Cloud) -> Script {
     let cloud = cloud.clone();

@@ -196,10 +196,11 @@ async fn remove_thing(
     let system = &*external.system;
     let Some(found) = system.find(&claim).await? else { return Ok(Progress::Done) };
     let Some(mut tag) = claim.tag_of(&found) else { return Ok(Progress::Done) };
-    // The spec's latest choice counts, and not the one that the tag was written for.
-    if claim.marker.retainable && !claim.marker.retain && !pass.inbox().is_gone() {
+    if !claim.marker.retain && !pass.inbox().is_gone() {
+        // No precondition guards this delete, and an edit or a restore may have taken back what called for it.
         pass.primary.check_up_to_date().await?;
-        tag.retain &= tag.owner != claim.marker.owner;
+        // The spec's latest choice counts, and not the one that the tag was written for.
+        tag.retain &= !claim.marker.retainable || tag.owner != claim.marker.owner;
     }
     // Retention may have been asked for while earlier things were being removed.
     claim.marker.retain |= pass.inbox().retains();
