@@ -84,6 +84,42 @@ async fn an_object_that_an_update_strips_is_reported_and_stays_until_its_owner_g
 }
 
 #[tokio::test]
+async fn an_object_that_an_unanswered_update_strips_goes_with_its_owner() {
+    let (t, [_, (strip, _), _]) = (World::new().await, strippers());
+    let _webhook = Webhook::start(&t, &["UPDATE"], "services", Some(strip)).await;
+    let _operator = t.keeping(services).await;
+    let (widget, live) = (t.have(&[service(json!({}))]).await, t.here(SERVICE, "it"));
+    let lost = t.proxy.inject_times(1, Fault::LoseAnswer, |request| request.is("patch", "services"));
+    // This keeps the pass from ending, so no further one can mark the Service again.
+    let report = t.proxy.inject(Fault::Hold, |it| it.subresource == "status" && it.name == "w");
+    t.want(&[service(json!({"selector": {"app": "b"}}))]).await;
+    lost.hit().await.unwrap();
+    report.hit().await.unwrap();
+    assert!(find_marker(&live.get().await).is_none());
+
+    widget.delete().await;
+    // By the time that this has had a pass, the operator has heard of the deletion.
+    t.widget("later", json!({"manifest": "[]"})).await.ready().await;
+    drop(report);
+    widget.gone().await;
+    assert!(t.accepted().iter().any(|write| write.is("delete", "services")), "it was left to the garbage collector");
+}
+
+#[tokio::test]
+async fn an_object_stays_ours_when_the_unanswered_write_of_its_retention_strips_it() {
+    let (t, [_, (strip, key), _]) = (World::new().await, strippers());
+    let _webhook = Webhook::start(&t, &["UPDATE"], "services", Some(strip)).await;
+    let _operator = t.keeping(services).await;
+    let (widget, live) = (t.have(&[service(json!({}))]).await, t.here(SERVICE, "it"));
+    let _lost = t.proxy.inject_times(1, Fault::LoseAnswer, |request| request.is("patch", "services"));
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    widget.unready(key).await;
+    t.journal.set("lenient", true);
+    widget.ready().await;
+    assert_eq!(marker(&live.get().await)["retain"], true);
+}
+
+#[tokio::test]
 async fn a_stripped_object_is_made_whole_once_admission_allows_that() {
     for (strip, key) in strippers() {
         let t = World::new().await;

@@ -66,6 +66,24 @@ async fn a_job_runs_once_for_each_key_and_its_result_outlasts_it_and_the_process
 }
 
 #[tokio::test]
+async fn a_job_that_is_stripped_as_its_ttl_begins_goes_with_its_owner() {
+    async fn lasting_job(_: &Script, _: &Widget, _: &Cx) -> anyhow::Result<Job> {
+        Ok(serde_json::from_value(with(job("localhost/1"), "/spec/ttlSecondsAfterFinished", json!(3600)))?)
+    }
+    let t = World::new().await;
+    let strip = json!([{"op": "add", "path": "/metadata/annotations", "value": {}}]);
+    let _webhook = Webhook::start(&t, &["UPDATE"], "jobs", Some(strip)).await;
+    let _operator = t.run(migrator(&t, |flow| _ = flow.run(MIGRATION, version, lasting_job))).await;
+    let (widget, _kubelet) = (t.widget("w", json!({"name": "1"})).await, t.kubelet());
+    widget.unready(MARKER).await;
+    assert!(find_marker(&only(&t, JOB).await.get().await).is_none());
+
+    widget.delete().await;
+    widget.gone().await;
+    assert!(t.accepted().iter().any(|write| write.is("delete", "jobs")), "it was left to the garbage collector");
+}
+
+#[tokio::test]
 async fn a_failed_run_stays_failed_until_someone_asks_again() {
     let t = World::new().await;
     t.journal.set("failing", true);

@@ -352,7 +352,9 @@ impl Ledger {
         let returns_unheld = last
             .zip(site.as_ref())
             .is_some_and(|(old, new)| !old.has_finalizer(FINALIZER) && old.label(TEAM) != new.label(TEAM));
-        if returns_unheld || matches!(holders, (Some(old), Some(new)) if old != new) {
+        let selects = |site: &Object| [Some("default"), site.label(TEAM)].contains(&site.label(HOLDER));
+        let vanishes_unseen = site.is_none() && last.is_some_and(|old| !old.has_finalizer(FINALIZER) && !selects(old));
+        if returns_unheld || vanishes_unseen || matches!(holders, (Some(old), Some(new)) if old != new) {
             self.forgetting.insert(Some(address.clone()), now);
         }
         if let Some(site) = site.as_ref().filter(|site| site.has_finalizer(FINALIZER)) {

@@ -151,7 +151,7 @@ fn check_change(
     let ends_retention = after.is_some_and(|after| after.annotation(MARKER).is_some() && !is_marked_retained(after));
     // The spec has ended the password's retention, and only an orphaning delete, which may go unseen, would keep it.
     let is_up_to_orphaning = is_password(&before.address)
-        && ledger.last_state_of_owner(made).is_some_and(|last| last.orphans && !last.retains(&before.address));
+        && window.iter().chain(ledger.last_state_of_owner(made)).any(|it| it.orphans && !it.retains(&before.address));
     match () {
         () if ends_retention && is_up_to_orphaning => excused(Excuse::RetentionUnseen, before),
         () if ends_retention && ledger.is_retained_for_good(made, &before.address) => {

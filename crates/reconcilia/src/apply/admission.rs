@@ -9,7 +9,7 @@ use super::{applier::CONFLICT_TRIES, history::Stray, pass::Pass, trouble::Troubl
 use crate::{
     cluster::{Answer, ApiError, Cause, Sender, Write},
     object::{Address, Object},
-    ownership::{MANAGED_BY, MARKER, Marker, OWNER_UID},
+    ownership::{MANAGED_BY, MARKER, Marker, OWNER_UID, Owned},
     plan::{Action, Operation, Propagation},
 };
 
@@ -23,7 +23,9 @@ pub(super) async fn carry_out(pass: &Pass, marker: &Marker, action: &Action) -> 
     if pass.dependents().stripping.is_expected(address) && !(is_create && is_successor()) {
         Box::pin(try_out(pass, marker, action)).await?;
     }
-    let Some(stored) = executor.carry_out(&pass.inbox().key, action).await?.stored() else { return Ok(None) };
+    let answer = executor.carry_out(&pass.inbox().key, action).await;
+    let answer = answer.inspect_err(|error| suspect_stripping(pass, marker, action, error))?;
+    let Some(stored) = answer.stored() else { return Ok(None) };
     let Err(mut error) = check(pass, marker, address, &stored) else { return Ok(Some(stored)) };
     if executor.takes_effect() {
         keep_track(pass, marker, address, &stored);
@@ -55,6 +57,18 @@ pub(super) fn keep_track(pass: &Pass, marker: &Marker, address: &Address, object
     pass.inbox().post_unconfirmed(address);
 }
 
+/// The same for an object of ours whose update has got no answer, until a read shows that it still has its marker.
+pub(super) fn suspect_stripping(pass: &Pass, marker: &Marker, action: &Action, error: &ApiError) {
+    let (Operation::Mark { live, .. } | Operation::Update { live, .. }) = &action.operation else { return };
+    let (address, inbox) = (&action.address, pass.inbox());
+    // To take the marker off a retained object is a way to claim it.
+    let is_ours = |was: Owned| was.marker.owner == marker.owner && !was.marker.retain;
+    if error.may_have_happened() && pass.as_owned(address, live.clone()).is_some_and(is_ours) {
+        inbox.histories.edit(address, |history| history.stray = Some(Box::new(Stray::unmarked(marker, live))));
+        inbox.post_unconfirmed(address);
+    }
+}
+
 async fn try_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<(), ApiError> {
     let (Address { cluster, kind, key }, manager) = (&action.address, pass.owned().identity.manager());
     let write = match &action.operation {
@@ -78,13 +92,9 @@ async fn take_back(pass: &Pass, address: &Address, created: &Arc<Object>) -> Res
     let (inbox, mut live) = (pass.inbox(), created.clone());
     let (ticket, mut tries) = (inbox.post_unconfirmed(address), 1);
     let claim = |object: &Object| {
-        let mut meta = object.meta();
-        (
-            object.uid.clone(),
-            meta.annotations.remove(MARKER),
-            meta.labels.remove(MANAGED_BY),
-            meta.labels.remove(OWNER_UID),
-        )
+        let meta = object.meta();
+        let claims = [meta.annotations.get(MARKER), meta.labels.get(MANAGED_BY), meta.labels.get(OWNER_UID)];
+        (object.uid.clone(), claims.map(Option::<&String>::cloned))
     };
     loop {
         let operation = Operation::Delete { live: live.clone(), propagation: Propagation::Background };

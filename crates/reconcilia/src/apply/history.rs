@@ -62,7 +62,7 @@ impl Futile {
     }
 }
 
-/// An object that came back from a write of ours without our labels or our marker.
+/// An object that came back, or may have come back, from a write of ours without our labels or our marker.
 #[derive(Clone)]
 pub(super) struct Stray {
     uid: Box<str>,
@@ -73,7 +73,12 @@ pub(super) struct Stray {
 
 impl Stray {
     pub fn new(marker: &Marker, answer: &Object) -> Self {
-        Self { uid: answer.uid.clone(), marker: marker.clone(), left: answer.meta().annotations.remove(MARKER) }
+        Self { left: answer.meta().annotations.get(MARKER).cloned(), ..Self::unmarked(marker, answer) }
+    }
+
+    /// What `object` is if admission has left nothing of its marker.
+    pub fn unmarked(marker: &Marker, object: &Object) -> Self {
+        Self { uid: object.uid.clone(), marker: marker.clone(), left: None }
     }
 
     /// The object with the marker that it should have, if it is this one and nobody has claimed it since.

@@ -81,7 +81,9 @@ async fn mark(pass: &Pass, mut owned: Owned, retain: bool) -> anyhow::Result<()>
         None => change(&mut owned.marker),
     }
     let Some(action) = Action::mark(&objects.identity, &owned, Some(&objects.primary_kind)) else { return Ok(()) };
-    let Some(stored) = pass.applier.try_on(&owned, &action).await?.and_then(Answer::stored) else {
+    let answer = pass.applier.try_on(&owned, &action).await;
+    let answer = answer.inspect_err(|error| admission::suspect_stripping(pass, &owned.marker, &action, error))?;
+    let Some(stored) = answer.and_then(Answer::stored) else {
         pass.inbox().post_unconfirmed(&owned.address);
         return Err(Retry::stale(format!("{} changed", owned.address)));
     };

@@ -6,6 +6,7 @@ use anyhow::anyhow;
 use serde_json::{Value, json};
 
 use super::{
+    admission,
     declaration::{Managed, RunSpec},
     hook::{Env, call},
     items::prepared,
@@ -169,12 +170,13 @@ impl<'a> Runner<'a> {
         } else {
             None
         };
-        let executor = &self.pass.applier.executor;
-        let Some(patch) = patch.filter(|_| executor.takes_effect()) else { return Ok(live) };
+        let Some(patch) = patch.filter(|_| self.pass.applier.executor.takes_effect()) else { return Ok(live) };
+        let changed = || Retry::stale(format!("{address} changed"));
+        let marker = self.pass.as_owned(&address, live.clone()).ok_or_else(changed)?.marker;
         let action = Action::new(&address, Operation::Mark { live: live.clone(), patch });
-        match executor.carry_out(&self.pass.inbox().key, &action).await {
-            Err(error) if error.is_outdated() => Err(Retry::stale(format!("{address} changed"))),
-            answer => Ok(answer?.stored().unwrap_or(live)),
+        match admission::carry_out(self.pass, &marker, &action).await {
+            Err(error) if error.is_outdated() => Err(changed()),
+            answer => Ok(answer?.unwrap_or(live)),
         }
     }
 
