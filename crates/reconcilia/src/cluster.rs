@@ -20,9 +20,11 @@ mod index_entries;
 mod limiter;
 mod line;
 mod page;
+mod passed_over;
 mod permit;
 mod portion;
 mod reader;
+mod recheck;
 mod reflector;
 mod schemas;
 mod share;
@@ -44,6 +46,7 @@ pub(crate) use self::{
     connect::{Dialer, Protocol, Server, connect, find_cluster},
     effort::{Effort, SlowJobs, awaited},
     error::{ApiError, Cause},
+    health::Epoch,
     line::{Line, Remote},
     permit::{NOT_LEADER, Permit, Premise, Term},
     portion::Sharing,

@@ -5,6 +5,7 @@ mod allowance;
 mod bucket;
 mod key;
 mod kind;
+mod meta;
 mod namespaces;
 mod object;
 mod selector;
@@ -17,8 +18,9 @@ pub(crate) use self::{
     bucket::{Bucket, Buckets},
     key::{check_dns_label, check_dns_subdomain},
     kind::{escape, group_of, version_path},
+    meta::Meta,
     namespaces::Namespaces,
-    object::{DecodeError, Meta, Object},
+    object::{DecodeError, Object},
     selector::{Selector, is_qualified_name},
     text::Packer,
     type_name::TypeName,

@@ -4,7 +4,7 @@ use reconcilia_test::Proxy;
 
 use crate::{daemons::follow, support::*};
 
-fn elected(t: &World, seconds: u64) -> impl Fn(&mut Options) {
+pub fn elected(t: &World, seconds: u64) -> impl Fn(&mut Options) {
     move |options| {
         (options.leader_elect, options.lease_namespace, options.lease_duration) =
             (true, Some(t.home.clone()), Duration::from_secs(seconds))

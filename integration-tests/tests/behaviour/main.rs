@@ -24,6 +24,7 @@ mod externals;
 mod fights;
 mod filters;
 mod finalizers;
+mod freshness;
 mod generated;
 mod handover;
 mod in_flight;

@@ -92,7 +92,7 @@ pub(super) async fn send(
             executor.write(lane, address, sender, Write::Apply(&guarded(body, &base))).await
         }
         Operation::Delete { live, propagation } => {
-            let version = live.meta().resource_version;
+            let version = live.meta().resource_version.clone();
             let delete = Write::Delete { uid: &live.uid, version: Some(&version), propagation: *propagation };
             executor.write(lane, address, sender, delete).await
         }

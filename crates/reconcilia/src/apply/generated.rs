@@ -63,7 +63,7 @@ pub(super) async fn record(
     // A shared Secret may note another owner's request.
     let request = match spec.shares() {
         true => Request::Rotate.read(&pass.primary.at_start.meta(), &spec.name),
-        false => live.meta().annotations.remove(ROTATED),
+        false => live.meta().annotations.get(ROTATED).cloned(),
     };
     let generated = GeneratedKeys { keys, request };
     Recorded::read(pass, &address.key.to_string())?.write(generated).await

@@ -150,7 +150,8 @@ impl OwnedObjects {
         let may_close = |it: &&WatchedKind| {
             let (cache, is_held) =
                 (&it.cache, Arc::strong_count(&it.asked_at) > 1 || it.asked_at.lock().elapsed() < rest);
-            let is_empty = || cache.is_index_empty(it.by_owner) && (cache.is_current(Reach::ALL) || !may_hide(cache));
+            let is_whole = || self.clusters.is_fresh(cache) && (cache.is_current(Reach::ALL) || !may_hide(cache));
+            let is_empty = || is_whole() && cache.is_index_empty(it.by_owner);
             cache.spec.is_on_demand
                 && !is_held
                 && (is_empty()

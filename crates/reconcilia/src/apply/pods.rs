@@ -24,7 +24,7 @@ impl Pods {
             .clusters
             .home()
             .cache(CacheSpec { sharing: owned.sharing(&spec.kind, Sharing::ByPodTemplate), ..spec });
-        let by_primary = cache.add_index(Arc::new(|pod| Vec::from_iter(pod.meta().annotations.remove(PRIMARY))));
+        let by_primary = cache.add_index(Arc::new(|pod| Vec::from_iter(pod.meta().annotations.get(PRIMARY).cloned())));
         Self { cache, by_primary, primary_kind: owned.primary_kind.clone() }
     }
 

@@ -13,9 +13,10 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    change::Change,
+    change::{Change, Writer},
     health::{Absence, Activity, Epoch, Health, Sight},
     index_entries::Indexer,
+    passed_over::Owners,
     portion::{Portion, Sharing},
     share::Share,
     store::{ALL_NAMESPACES, Store},
@@ -23,7 +24,7 @@ use super::{
 };
 use crate::{
     failure::Retry,
-    object::{Address, ClusterId, Key, Kind, Namespaces, Object, Selector},
+    object::{Address, ClusterId, Key, Kind, Namespaces, Object, Packer, Selector},
 };
 
 /// What a cache holds. Those who ask a cluster for the same get the same cache.
@@ -112,6 +113,8 @@ pub(crate) struct Cache {
     watches: RwLock<BTreeMap<String, Health>>,
     pub(super) timeline: Arc<Timeline>,
     pub(super) portion: Portion,
+    /// No other lock is taken under this one.
+    packer: Mutex<Packer>,
     served_changes: AtomicU64,
     pub(super) retry: Notify,
 }
@@ -126,6 +129,7 @@ impl Cache {
             store: RwLock::default(),
             watches: RwLock::default(),
             timeline,
+            packer: Mutex::default(),
             served_changes: AtomicU64::new(0),
             retry: Notify::new(),
         }
@@ -266,6 +270,12 @@ impl Cache {
             || self.find(Reach::ALL, |health, sight| is_older(health, sight).then_some(())).is_none()
     }
 
+    /// Whether one watch is open, or only being renewed, so that it has missed nothing.
+    pub(super) fn is_unbroken(&self, namespace: &str) -> bool {
+        let is_it = |health: &Health| health.absence.is_none() && health.sight(self.timeline.past()) == Sight::Current;
+        self.watches.read().get(namespace).is_some_and(is_it)
+    }
+
     /// How often the cluster has gone back in time.
     pub fn rewinds(&self) -> Rewinds {
         self.timeline.past().rewinds
@@ -329,25 +339,53 @@ impl Cache {
 
     /// Whether an object belongs in this replica's share of the cache.
     pub(super) fn keeps(&self, object: &Object) -> bool {
-        self.portion.admits(&self.spec.kind, object)
+        self.foreign_owners(object).is_none()
+    }
+
+    pub(super) fn foreign_owners(&self, object: &Object) -> Option<Owners> {
+        self.portion.foreign_owners(&self.spec.kind, object)
+    }
+
+    /// Whether it has passed over an object that it is now to keep.
+    pub(super) fn lacks(&self, key: &Key) -> bool {
+        let owners = self.store.read().passed_over().owners(key);
+        owners.is_some_and(|owners| self.portion.keeps_those_of(owners))
+    }
+
+    /// Stores an object that it [`lacks`](Self::lacks). That is no news to the lane of `reader`.
+    pub(super) fn take_in(&self, object: Object, reader: Option<&Writer>) {
+        if self.lacks(&object.key) {
+            let object = self.for_store(object);
+            let as_echo = |change| Change { writer: reader.cloned(), ..change };
+            self.edit(|store| store.take_in(object).into_iter().map(as_echo).collect());
+        }
     }
 
     /// Fails if other replicas keep what an author asks for: one object, or else all. A later try finds it here too.
     pub(super) fn check_has(&self, key: Option<&Key>) -> anyhow::Result<()> {
-        let is_here = key.is_some_and(|key| self.get(key).is_some() || !self.portion.may_have_passed_over(key));
-        if is_here || self.is_listed_since(self.portion.make_whole()) {
-            Ok(())
-        } else {
-            Err(Retry::stale(self.still_listing()))
-        }
+        let has_it = match key {
+            Some(key) if self.get(key).is_some() || self.store.read().passed_over().owners(key).is_none() => true,
+            Some(key) if self.lacks(key) => {
+                // It is on its way. A mapper does not try again, and the end of a list that was asked for makes up for that.
+                self.portion.share.ask_for_list();
+                false
+            }
+            _ => self.is_listed_since(self.portion.make_whole()),
+        };
+        if has_it { Ok(()) } else { Err(Retry::stale(self.still_listing())) }
     }
 
     /// Drops what belongs to buckets that this replica has given up.
     pub fn evict(&self) {
         let all = if self.portion.keeps_all() { Vec::new() } else { self.all() };
-        for object in all.into_iter().filter(|object| !self.keeps(object)) {
-            self.edit(|store| store.evict(&object));
+        for object in all {
+            self.foreign_owners(&object).into_iter().for_each(|owners| self.edit(|store| store.evict(&object, owners)));
         }
+    }
+
+    /// The answer to a write is not packed like this, since it stays just until its echo.
+    pub(super) fn for_store(&self, object: Object) -> Arc<Object> {
+        Arc::new(self.trim(&object).unwrap_or(object).packed(&mut self.packer.lock()))
     }
 
     /// A copy without what this cache does not keep, if the object has any of that.

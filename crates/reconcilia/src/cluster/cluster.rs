@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use anyhow::ensure;
+use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::{Mutex, RwLock};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -56,6 +58,7 @@ pub(crate) struct Cluster {
     schemas: Schemas,
     settings: ClusterSettings,
     timeline: Arc<Timeline>,
+    epoch: Signal<Epoch>,
     /// This lock is held while watches start or stop, and every lock of a cache may be taken under it.
     watches: Mutex<Watches>,
     /// No other lock is taken under this one.
@@ -66,7 +69,6 @@ pub(crate) struct Cluster {
 struct Watches {
     /// Where primaries are watched. No watch runs before that is known, or after the cluster is closed.
     watched: Option<Namespaces>,
-    epoch: Epoch,
     /// For each cache, in the order of their opening, the task of each watch by its namespace.
     tasks: Vec<BTreeMap<String, AbortOnDropHandle<()>>>,
 }
@@ -81,6 +83,7 @@ impl Cluster {
             schemas: Schemas::default(),
             timeline: Arc::new(Timeline::new(health_changed, settings.metrics.restores.clone())),
             settings,
+            epoch: Signal::default(),
             watches: Mutex::default(),
             caches: RwLock::default(),
         }
@@ -123,14 +126,14 @@ impl Cluster {
         self.run_watches(&mut watches);
     }
 
-    /// Starts every watch again from a new list.
+    /// Makes every watch list again. One that is unbroken goes on meanwhile, and any other starts over.
     pub(super) async fn relist(&self, epoch: Epoch) {
-        let running: Vec<_> = {
-            let mut watches = self.watches.lock();
-            watches.epoch = epoch;
-            watches.tasks.iter_mut().flat_map(std::mem::take).collect()
-        };
-        for (_, task) in running {
+        self.epoch.change(|current| *current = epoch);
+        let mut broken = Vec::new();
+        for (tasks, cache) in self.watches.lock().tasks.iter_mut().zip(self.caches()) {
+            broken.extend(tasks.extract_if(.., |namespace, _| !cache.is_unbroken(namespace)));
+        }
+        for (_, task) in broken {
             task.abort();
             let _ = task.await;
         }
@@ -139,9 +142,8 @@ impl Cluster {
 
     /// Brings a new cluster in step with the operator's others.
     pub(super) fn join(&self, epoch: Epoch, watched: Option<Namespaces>) {
-        let mut watches = self.watches.lock();
-        watches.epoch = epoch;
-        watches.watched = watched;
+        self.epoch.change(|current| *current = epoch);
+        self.watches.lock().watched = watched;
     }
 
     pub(super) fn close(&self) {
@@ -150,7 +152,7 @@ impl Cluster {
         watches.tasks.iter_mut().for_each(BTreeMap::clear);
     }
 
-    fn run_watches(&self, Watches { watched, epoch, tasks }: &mut Watches) {
+    fn run_watches(&self, Watches { watched, tasks }: &mut Watches) {
         let Some(watched) = watched else { return };
         for (cache, tasks) in self.caches().iter().zip(tasks) {
             let scope = cache.spec.scope.resolve(watched);
@@ -164,7 +166,7 @@ impl Cluster {
                         client: self.client.clone(),
                         cache: cache.clone(),
                         namespace: namespace.clone(),
-                        epoch: *epoch,
+                        epoch: self.epoch.clone(),
                         watch_timeout: self.settings.watch_timeout,
                         environment: self.settings.environment.clone(),
                     };
@@ -255,6 +257,23 @@ impl Cluster {
         let mut keys = Vec::new();
         collection::list(&self.client, query, |object| keys.extend(wanted(&object).then_some(object.key))).await?;
         Ok(keys)
+    }
+
+    /// Reads into a cache what it passed over of the primary of `reader`, before that one's bucket came here.
+    ///
+    /// It lists by name, which needs no right that the watch does not.
+    pub async fn fill_in(&self, cache: &Cache, reader: &Writer) -> anyhow::Result<()> {
+        const AT_ONCE: usize = 4;
+        let read = async |key: Key| {
+            if cache.lacks(&key) {
+                let query = Query::of_cache(&cache.spec, key.namespace()).named(key.name());
+                collection::list(&self.client, &query, |object| cache.take_in(object, Some(reader))).await?;
+            }
+            ensure!(!cache.lacks(&key), "the watch has yet to show what became of {}", cache.address(&key));
+            Ok(())
+        };
+        let keys = cache.store().passed_over().of(&reader.lane);
+        stream::iter(keys).map(read).buffer_unordered(AT_ONCE).try_collect().await
     }
 
     /// Reads an object from the server. The caches do not learn from it.

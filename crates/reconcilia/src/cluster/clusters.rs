@@ -107,7 +107,7 @@ impl Clusters {
         self.all().iter().for_each(|cluster| cluster.follow(watched));
     }
 
-    /// Starts every watch again from a new list, and returns the epoch that this begins.
+    /// Makes every watch list again, and returns the epoch that this begins.
     pub async fn relist(&self) -> Epoch {
         self.relist_with(Buckets::NONE).await
     }

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::{
+    cache::{CacheSpec, Content},
     client::{Call, Client, parse, text},
     error::{ApiError, Cause},
     page::Page,
@@ -45,6 +46,22 @@ impl Query {
     pub fn new(kind: &Kind, namespace: Option<&str>) -> Self {
         let namespace = namespace.map(str::to_owned);
         Self { kind: kind.clone(), namespace, labels: String::new(), fields: String::new(), metadata_only: false }
+    }
+
+    /// What the watch of one namespace of a cache asks for.
+    pub(super) fn of_cache(spec: &CacheSpec, namespace: Option<&str>) -> Self {
+        Self {
+            labels: spec.labels.to_string(),
+            fields: spec.fields.clone(),
+            metadata_only: spec.content == Content::Metadata,
+            ..Self::new(&spec.kind, namespace)
+        }
+    }
+
+    /// Only the object of this name, whatever other fields were selected.
+    pub fn named(self, name: &str) -> Self {
+        let name = name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
+        Self { fields: format!("metadata.name={name}"), ..self }
     }
 
     fn call(&self, parameters: &str, partial: &'static str) -> Call<'_> {

@@ -9,7 +9,7 @@ use super::timeline::{Past, Rewinds};
 /// How long all jobs wait for a list that makes no progress. After that only those wait that need it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// Counts the times that all watches were started again from a new list.
+/// Counts the times that all watches were made to list again.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Epoch(pub(super) u64);
 

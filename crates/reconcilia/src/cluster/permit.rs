@@ -140,6 +140,11 @@ impl Permit {
         Self { granted_in: epoch, ..self.clone() }
     }
 
+    /// A copy that trusts only what has been listed since a bucket came here, too.
+    pub fn within(&self, tenure: &Tenure) -> Self {
+        self.granted_in(self.granted_in.max(tenure.began_in))
+    }
+
     /// The copy for a job that is about to read `caches`. It must be taken before the job reads anything, since a
     /// list that ends later does not make fresh what was read earlier.
     pub fn for_job(&self, caches: &[Arc<Cache>]) -> Self {
@@ -157,7 +162,11 @@ impl Permit {
     /// Fails unless the job may delete, or release a finalizer, on what its caches say.
     pub fn check_fresh(&self) -> anyhow::Result<()> {
         self.premise.upgrade().map_or(Ok(()), |premise| premise.check_reads())?;
-        if self.caches_are_fresh { Ok(()) } else { Err(Retry::stale("the caches are older than the election")) }
+        if self.caches_are_fresh {
+            Ok(())
+        } else {
+            Err(Retry::stale("the caches are older than the election or the handover"))
+        }
     }
 
     /// Fails if a change must not be made now, in the cluster or outside it. It waits while that is in doubt.

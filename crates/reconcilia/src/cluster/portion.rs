@@ -1,16 +1,10 @@
-//! The part of one kind that a sharded replica keeps, and what it knows of the rest.
+//! The part of one kind that a sharded replica keeps.
 
-use std::{
-    collections::BTreeSet,
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
-use super::{health::Epoch, share::Share};
+use super::{health::Epoch, passed_over::Owners, share::Share};
 use crate::{
-    object::{Buckets, Key, Kind, Object},
+    object::{Buckets, Kind, Object},
     ownership::{Marker, Reading},
     plan::named_primary,
 };
@@ -28,29 +22,27 @@ pub(crate) enum Sharing {
 pub(super) struct Portion {
     pub share: Arc<Share>,
     sharing: Sharing,
-    /// A hash of the key of each object that has been passed over. No other lock is taken under this one.
-    passed_over: Mutex<BTreeSet<u64>>,
     /// Once an author has asked for the rest, all is kept. The lists of this epoch are the first to have it.
     whole_from: OnceLock<Epoch>,
 }
 
-fn hash(key: &Key) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(key)
-}
-
 impl Portion {
     pub fn new(share: Arc<Share>, sharing: Sharing) -> Self {
-        Self { share, sharing, passed_over: Mutex::default(), whole_from: OnceLock::new() }
+        Self { share, sharing, whole_from: OnceLock::new() }
     }
 
     pub fn keeps_all(&self) -> bool {
         self.sharing == Sharing::Whole || self.whole_from.get().is_some()
     }
 
-    /// Whether an object is to be stored. Of one that is not, it takes note.
-    pub fn admits(&self, kind: &Kind, object: &Object) -> bool {
+    pub fn keeps_those_of(&self, owners: Owners) -> bool {
+        self.keeps_all() || !(owners.buckets & self.share.cached()).is_empty()
+    }
+
+    /// The owners of an object that only other replicas keep.
+    pub fn foreign_owners(&self, kind: &Kind, object: &Object) -> Option<Owners> {
         if self.keeps_all() || self.share.cached() == Buckets::ALL {
-            return true;
+            return None;
         }
         let meta = object.meta();
         let primaries = match self.sharing {
@@ -60,17 +52,7 @@ impl Portion {
                 Reading::Unmarked | Reading::Unreadable(_) => Vec::new(),
             },
         };
-        let is_admitted = primaries.is_empty() || primaries.iter().any(|primary| self.share.cached().cover(primary));
-        self.passed_over.lock().extend((!is_admitted).then(|| hash(&object.key)));
-        is_admitted
-    }
-
-    pub fn note_departure(&self, key: &Key) {
-        self.passed_over.lock().remove(&hash(key));
-    }
-
-    pub fn may_have_passed_over(&self, key: &Key) -> bool {
-        self.passed_over.lock().contains(&hash(key))
+        Some(Owners::of(&primaries)).filter(|owners| !primaries.is_empty() && !self.keeps_those_of(*owners))
     }
 
     /// Keeps all from now on, and returns the epoch that the lists must be of for the cache to have it.

@@ -11,20 +11,17 @@ use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    cache::{Cache, Content},
+    cache::Cache,
     client::Client,
     collection::{self, Query, WatchEvent},
     discovery,
     error::{ApiError, Cause},
     health::{Absence, Activity, Epoch},
+    recheck::recheck,
     store::{ALL_NAMESPACES, Store},
     timeline::Rewinds,
 };
-use crate::{
-    environment::Environment,
-    failure::Backoff,
-    object::{Object, Packer},
-};
+use crate::{environment::Environment, failure::Backoff, object::Object, signal::Signal};
 
 const AFTER_REFUSAL: Backoff = Backoff { first: Duration::from_millis(100), most: Duration::from_secs(10) };
 /// A try costs a server that is away nothing, and its return is to be noticed soon.
@@ -38,21 +35,27 @@ pub(super) struct Reflector {
     pub client: Arc<Client>,
     pub cache: Arc<Cache>,
     pub namespace: String,
-    pub epoch: Epoch,
+    pub epoch: Signal<Epoch>,
     pub watch_timeout: Duration,
     pub environment: Environment,
 }
 
 /// What one try hands on to the next.
-#[derive(Default)]
 struct Position {
     /// The version to watch from. Without one, a list comes first.
     resume: Option<String>,
+    tried_at: Instant,
     /// When the server accepted this try's watch.
     opened_at: Option<Instant>,
     /// Whether the last watch was accepted and did not last, so that being accepted proves nothing.
     is_flapping: bool,
-    packer: Packer,
+    failures: u32,
+}
+
+impl Position {
+    fn at(resume: Option<String>) -> Self {
+        Self { resume, tried_at: Instant::now(), opened_at: None, is_flapping: false, failures: 0 }
+    }
 }
 
 impl Reflector {
@@ -71,13 +74,9 @@ impl Reflector {
 
     /// Lists and watches for as long as the cluster does not go back in time.
     async fn follow(&self, rewinds: Rewinds) {
-        let (mut position, mut failures, mut was_answered) = (Position::default(), 0, true);
+        let (mut position, mut was_answered) = (Position::at(None), true);
         loop {
-            let tried_at = Instant::now();
-            let Err(error) = self.list_and_watch(&mut position, rewinds).await else {
-                (failures, position.is_flapping) = (0, false);
-                continue;
-            };
+            let Err(error) = self.list_and_watch(&mut position, rewinds).await else { continue };
             if self.cache.rewinds() != rewinds {
                 return;
             }
@@ -87,7 +86,8 @@ impl Reflector {
             let was_opened = position.opened_at.is_some();
             let has_lasted = position.opened_at.is_some_and(|at| at.elapsed() >= LASTING);
             position.is_flapping = was_opened && !has_lasted;
-            failures = if has_lasted || is_answered && !was_answered { 1 } else { failures + 1 };
+            position.failures = if has_lasted || is_answered && !was_answered { 1 } else { position.failures + 1 };
+            let Position { failures, tried_at, .. } = position;
             was_answered = is_answered || was_opened;
             // A 410 says that the version is too old, and a 504 that it is too new.
             let is_expired =
@@ -128,28 +128,47 @@ impl Reflector {
     }
 
     fn query(&self) -> Query {
-        let spec = &self.cache.spec;
-        Query {
-            labels: spec.labels.to_string(),
-            fields: spec.fields.clone(),
-            metadata_only: spec.content == Content::Metadata,
-            ..Query::new(&spec.kind, Some(&*self.namespace).filter(|namespace| *namespace != ALL_NAMESPACES))
+        Query::of_cache(&self.cache.spec, Some(&*self.namespace).filter(|namespace| *namespace != ALL_NAMESPACES))
+    }
+
+    fn listed_in(&self) -> Option<Epoch> {
+        self.cache.report(&self.namespace, |_| {}).listed_in
+    }
+
+    /// Lists if there is no version to resume from, and then watches until that fails or needs a new list.
+    async fn list_and_watch(&self, position: &mut Position, rewinds: Rewinds) -> Result<(), ApiError> {
+        (position.tried_at, position.opened_at) = (Instant::now(), None);
+        position.resume.take_if(|_| self.listed_in() < Some(self.epoch.get()));
+        if position.resume.is_none() {
+            position.resume = Some(self.list(rewinds).await?);
+        }
+        let watches = async {
+            loop {
+                self.watch(position).await?;
+                *position = Position::at(position.resume.take());
+            }
+        };
+        tokio::select! {
+            biased;
+            failed = watches => failed,
+            () = self.recheck_in_each_epoch() => Ok(()),
         }
     }
 
-    /// Only what the watch shows is packed, since the answer to a write stays just until its echo.
-    fn for_store(&self, object: Object, packer: &mut Packer) -> Arc<Object> {
-        Arc::new(self.cache.trim(&object).unwrap_or(object).packed(packer))
+    /// Ends when the cache and a list disagree.
+    async fn recheck_in_each_epoch(&self) {
+        loop {
+            let epoch = self.epoch.until(|epoch| self.listed_in() < Some(epoch)).await;
+            if !Box::pin(recheck(&self.client, &self.cache, &self.namespace, &self.query())).await {
+                return;
+            }
+            self.cache.report(&self.namespace, |health| health.listed_in = Some(epoch));
+        }
     }
 
-    /// Lists if there is no version to resume from, and then reads one watch to its end.
-    async fn list_and_watch(&self, position: &mut Position, rewinds: Rewinds) -> Result<(), ApiError> {
-        let Position { resume, opened_at, is_flapping, packer } = position;
-        *opened_at = None;
-        let from = match resume {
-            Some(version) => version.clone(),
-            None => resume.insert(self.list(packer, rewinds).await?).clone(),
-        };
+    /// Reads one watch to its end.
+    async fn watch(&self, Position { resume, opened_at, is_flapping, .. }: &mut Position) -> Result<(), ApiError> {
+        let from = resume.clone().unwrap_or_default();
         let accepted = Notify::new();
         let opened = || {
             *opened_at = Some(Instant::now());
@@ -164,22 +183,23 @@ impl Reflector {
         let each = |event: WatchEvent| {
             let (WatchEvent::Applied(object) | WatchEvent::Removed(object) | WatchEvent::Bookmark(object)) = &event;
             let version = object.version;
-            *resume = Some(if version == 0 { object.meta().resource_version } else { version.to_string() });
+            *resume = Some(if version == 0 { object.meta().resource_version.clone() } else { version.to_string() });
             let advance = |store: &mut Store| store.advance(&self.namespace, version);
             match event {
-                WatchEvent::Applied(object) if !self.cache.keeps(&object) => self.cache.edit(|store| {
-                    advance(store);
-                    store.passed_over(&object.key)
-                }),
-                WatchEvent::Applied(object) => {
-                    let object = self.for_store(object, packer);
-                    self.cache.edit(|store| {
+                WatchEvent::Applied(object) => match self.cache.foreign_owners(&object) {
+                    Some(owners) => self.cache.edit(|store| {
                         advance(store);
-                        store.applied(object)
-                    });
-                }
+                        store.pass_over(&object, owners)
+                    }),
+                    None => {
+                        let object = self.cache.for_store(object);
+                        self.cache.edit(|store| {
+                            advance(store);
+                            store.applied(object)
+                        });
+                    }
+                },
                 WatchEvent::Removed(object) => {
-                    self.cache.portion.note_departure(&object.key);
                     let last = Arc::new(self.cache.trim(&object).unwrap_or(object).packed_if_large());
                     self.cache.edit(|store| {
                         advance(store);
@@ -223,14 +243,15 @@ impl Reflector {
         }
     }
 
-    async fn list(&self, packer: &mut Packer, rewinds: Rewinds) -> Result<String, ApiError> {
-        let (cache, before) = (&self.cache, self.cache.report(&self.namespace, |_| {}));
+    async fn list(&self, rewinds: Rewinds) -> Result<String, ApiError> {
+        let (cache, before, epoch) = (&self.cache, self.cache.report(&self.namespace, |_| {}), self.epoch.get());
         let mut relist = cache.with_store(Store::begin_relist);
         (relist.initial, relist.rewound) = (before.listed_in.is_none(), before.rewinds != rewinds);
         let each = |object: Object| {
             let is_belied = !relist.rewound && cache.store().is_belied_by(&relist, &object);
             // This is asked second, since its bucket may be given up meanwhile.
-            if !cache.keeps(&object) {
+            if let Some(owners) = cache.foreign_owners(&object) {
+                cache.edit(|store| store.pass_over_listed(&mut relist, &object, owners));
                 return cache.note_progress(&self.namespace);
             }
             // The cache has passed over the objects of a bucket that is new to it.
@@ -240,7 +261,7 @@ impl Reflector {
                 cache.timeline.rewind(rewinds, format_args!("{} is older than it was", cache.address(&object.key)));
             }
             if cache.rewinds() == rewinds {
-                let object = self.for_store(object, packer);
+                let object = cache.for_store(object);
                 cache.edit(|store| store.listed(&mut relist, object));
                 cache.note_progress(&self.namespace);
             }
@@ -259,7 +280,7 @@ impl Reflector {
             if health.problem().is_none() || health.absence.is_some() {
                 health.activity = Activity::Watching;
             }
-            (health.listed_in, health.rewinds, health.absence) = (Some(self.epoch), rewinds, None);
+            (health.listed_in, health.rewinds, health.absence) = (Some(epoch), rewinds, None);
         });
         Ok(text)
     }
@@ -290,6 +311,7 @@ impl Reflector {
                 health.activity = Activity::Listing(Instant::now());
             }
         });
+        let epoch = self.epoch.get();
         let (absence, problem) = match self.diagnose(error).await {
             Ok(Absence::Kind) => (Some(Absence::Kind), Some(error.to_string())),
             Ok(Absence::Namespace) => (Some(Absence::Namespace), None),
@@ -301,7 +323,7 @@ impl Reflector {
         }
         let before = self.cache.report(&self.namespace, |health| {
             if absence.is_some() {
-                (health.listed_in, health.rewinds) = (Some(self.epoch), rewinds);
+                (health.listed_in, health.rewinds) = (Some(epoch), rewinds);
             }
             health.absence = absence;
             health.activity =

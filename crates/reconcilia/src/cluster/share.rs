@@ -62,8 +62,10 @@ impl Share {
         tenure.unwrap_or_else(|| Arc::new(Tenure::over()))
     }
 
-    pub fn serve(&self, buckets: Buckets) {
-        self.state.write().tenures.extend(buckets.iter().map(|bucket| (bucket, Arc::default())));
+    /// The caches have been keeping what belongs to them since `epoch` began.
+    pub fn serve(&self, buckets: Buckets, epoch: Epoch) {
+        let tenures = buckets.iter().map(|bucket| (bucket, Arc::new(Tenure::beginning_in(epoch))));
+        self.state.write().tenures.extend(tenures);
         self.served.change(|served| *served = *served | buckets);
     }
 

@@ -11,12 +11,17 @@ use std::{
 use super::{
     change::{Change, Writer},
     index_entries::{IndexEntries, Indexer},
+    passed_over::{Owners, PassedOver},
     timeline::goes_back,
 };
 use crate::object::{Key, Object};
 
 /// Watches are named by their namespace, and this names the watch across all of them.
 pub(super) const ALL_NAMESPACES: &str = "";
+
+fn covers(watch: &str, key: &Key) -> bool {
+    watch == ALL_NAMESPACES || key.namespace() == Some(watch)
+}
 
 /// What an answer showed.
 #[derive(Debug, Clone)]
@@ -99,6 +104,8 @@ pub(super) struct Relist {
 #[derive(Default)]
 pub(super) struct Store {
     seen: BTreeMap<Key, Arc<Object>>,
+    /// What the watch has shown and only other replicas keep. No key is both here and in `seen`.
+    passed_over: PassedOver,
     pending: BTreeMap<Key, Pending>,
     /// The version that each watch has reached, by its namespace.
     progress: BTreeMap<String, u64>,
@@ -136,6 +143,20 @@ impl Store {
     /// What the watch has shown, as arrivals.
     pub fn replay(&self) -> Vec<Change> {
         self.seen.values().map(|object| Change { initial: true, ..Change::new(None, Some(object.clone())) }).collect()
+    }
+
+    /// The same for one key, unless it has been passed over.
+    pub fn seen(&self, key: &Key) -> Option<&Arc<Object>> {
+        self.seen.get(key)
+    }
+
+    /// The keys of the objects that one watch has brought.
+    pub fn keys_of(&self, watch: &str) -> impl Iterator<Item = &Key> {
+        self.seen.keys().filter(move |key| covers(watch, key))
+    }
+
+    pub fn passed_over(&self) -> &PassedOver {
+        &self.passed_over
     }
 
     pub fn len(&self) -> usize {
@@ -189,6 +210,7 @@ impl Store {
     pub fn removed(&mut self, last: Arc<Object>) -> Vec<Change> {
         self.edit(&last.key.clone(), |store| {
             store.seen.remove(&last.key);
+            store.passed_over.forget(&last.key);
             vec![Change::new(Some(last), None)]
         })
     }
@@ -197,6 +219,7 @@ impl Store {
     pub fn left_or_removed(&mut self, last: Arc<Object>) -> Vec<Change> {
         self.edit(&last.key.clone(), |store| {
             store.seen.remove(&last.key);
+            store.passed_over.forget(&last.key);
             if let Some(pending) = store.pending.get_mut(&last.key) {
                 pending.ahead.take_if(|ahead| matches!(&ahead.known, Known::Present(known) if known.uid == last.uid));
             }
@@ -204,17 +227,34 @@ impl Store {
         })
     }
 
-    /// The watch showed a state of this key that another replica keeps.
-    pub fn passed_over(&mut self, key: &Key) -> Vec<Change> {
-        self.edit(key, |store| Vec::from_iter(store.seen.remove(key).map(|last| Change::new(Some(last), None))))
+    /// The watch showed a state that only other replicas keep.
+    pub fn pass_over(&mut self, object: &Object, owners: Owners) -> Vec<Change> {
+        self.edit(&object.key, |store| {
+            store.passed_over.note(object, owners);
+            Vec::from_iter(store.seen.remove(&object.key).map(|last| Change::new(Some(last), None)))
+        })
+    }
+
+    /// The same where a list did.
+    pub fn pass_over_listed(&mut self, relist: &mut Relist, object: &Object, owners: Owners) -> Vec<Change> {
+        relist.listed.insert(object.key.clone());
+        self.pass_over(object, owners).into_iter().map(|change| Change { rewound: relist.rewound, ..change }).collect()
     }
 
     /// Drops an object that another replica now keeps, unless the watch has shown a newer state.
-    pub fn evict(&mut self, object: &Object) -> Vec<Change> {
-        if self.seen.get(&object.key).is_some_and(|seen| seen.version > object.version) {
+    pub fn evict(&mut self, object: &Object, owners: Owners) -> Vec<Change> {
+        let Some(seen) = self.seen.get(&object.key).filter(|seen| seen.version <= object.version).cloned() else {
+            return Vec::new();
+        };
+        self.pass_over(&seen, owners).into_iter().map(|change| Change { unwatched: true, ..change }).collect()
+    }
+
+    /// Stores an object if it is the state that was passed over. Any later one is the watch's to bring.
+    pub fn take_in(&mut self, object: Arc<Object>) -> Vec<Change> {
+        if self.passed_over.version(&object.key) != Some(object.version) {
             return Vec::new();
         }
-        self.passed_over(&object.key).into_iter().map(|change| Change { unwatched: true, ..change }).collect()
+        self.applied(object).into_iter().map(|change| Change { initial: true, listed: true, ..change }).collect()
     }
 
     pub fn begin_relist(&mut self) -> Relist {
@@ -273,9 +313,9 @@ impl Store {
         self.advance(watch, version);
         self.clock.0 += 1;
         self.last_list_ended = self.clock;
+        self.passed_over.retain(|key| !covers(watch, key) || relist.listed.contains(key));
         let unlisted = self.seen.keys().filter(|key| !relist.listed.contains(key));
-        let keys =
-            unlisted.chain(self.pending.keys()).filter(|key| watch == ALL_NAMESPACES || key.namespace() == Some(watch));
+        let keys = unlisted.chain(self.pending.keys()).filter(|key| covers(watch, key));
         let mut changes = Vec::new();
         for key in keys.cloned().collect::<BTreeSet<_>>() {
             changes.extend(self.edit(&key, |store| {
@@ -359,6 +399,7 @@ impl Store {
     }
 
     fn insert(&mut self, object: Arc<Object>) -> Vec<Change> {
+        self.passed_over.forget(&object.key);
         match self.seen.insert(object.key.clone(), object.clone()) {
             Some(old) if old.uid != object.uid => vec![Change::new(Some(old), None), Change::new(None, Some(object))],
             old => vec![Change::new(old, Some(object))],

@@ -8,12 +8,15 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
+use super::health::Epoch;
 use crate::signal::Signal;
 
 const HANDED_OVER: &str = "the primary has passed to another replica";
 
 #[derive(Default)]
 pub(crate) struct Tenure {
+    /// A list from before this may lack what the previous holder made.
+    pub(super) began_in: Epoch,
     stop: CancellationToken,
     /// The jobs and the daemons.
     work: TaskTracker,
@@ -32,6 +35,10 @@ struct Writes {
 pub(crate) type Stay = TaskTrackerToken;
 
 impl Tenure {
+    pub(super) fn beginning_in(epoch: Epoch) -> Self {
+        Self { began_in: epoch, ..Self::default() }
+    }
+
     /// One that allows nothing.
     pub(super) fn over() -> Self {
         let tenure = Self::default();

@@ -2,9 +2,8 @@
 //!
 //! Only the metadata has to decode, so one object that does not fit its Rust type cannot fail a whole list.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, ops::Range};
+use std::{borrow::Cow, fmt, ops::Range, sync::Arc};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::{
     Deserialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -14,6 +13,7 @@ use serde_json::{Value, value::RawValue};
 use super::{
     key::Key,
     kind::Kind,
+    meta::{Meta, MetaId},
     text::{Packer, Text},
 };
 
@@ -29,25 +29,7 @@ pub(crate) struct Object {
     /// Where the metadata lies in the text, and where its `managedFields` do.
     metadata: Range<u32>,
     managed_fields: Range<u32>,
-}
-
-/// The metadata that decisions rest on.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Meta {
-    pub resource_version: String,
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
-    pub finalizers: Vec<String>,
-    pub owner_references: Vec<OwnerReference>,
-    pub deletion_timestamp: Option<String>,
-    pub deletion_grace_period_seconds: Option<i64>,
-}
-
-impl Meta {
-    pub fn annotation(&self, name: &str) -> Option<&str> {
-        self.annotations.get(name).map(String::as_str)
-    }
+    meta_id: MetaId,
 }
 
 #[derive(Deserialize)]
@@ -92,6 +74,7 @@ impl Object {
             json: Text::Plain(json.into()),
             metadata: range_of(metadata.get(), json),
             managed_fields: header.managed_fields.map_or(0..0, |fields| range_of(fields.get(), json)),
+            meta_id: MetaId::new(),
         })
     }
 
@@ -109,8 +92,8 @@ impl Object {
         self.slim(self.metadata.clone())
     }
 
-    pub fn meta(&self) -> Meta {
-        serde_json::from_str(&self.metadata()).unwrap_or_default()
+    pub fn meta(&self) -> Arc<Meta> {
+        self.meta_id.recall_or(|| serde_json::from_str(&self.metadata()).unwrap_or_default())
     }
 
     pub fn value(&self) -> Value {

@@ -47,8 +47,8 @@ impl Selector {
 
     pub fn matches(&self, object: &Object) -> bool {
         self.selects_all() || {
-            let labels = object.meta().labels;
-            self.0.iter().all(|expression| expression.matches(&labels))
+            let labels = &object.meta().labels;
+            self.0.iter().all(|expression| expression.matches(labels))
         }
     }
 }

@@ -30,7 +30,7 @@ pub(super) struct Packed {
     long: Box<[ArcIntern<str>]>,
 }
 
-/// Packs the objects of one watch.
+/// Packs the objects of one cache.
 #[derive(Default)]
 pub(crate) struct Packer {
     model: Arc<[u8]>,

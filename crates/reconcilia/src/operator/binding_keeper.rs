@@ -131,8 +131,9 @@ impl BindingKeeper {
             let share = self.shared.share();
             let tenures = Vec::from_iter(share.served.get().iter().map(|bucket| (bucket, share.tenure_of(bucket))));
             let held = || tenures.iter().filter(|(_, tenure)| !tenure.is_ending()).map(|(bucket, _)| *bucket).collect();
+            let since_all = tenures.iter().fold(permit.clone(), |permit, (_, tenure)| permit.within(tenure));
             for controller in &self.controllers {
-                let progress = namespace_teardown::finish(controller, cluster, permit, (namespace, &held)).await?;
+                let progress = namespace_teardown::finish(controller, cluster, &since_all, (namespace, &held)).await?;
                 if !progress.is_done() {
                     return Ok(progress);
                 }

@@ -114,7 +114,7 @@ impl LeaseApi {
 
     /// Deletes this very state.
     pub async fn delete(&self, lease: &Object) -> Result<(), ApiError> {
-        let version = lease.meta().resource_version;
+        let version = lease.meta().resource_version.clone();
         let delete = Write::Delete { uid: &lease.uid, version: Some(&version), propagation: Propagation::Background };
         self.send(lease.key.name(), delete).await.map(drop)
     }

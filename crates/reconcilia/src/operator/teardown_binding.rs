@@ -45,7 +45,7 @@ impl TeardownBinding {
 
     /// RBAC allows a list or a watch by name only with this field selector.
     pub fn query(&self, namespace: Option<&str>) -> Query {
-        Query { fields: format!("metadata.name={}", self.name), ..Query::new(&Self::kind(), namespace) }
+        Query::new(&Self::kind(), namespace).named(&self.name)
     }
 
     /// Asks the server whether we may do `verb` to it. Manifests that lack the binding grant nothing of the sort.
@@ -99,9 +99,9 @@ impl TeardownBinding {
         binding: &Object,
         edit: impl FnOnce(&mut Vec<String>),
     ) -> Result<(), ApiError> {
-        let mut meta = binding.meta();
-        edit(&mut meta.finalizers);
-        self.patch(cluster, permit, binding, json!({"metadata": {"finalizers": meta.finalizers}})).await
+        let mut finalizers = binding.meta().finalizers.clone();
+        edit(&mut finalizers);
+        self.patch(cluster, permit, binding, json!({"metadata": {"finalizers": finalizers}})).await
     }
 
     async fn patch(

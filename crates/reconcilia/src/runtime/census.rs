@@ -28,5 +28,5 @@ pub(crate) fn take_census(controller: &Controller) {
 }
 
 fn deleted_at(primary: &Object) -> Option<Timestamp> {
-    primary.meta().deletion_timestamp?.parse().ok()
+    primary.meta().deletion_timestamp.as_ref()?.parse().ok()
 }

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     apply::{Applier, Dependents, Live, OwnedObjects},
-    cluster::{Cache, CacheSet, Change, Permit, Premise, Reader},
+    cluster::{Cache, CacheSet, Change, Permit, Premise, Reader, Writer},
     object::{Buckets, Key, Kind},
     ownership::Identity,
 };
@@ -142,9 +142,18 @@ impl Controller {
         let premise = Premise::new(&self.primaries.selected, primary);
         let mut caches = self.caches_in_use();
         caches.extend(self.owned().caches().into_iter().filter(|cache| cache.spec.is_on_demand));
-        let permit = permit.for_job(&caches).resting_on(&premise);
+        let permit = permit.within(&premise.tenure).for_job(&caches).resting_on(&premise);
         let executor = Arc::new(Live::new(&self.shared.clusters, &permit, self.identity(), self.number));
         Applier { dependents: self.dependents.clone(), executor, permit, premise }
+    }
+
+    /// Reads what the caches lack of a primary whose bucket has come here, so that its job need not wait for the lists.
+    pub(super) async fn fill_in(&self, primary: &Key) -> anyhow::Result<()> {
+        let (home, reader) = (self.shared.clusters.home(), Writer { controller: self.number, lane: primary.clone() });
+        for cache in self.owned().caches().iter().chain(self.dependents.pods.as_ref().map(|pods| &pods.cache)) {
+            home.fill_in(cache, &reader).await?;
+        }
+        Ok(())
     }
 
     /// Whether the operator can do its job while the server does not serve the kind of `cache`.

@@ -211,12 +211,20 @@ fn arrive(controller: &Controller, object: &Arc<Object>, change: &Change) {
     let mut state = PrimaryState::new(controller.primaries.inbox(object), Phase::Active);
     let first_list = &controller.tasks.first_list;
     state.first_list = (change.initial && !first_list.is_closed()).then(|| first_list.token());
+    let is_urgent = !change.initial && !change.changes_nothing() || is_left_unfinished(controller, object);
     controller.queue.update(&object.key, |lane, now| {
-        lane.arrive(state, !change.initial && !change.changes_nothing(), now);
+        lane.arrive(state, is_urgent, now);
         if object.deleting {
             lane.changed(true, now);
         }
     });
+}
+
+/// Whether a primary comes from another replica that had not got to its latest spec.
+fn is_left_unfinished(controller: &Controller, primary: &Object) -> bool {
+    let share = controller.shared.share();
+    let is_unobserved = || primary.value()["status"]["observedGeneration"].as_i64() != primary.generation;
+    share.is_sharded() && share.has_settled.get() && controller.keeps_status() && is_unobserved()
 }
 
 fn calls_for_pass(controller: &Controller, change: &Change, old: &Object, new: &Object) -> bool {
@@ -292,7 +300,8 @@ fn is_about_status(change: &Change) -> bool {
     let (before, after) = (old.meta(), new.meta());
     new.generation.is_some()
         && (old.generation, old.deleting) == (new.generation, new.deleting)
-        && (before.labels, before.annotations, before.finalizers) == (after.labels, after.annotations, after.finalizers)
+        && (&before.labels, &before.annotations) == (&after.labels, &after.annotations)
+        && before.finalizers == after.finalizers
 }
 
 fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change: &Change) {

@@ -20,6 +20,9 @@ use crate::{
 
 const PARCELS: &str = "/apis/bench.reconcilia.dev/v1/namespaces/home/parcels";
 const REPLICAS: usize = 4;
+/// So many that some are sure to be the leaver's.
+const EDITS: usize = 32;
+const LISTS: &str = r#"reconcilia_handover_seconds_count{step="list"}"#;
 
 /// Processes of `parcels`: one that is alone, or several shards.
 struct Fleet(Vec<Process>);
@@ -32,12 +35,14 @@ impl Fleet {
         Ok(Self((0..replicas).map(|_| Process::start(&mut command)).collect::<Result<_, _>>()?))
     }
 
-    /// The sum of a metric's samples, for each process. It is zero for one that does not serve it yet.
-    async fn metric(&self, name: &str) -> anyhow::Result<Vec<f64>> {
-        let mut sums = Vec::new();
+    /// The sum of the samples that begin with `start`, for each process. It is zero for one that has none yet.
+    async fn metric(&self, start: &str) -> anyhow::Result<Vec<f64>> {
+        let (name, mut sums) = (start.split_once('{').map_or(start, |(name, _)| name), Vec::new());
         for process in &self.0 {
             ensure!(process.status().is_none(), "a replica ended:\n{}", process.stderr());
-            let served = fetch(process, "/metrics").await.and_then(|metrics| sum(&metrics, name, |_| true));
+            let served = fetch(process, "/metrics")
+                .await
+                .and_then(|metrics| sum(&metrics, name, |line| line.starts_with(start)));
             sums.push(served.unwrap_or_default());
         }
         Ok(sums)
@@ -69,12 +74,20 @@ impl Fleet {
         self.0.iter().try_fold(0.0, |most, process| Ok(memory_of(process, "VmRSS")?.max(most)))
     }
 
-    /// Sends SIGTERM to one, and returns the seconds until the others work on all the buckets.
-    async fn shrink(&mut self) -> anyhow::Result<f64> {
-        let (leaver, began) = (self.0.pop().context("no replica is left")?, Instant::now());
+    /// Sends SIGTERM to one, and edits the last Parcels of `n`. Returns the seconds until those are ready, and until the
+    /// others have listed.
+    async fn shrink(&mut self, arena: &Arena, n: usize) -> anyhow::Result<[f64; 2]> {
+        let (leaver, edits) = (self.0.pop().context("no replica is left")?, EDITS.min(n));
+        let lists = self.metric(LISTS).await?;
+        let is_served = |_: &str, parcel: &Value| parcel["spec"]["wait"] == 1 && is_ready(parcel);
+        let (all_served, began) = (arena.watch(PARCELS, edits, is_served).await?, Instant::now());
         leaver.signal("TERM")?;
-        self.until("reconcilia_held_buckets", |held| held.iter().sum::<f64>() == 64.0).await?;
-        Ok(millis(began, Instant::now()) / 1000.0)
+        let edit = async |offset| {
+            arena.call("PATCH", &format!("{PARCELS}/p{}", n - 1 - offset), json!({"spec": {"wait": 1}})).await
+        };
+        let ((), served) = try_join!(arena.each(edits, 4, edit), all_served)?;
+        self.until(LISTS, |now| now.iter().zip(&lists).all(|(now, before)| now > before)).await?;
+        Ok([served, Instant::now()].map(|end| millis(began, end) / 1000.0))
     }
 
     /// In good order, so that the next need not wait for a Lease to expire.
@@ -108,7 +121,7 @@ impl Arena {
         self.cluster.install(&tools::crds(program)?).await?;
         let mut fleet = Fleet::start(self, program, REPLICAS)?;
         fleet.settle(0).await?;
-        let (four, handover) = (self.send(0..n, 200, 0).await?, fleet.shrink().await?);
+        let (four, [served, listed]) = (self.send(0..n, 200, 0).await?, fleet.shrink(self, n).await?);
         // The single process is to begin with no backlog either.
         let all_gone = self.watch(PARCELS, n, |event, _| event == "DELETED").await?;
         try_join!(self.call("DELETE", PARCELS, Value::Null), all_gone)?;
@@ -120,7 +133,8 @@ impl Arena {
             ("one process: seconds", one),
             ("four shards: seconds", four),
             ("times as much", one / four),
-            ("handover after SIGTERM: seconds", handover),
+            ("after SIGTERM: seconds until edits are ready", served),
+            ("after SIGTERM: seconds until the lists have ended", listed),
         ])
     }
 
@@ -136,7 +150,7 @@ impl Arena {
         let empty_shard = fleet.memory()?;
         self.send(0..n, 0, 10).await?;
         fleet.settle(n).await?;
-        let (shard, handover) = (fleet.memory()? - empty_shard, fleet.shrink().await?);
+        let (shard, [served, listed]) = (fleet.memory()? - empty_shard, fleet.shrink(self, n).await?);
         fleet.stop().await?;
         let single = Fleet::start(self, program, 1)?;
         single.settle(n).await?;
@@ -145,7 +159,8 @@ impl Arena {
             ("one process: MiB above empty", whole),
             ("the largest of four shards: MiB above empty", shard),
             ("share", shard / whole),
-            ("handover after SIGTERM: seconds", handover),
+            ("after SIGTERM: seconds until edits are ready", served),
+            ("after SIGTERM: seconds until the lists have ended", listed),
         ])
     }
 }

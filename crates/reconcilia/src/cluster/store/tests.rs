@@ -3,6 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 
 use super::*;
+use crate::cluster::recheck::Outstanding;
 
 fn object(uid: u64, version: u64) -> Arc<Object> {
     let json = format!(r#"{{"metadata":{{"name":"a","uid":"{uid}","resourceVersion":"{version}"}}}}"#);
@@ -217,4 +218,48 @@ fn an_answer_does_not_outlast_an_earlier_exit_from_a_field_selector() {
     store.advance("", 10);
     assert_eq!(store.left_or_removed(object(1, 10)).len(), 1);
     assert!(store.get(&key).is_none() && store.pending.is_empty());
+}
+
+#[test]
+fn a_state_that_was_passed_over_is_taken_in_only_while_it_is_the_latest_that_the_watch_has_shown() {
+    let (key, primary, mut store) = (Key::named("a"), Key::named("owner"), Store::default());
+    let owners = Owners::of(&[primary.clone(), Key::named("other")]);
+    store.pass_over(&object(1, 5), owners);
+    assert_eq!((store.passed_over().of(&primary), store.passed_over().of(&key)), (vec![key.clone()], vec![]));
+    assert!([4, 6].iter().all(|version| store.take_in(object(1, *version)).is_empty()) && store.get(&key).is_none());
+    assert_eq!(store.take_in(object(1, 5)).len(), 1);
+    assert!(store.passed_over().of(&primary).is_empty() && store.get(&key).is_some());
+
+    store.evict(&object(1, 5), owners);
+    store.removed(object(1, 6));
+    assert!(store.take_in(object(1, 5)).is_empty() && store.get(&key).is_none());
+
+    store.pass_over(&object(2, 7), owners);
+    let relist = store.begin_relist();
+    store.end_relist(relist, "", 8);
+    assert!(store.passed_over().of(&primary).is_empty());
+}
+
+#[test]
+fn a_watch_has_reached_a_list_only_once_it_shows_nothing_older() {
+    for seed in 0..2000 {
+        let (mut rng, mut world) = (fastrand::Rng::with_seed(seed), World::default());
+        let mut stir = |world: &mut World| {
+            (0..rng.u8(..6)).for_each(|_| if rng.bool() { world.deliver() } else { drop(world.write(rng.bool())) })
+        };
+        stir(&mut world);
+        let (listed, version) = (world.live.clone(), world.clock);
+        stir(&mut world);
+        let has_reached = |world: &World| {
+            let listed = listed.iter().map(|it| (it.key.clone(), it.version)).collect();
+            Outstanding::new(&world.store, "", listed, version).is_met_by(&world.store)
+        };
+        let shown = world.store.get(&Key::named("a")).map(|it| it.version);
+        let is_past_it = world.store.progress_at(&Key::named("a")) > Some(version);
+        assert_eq!(has_reached(&world), is_past_it || shown == listed.as_ref().map(|it| it.version), "seed {seed}");
+        while !world.wire.is_empty() {
+            world.deliver();
+        }
+        assert!(has_reached(&world), "seed {seed}");
+    }
 }

@@ -153,8 +153,7 @@ async fn release_bindings(inspection: &Inspection) -> anyhow::Result<()> {
 /// A Lease that names a holder is watched for its duration, since clocks may differ and a killed leader's stays.
 async fn ensure_no_leader(inspection: &Inspection) -> anyhow::Result<()> {
     let name = inspection.options.installation(&inspection.controllers.shared.identity.operator);
-    let query = Query::new(&Kind::of::<Lease>(), inspection.options.lease_namespace.as_deref());
-    let query = Query { fields: format!("metadata.name={name}"), ..query };
+    let query = Query::new(&Kind::of::<Lease>(), inspection.options.lease_namespace.as_deref()).named(&name);
     let held = async || {
         let leases = inspection.controllers.shared.clusters.home().list(&query).await;
         let leases = leases.context("cannot tell whether a leader is running; try --lease-namespace")?;

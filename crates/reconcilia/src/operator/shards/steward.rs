@@ -1,25 +1,30 @@
-//! Starts the work on the buckets that are granted, once the caches have them, and ends the work on the others.
+//! Starts the work on the buckets that are granted, and ends the work on the others.
 
-use std::{convert::Infallible, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep_until};
 
 use super::holdings::Holdings;
 use crate::{
-    cluster::Permit,
+    cluster::Epoch,
     object::Buckets,
     operator::{controllers::Controllers, lease::LeaseTimes},
     signal::Signal,
 };
 
-/// Buckets whose dependents are being listed.
+/// How long work waits for the lists. After that, each job reads its own primary's dependents.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// The lists of one epoch, while they run.
 struct Intake {
+    epoch: Epoch,
+    /// The buckets that have come with it, until work on them begins.
     buckets: Buckets,
-    /// Whether a read has failed for lack of this list. If a mapper made it, a trigger is lost.
+    /// Whether a read has failed for lack of these lists. If a mapper made it, a trigger is lost.
     was_wanted: bool,
-    permit: Permit,
-    since: Instant,
+    granted_at: Instant,
+    began: Instant,
 }
 
 pub(super) struct Steward<'a> {
@@ -34,7 +39,7 @@ impl Steward<'_> {
         let clusters = &self.controllers.shared.clusters;
         let (share, mut changes) = (&clusters.settings.share, self.holdings.changes());
         let (mut working, mut ending) = (Buckets::NONE, FuturesUnordered::new());
-        let (mut intake, mut waiting_since) = (None::<Intake>, None);
+        let (mut intakes, mut waiting_since) = (VecDeque::<Intake>::new(), None);
         loop {
             let holdings = self.holdings.get();
             for bucket in (working - holdings.granted).iter() {
@@ -46,20 +51,19 @@ impl Steward<'_> {
                 });
             }
             working = working & holdings.granted;
-            if let Some(intake) = intake.as_mut().filter(|intake| !(intake.buckets - holdings.granted).is_empty()) {
+            for intake in intakes.iter_mut().filter(|intake| !(intake.buckets - holdings.granted).is_empty()) {
                 self.give_up(intake.buckets - holdings.granted);
                 intake.buckets = intake.buckets & holdings.granted;
             }
-            self.report(holdings, working);
+            self.report(holdings, working, intakes.is_empty());
 
-            // Buckets come one by one, and one list is to serve for many. A list that runs is never begun again.
+            // Buckets come one by one, and one list is to serve for many.
             let waiting = holdings.granted - holdings.in_use;
             waiting_since = (!waiting.is_empty()).then(|| waiting_since.unwrap_or_else(Instant::now));
             let patience =
                 if holdings.due == Some(holdings.granted) { Duration::ZERO } else { self.times.retry_period() / 8 };
-            let next_list = waiting_since.filter(|_| intake.is_none());
-            let is_listed =
-                || intake.as_ref().is_some_and(|it| it.permit.for_job(&clusters.caches()).has_fresh_caches());
+            let next_start = intakes.iter().find(|it| !it.buckets.is_empty()).map(|it| it.began + HEAD_START);
+            let is_listed = || intakes.front().is_some_and(|oldest| self.is_listed(oldest));
             tokio::select! {
                 biased;
                 Some(first) = ending.next() => {
@@ -67,20 +71,24 @@ impl Steward<'_> {
                     self.give_up(others.chain([first]).collect());
                 }
                 () = changes.next() => {}
-                () = clusters.until(is_listed), if intake.is_some() => {
-                    working = working | intake.take().map_or(Buckets::NONE, |listed| self.take_up(&listed));
+                () = clusters.until(is_listed), if !intakes.is_empty() => {
+                    working = working | intakes.pop_front().map_or(Buckets::NONE, |listed| self.finish(listed));
                 }
-                () = sleep_until(next_list.unwrap_or_else(Instant::now) + patience), if next_list.is_some() => {
-                    intake = Some(self.list(waiting_since.take().unwrap_or_else(Instant::now)).await);
+                () = sleep_until(next_start.unwrap_or_else(Instant::now)), if next_start.is_some() => {
+                    let next = intakes.iter_mut().find(|intake| !intake.buckets.is_empty());
+                    working = working | next.map_or(Buckets::NONE, |unlisted| self.take_up(unlisted));
                 }
-                _ = share.wants_list.until(|wants_list| wants_list), if intake.is_none() => {
-                    intake = Some(self.list(Instant::now()).await);
+                () = sleep_until(waiting_since.unwrap_or_else(Instant::now) + patience), if waiting_since.is_some() => {
+                    intakes.push_back(self.list(waiting_since.take().unwrap_or_else(Instant::now)).await);
+                }
+                _ = share.wants_list.until(|wants_list| wants_list), if intakes.is_empty() => {
+                    intakes.push_back(self.list(Instant::now()).await);
                 }
             }
         }
     }
 
-    async fn list(&self, since: Instant) -> Intake {
+    async fn list(&self, granted_at: Instant) -> Intake {
         let buckets = self.holdings.change(|holdings| {
             let new = holdings.granted - holdings.in_use;
             holdings.in_use = holdings.in_use | new;
@@ -88,18 +96,30 @@ impl Steward<'_> {
         });
         let was_wanted = self.controllers.shared.share().wants_list.change(std::mem::take);
         let epoch = self.controllers.shared.clusters.relist_with(buckets).await;
-        Intake { buckets, was_wanted, permit: self.controllers.permit.granted_in(epoch), since }
+        Intake { epoch, buckets, was_wanted, granted_at, began: Instant::now() }
     }
 
-    fn take_up(&self, Intake { buckets, was_wanted, since, .. }: &Intake) -> Buckets {
-        self.controllers.all.iter().filter(|_| *was_wanted).for_each(|controller| controller.trigger_all());
+    fn is_listed(&self, intake: &Intake) -> bool {
+        let Controllers { permit, shared, .. } = self.controllers;
+        permit.granted_in(intake.epoch).for_job(&shared.clusters.caches()).has_fresh_caches()
+    }
+
+    /// Returns the buckets on which work begins only now.
+    fn finish(&self, mut intake: Intake) -> Buckets {
+        self.controllers.all.iter().filter(|_| intake.was_wanted).for_each(|controller| controller.trigger_all());
+        self.observe("list", intake.began);
+        self.take_up(&mut intake)
+    }
+
+    fn take_up(&self, intake: &mut Intake) -> Buckets {
+        let buckets = std::mem::take(&mut intake.buckets);
         if !buckets.is_empty() {
-            self.controllers.shared.share().serve(*buckets);
-            self.controllers.all.iter().for_each(|controller| controller.take_up(*buckets));
-            buckets.iter().for_each(|_| self.observe("take", *since));
+            self.controllers.shared.share().serve(buckets, intake.epoch);
+            self.controllers.all.iter().for_each(|controller| controller.take_up(buckets));
+            buckets.iter().for_each(|_| self.observe("take", intake.granted_at));
             tracing::info!("took the buckets {buckets}");
         }
-        *buckets
+        buckets
     }
 
     /// No work on them may be left.
@@ -116,10 +136,10 @@ impl Steward<'_> {
         }
     }
 
-    fn report(&self, holdings: Holdings, working: Buckets) {
+    fn report(&self, holdings: Holdings, working: Buckets, is_listed: bool) {
         let shared = &self.controllers.shared;
         shared.metrics().held_buckets.get_or_create(&[("name", self.installation.into())]).set(working.len() as i64);
-        if holdings.due == Some(working) && !holdings.is_leaving && !shared.share().has_settled.get() {
+        if holdings.due == Some(working) && is_listed && !holdings.is_leaving && !shared.share().has_settled.get() {
             shared.share().has_settled.change(|has_settled| *has_settled = true);
         }
     }
