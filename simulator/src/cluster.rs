@@ -8,7 +8,7 @@ use crate::{
     oracle::{
         Actor, Commons, Handlers, Ledger, LedgerBackup, Purpose, Rule, State, Violation, check_commit, is_commons,
     },
-    server::{self, Address, Commit, Kind, Object, Reply, Request, Server, Unmodelled},
+    server::{self, Address, Commit, Kind, Object, Policy, Reply, Request, Server, Unmodelled},
     time::Millis,
     trace::{Topic, Trace},
     workload::ABROAD,
@@ -75,6 +75,11 @@ impl Cluster {
 
     pub fn objects(&self) -> impl Iterator<Item = &Object> {
         self.api.objects().chain(self.broker.objects()).chain(self.abroad.objects()).map(|object| &**object)
+    }
+
+    pub fn set_policy(&mut self, policy: Option<Policy>) {
+        self.ledger.note_end_of_policy();
+        self.api.policy = policy;
     }
 
     pub fn tell(&mut self, topic: Topic, text: String) {

@@ -111,7 +111,7 @@ impl World {
     /// No new fault comes after this. Those that have hit run their course.
     pub fn stop_faults(&mut self) {
         self.traps = Traps::default();
-        self.cluster.api.policy = None;
+        self.cluster.set_policy(None);
     }
 
     /// Takes some steps at once, and gives their faults a second to hit.
@@ -201,7 +201,7 @@ impl World {
                 self.are_controllers_due = false;
                 controllers::run_once(&mut self.cluster)?;
             }
-            Event::EndPolicy => self.cluster.api.policy = None,
+            Event::EndPolicy => self.cluster.set_policy(None),
             Event::Start { replica } => {
                 let text = self.fleet.start(replica, self.cluster.now);
                 self.cluster.ledger.note_blind_spot(self.cluster.now);
@@ -230,7 +230,7 @@ impl World {
             Step::TrapRequest(trap) => self.traps.requests.push(trap),
             Step::TrapWatch(trap) => self.traps.watches.push(trap),
             Step::Admit { policy, span } => {
-                self.cluster.api.policy = Some(policy);
+                self.cluster.set_policy(Some(policy));
                 self.cluster.tell(Topic::Cause, format!("for {}, {policy}", seconds(span)));
                 self.after(span, Event::EndPolicy);
             }

@@ -133,7 +133,7 @@ impl Metrics {
             waiting_namespaces: add(r, Gauge::default(), "reconcilia_waiting_namespaces", "Namespaces in teardown"),
             held_buckets: add(r, Family::default(), "reconcilia_held_buckets", "Buckets that this replica works on"),
             unheld_buckets: add(r, Family::default(), "reconcilia_unheld_buckets", "Buckets that no member holds"),
-            handover_time: add(r, timings(), "reconcilia_handover_seconds", "Time to give a bucket up, or take one"),
+            handover_time: add(r, timings(), "reconcilia_handover_seconds", "Time of each step of a handover"),
             #[cfg(feature = "webhooks")]
             webhooks: WebhookMetrics {
                 requests: add(r, Family::default(), "controller_runtime_webhook_requests", "Reviews, by their code"),

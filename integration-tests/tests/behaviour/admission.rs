@@ -106,6 +106,24 @@ async fn an_object_that_an_unanswered_update_strips_goes_with_its_owner() {
 }
 
 #[tokio::test]
+async fn an_object_that_a_person_unmarks_after_an_unanswered_update_is_not_deleted() {
+    let t = World::new().await;
+    let _operator = t.keeping(|flow| _ = keep(flow, SERVICE).without_owner_reference()).await;
+    let (widget, live) = (t.have(&[service(json!({}))]).await, t.here(SERVICE, "it"));
+    let _lost = t.proxy.inject_times(1, Fault::LoseAnswer, |request| request.is("patch", "services"));
+    let report = t.proxy.inject(Fault::Hold, |it| it.subresource == "status" && it.name == "w");
+    t.want(&[service(json!({"selector": {"app": "b"}}))]).await;
+    report.hit().await.unwrap();
+    let claimed = live.annotate(MARKER, Value::Null).await;
+
+    widget.delete().await;
+    t.widget("later", json!({"manifest": "[]"})).await.ready().await;
+    drop(report);
+    widget.gone().await;
+    assert_eq!(live.get().await, claimed);
+}
+
+#[tokio::test]
 async fn an_object_stays_ours_when_the_unanswered_write_of_its_retention_strips_it() {
     let (t, [_, (strip, key), _]) = (World::new().await, strippers());
     let _webhook = Webhook::start(&t, &["UPDATE"], "services", Some(strip)).await;

@@ -63,6 +63,24 @@ async fn buckets_are_served_while_the_lists_run_and_nothing_of_theirs_is_deleted
 }
 
 #[tokio::test]
+async fn a_taker_whose_watch_of_primaries_lags_undoes_nothing() {
+    let t = World::new().await;
+    let leaver = predecessor(&t, unnoted_copier(), sharded(&t, LONG));
+    let (widget, copy) = t.copied(WIDGET, "w").await;
+    let waiting = t.proxy.inject(Fault::Refuse(403), |request| request.resource == "leases" && request.is_write());
+    let _taker = t.start(operator(t.copier()), sharded(&t, LONG)).await;
+    waiting.hit().await.unwrap();
+    let _lag = t.proxy.inject(Fault::Hold, |it| it.resource == "widgets" && matches!(it.verb, "list" | "watch"));
+    widget.set_spec(json!({"data": {"k": "new"}})).await;
+    widget.ready().await;
+    leaver.stop().await.unwrap();
+    drop(waiting);
+
+    t.journal.reaches("pass", 1).await;
+    assert_eq!((t.count("patch", "configmaps"), &copy.get().await["data"]["k"]), (0, &json!("new")));
+}
+
+#[tokio::test]
 async fn a_new_leaders_list_does_not_show_its_own_write_as_news() {
     let t = World::new().await;
     let leader = predecessor(&t, unnoted_copier(), elected(&t, 600));

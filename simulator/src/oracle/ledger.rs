@@ -83,6 +83,8 @@ pub struct Made {
     pub unlabelled_since: Option<Millis>,
     /// Whether it lacks its marker, and its site's holder has no way to know that it had one.
     pub was_unmarked_unseen: bool,
+    /// Whether it has lost its marker in a write that got no answer, and no answer since has shown that.
+    was_stripped_blindly: bool,
     /// Since when its marker has said that it is retained.
     pub retained_since: Option<Millis>,
     /// Whether the last marker that the operator has sent for it says so, even if admission has stripped that.
@@ -403,6 +405,7 @@ impl Ledger {
             stripped_for: None,
             unlabelled_since: None,
             was_unmarked_unseen: false,
+            was_stripped_blindly: false,
             retained_since: None,
             was_sent_retained: false,
             unmarked_since: None,
@@ -416,6 +419,11 @@ impl Ledger {
         self.made.entry(created.uid().into()).and_modify(|made| made.stripped_for = Some(process));
     }
 
+    /// From now on, no dry run can show that admission has taken a marker off.
+    pub fn note_end_of_policy(&mut self) {
+        self.made.values_mut().for_each(|made| made.was_unmarked_unseen |= made.was_stripped_blindly);
+    }
+
     fn record_losses(&mut self, now: Millis, actor: Actor, before: Option<&Object>, after: &Object) {
         if after.holds("Complete") {
             self.completed_jobs.insert(after.address.clone());
@@ -423,8 +431,8 @@ impl Ledger {
         let holder = self.made(after).and_then(|made| self.current(&made.owner)?.label(HOLDER));
         let is_holder =
             matches!(actor, Actor::Operator(it) if holder.is_none_or(|name| name == it.installation.instance()));
-        let is_blind =
-            matches!(actor, Actor::Operator(it) if it.has_given_up) && before.is_some_and(is_marked_retained);
+        let is_unanswered = matches!(actor, Actor::Operator(it) if it.has_given_up);
+        let is_blind = is_unanswered && before.is_some_and(is_marked_retained);
         let bearer = self.made(after).and_then(|made| Some(self.current(&made.owner)?.uid().to_owned()));
         let Some(made) = self.made.get_mut(after.uid()) else { return };
         let is_operator = matches!(actor, Actor::Operator(_));
@@ -435,6 +443,7 @@ impl Ledger {
         let is_unmarked = after.annotation(MARKER).is_none();
         made.unlabelled_since = is_unlabelled.then(|| made.unlabelled_since.unwrap_or(now));
         made.was_unmarked_unseen = is_unmarked && (made.was_unmarked_unseen || !is_holder || is_blind);
+        made.was_stripped_blindly = is_unmarked && if is_operator { is_unanswered } else { made.was_stripped_blindly };
         made.retained_since = is_marked_retained(after).then(|| made.retained_since.unwrap_or(now));
         made.unmarked_since = is_unmarked.then(|| made.unmarked_since.unwrap_or(now));
         let references = before.into_iter().flat_map(Object::owner_references).filter(|_| !is_operator);

@@ -57,16 +57,34 @@ pub(super) fn keep_track(pass: &Pass, marker: &Marker, address: &Address, object
     pass.inbox().post_unconfirmed(address);
 }
 
-/// The same for an object of ours whose update has got no answer, until a read shows that it still has its marker.
+/// Takes note of an update to an object of ours that has got no answer, which would have shown whether it was stripped.
 pub(super) fn suspect_stripping(pass: &Pass, marker: &Marker, action: &Action, error: &ApiError) {
     let (Operation::Mark { live, .. } | Operation::Update { live, .. }) = &action.operation else { return };
     let (address, inbox) = (&action.address, pass.inbox());
     // To take the marker off a retained object is a way to claim it.
     let is_ours = |was: Owned| was.marker.owner == marker.owner && !was.marker.retain;
     if error.may_have_happened() && pass.as_owned(address, live.clone()).is_some_and(is_ours) {
-        inbox.histories.edit(address, |history| history.stray = Some(Box::new(Stray::unmarked(marker, live))));
+        inbox.histories.edit(address, |history| history.suspect = Some(Box::new(Stray::unmarked(marker, live))));
         inbox.post_unconfirmed(address);
     }
+}
+
+/// Makes a stray of such an object if it has lost its marker and nothing else, and a dry run shows that admission does that.
+///
+/// Otherwise a person may have taken the marker off, or another process may have released the object.
+pub(super) async fn examine_suspect(pass: &Pass, address: &Address, live: &Arc<Object>) -> Result<(), ApiError> {
+    let (identity, histories) = (&pass.owned().identity, &pass.inbox().histories);
+    let suspect = histories.find(address, |history| history.suspect.as_ref()?.recognise(address, live));
+    if let Some(suspect) = suspect.filter(|it| it.marker.has_labels_on(identity, &live.meta()))
+        && let Some(action) = Action::mark(identity, &suspect, None)
+    {
+        match Box::pin(try_out(pass, &suspect.marker, &action)).await {
+            Err(ApiError { cause: Cause::Stripped(_), .. }) => keep_track(pass, &suspect.marker, address, live),
+            tried => tried?,
+        }
+    }
+    histories.edit_existing(address, |history| history.suspect = None);
+    Ok(())
 }
 
 async fn try_out(pass: &Pass, marker: &Marker, action: &Action) -> Result<(), ApiError> {

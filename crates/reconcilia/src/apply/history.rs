@@ -16,6 +16,8 @@ pub(crate) struct History {
     pub departed: Option<Arc<Object>>,
     pub(super) predecessor: Option<Predecessor>,
     pub(super) stray: Option<Box<Stray>>,
+    /// The stray that it may be, since an update has got no answer.
+    pub(super) suspect: Option<Box<Stray>>,
     pub(super) fight: Option<Fight>,
     pub(super) futile: Option<Futile>,
     /// Whether it is a Job that was seen before it had finished.
@@ -29,14 +31,14 @@ pub(crate) struct History {
 impl History {
     /// Takes note that the object is there and ours, so that what was noted of its absence no longer holds.
     pub(super) fn note_presence(&mut self, live: &Object) {
-        self.predecessor = None;
+        (self.predecessor, self.suspect) = (None, None);
         self.departed.take_if(|last| last.version <= live.version);
     }
 
     fn is_calm(&self) -> bool {
-        let Self { departed, predecessor, stray, fight, futile, was_running, generated, unsigned } = self;
+        let Self { departed, predecessor, stray, suspect, fight, futile, was_running, generated, unsigned } = self;
         let has_no_states = departed.is_none() && predecessor.is_none() && stray.is_none() && generated.is_none();
-        has_no_states && fight.is_none() && futile.is_none() && !was_running && unsigned.is_none()
+        has_no_states && suspect.is_none() && fight.is_none() && futile.is_none() && !was_running && unsigned.is_none()
     }
 }
 
@@ -62,7 +64,7 @@ impl Futile {
     }
 }
 
-/// An object that came back, or may have come back, from a write of ours without our labels or our marker.
+/// An object that came back from a write of ours without our labels or our marker.
 #[derive(Clone)]
 pub(super) struct Stray {
     uid: Box<str>,

@@ -241,6 +241,9 @@ impl Inbox {
             if let Some(stray) = earlier.histories.find(&address, |history| history.stray.clone()) {
                 self.histories.edit(&address, |history| _ = history.stray.get_or_insert(stray));
             }
+            if let Some(suspect) = earlier.histories.find(&address, |history| history.suspect.clone()) {
+                self.histories.edit(&address, |history| _ = history.suspect.get_or_insert(suspect));
+            }
             self.post_unconfirmed(&address);
         }
     }

@@ -37,7 +37,7 @@ pub(crate) struct OwnedObjects {
     indexed: Vec<Kind>,
     /// This lock is held while a kind is added or dropped, so that each subscriber hears of each cache once. It comes first.
     subscribers: Mutex<Vec<Subscriber>>,
-    /// Only the locks of a cache's store and health are taken under this one.
+    /// Only the list of clusters and the locks of a cache's store and health are taken under this one.
     watched: RwLock<Vec<WatchedKind>>,
 }
 

@@ -78,7 +78,9 @@ async fn confirm(pass: &Pass, address: &Address) -> anyhow::Result<Option<Owned>
         stray.or_else(|| pass.as_owned(address, live)).filter(|owned| owned.marker.owner == pass.primary.owner())
     };
     for _ in 0..CONFLICT_TRIES {
-        let Some(owned) = objects.refresh(address).await?.and_then(as_ours) else { return Ok(None) };
+        let Some(live) = objects.refresh(address).await? else { return Ok(None) };
+        admission::examine_suspect(pass, address, &live).await?;
+        let Some(owned) = as_ours(live) else { return Ok(None) };
         if owned.is_left_to_another_instance(&objects.identity) {
             return Ok(Some(owned));
         }

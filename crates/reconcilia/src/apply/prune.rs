@@ -49,6 +49,7 @@ pub(super) async fn remove_node(
     }
     let hook = spec.deleted.as_ref().filter(|_| pass.applier.executor.takes_effect());
     if let (Progress::Done, Some(hook), Some(env)) = (&progress, hook, env) {
+        pass.applier.permit.check_fresh()?;
         let deleted = call(hook, env).await?.progress("it is not deleted yet");
         if !deleted.is_done() && !pass.inbox().retains() {
             pass.poll_within(POLL);
@@ -101,6 +102,9 @@ async fn remove_dropped_kinds(pass: &Pass) -> Result<Progress, Failure> {
         let plan = pass.plan();
         dropped = &dropped - &plan.claimed_kinds(ClusterId::HOME);
         dropped.retain(|kind| !plan.may_yet_want(kind));
+    }
+    if !dropped.is_empty() && !pass.applier.permit.has_fresh_caches() {
+        pass.poll_within(POLL);
     }
     let (mut emptied, mut progress) = (BTreeSet::new(), Progress::Done);
     for kind in dropped {

@@ -363,9 +363,13 @@ impl Cache {
 
     /// Fails if other replicas keep what an author asks for: one object, or else all. A later try finds it here too.
     pub(super) fn check_has(&self, key: Option<&Key>) -> anyhow::Result<()> {
-        let has_it = match key {
-            Some(key) if self.get(key).is_some() || self.store.read().passed_over().owners(key).is_none() => true,
-            Some(key) if self.lacks(key) => {
+        let foreign_owners = |key| {
+            let store = self.store.read();
+            store.passed_over().owners(key).filter(|_| store.get(key).is_none())
+        };
+        let has_it = match key.map(foreign_owners) {
+            Some(None) => true,
+            Some(Some(owners)) if self.portion.keeps_those_of(owners) => {
                 // It is on its way. A mapper does not try again, and the end of a list that was asked for makes up for that.
                 self.portion.share.ask_for_list();
                 false

@@ -4,7 +4,7 @@
 //! state that the watch has passed over. Such an answer can take that state's place.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
@@ -14,51 +14,64 @@ use crate::object::{Bucket, Buckets, Key, Object};
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Owners {
     pub buckets: Buckets,
-    /// The bits of all their hashes together.
-    hashes: u64,
+    /// That of the only one, or else [`SEVERAL`].
+    hash: u64,
 }
+
+const SEVERAL: u64 = 0;
 
 impl Owners {
     pub fn of(primaries: &[Key]) -> Self {
-        let hash = |primary| BuildHasherDefault::<DefaultHasher>::default().hash_one(primary);
-        let hashes = primaries.iter().fold(0, |all, primary| all | hash(primary));
-        Self { buckets: primaries.iter().map(Bucket::of).collect(), hashes }
-    }
-
-    /// It errs only towards yes.
-    fn may_include(self, other: Self) -> bool {
-        (other.buckets - self.buckets).is_empty() && self.hashes & other.hashes == other.hashes
+        let hash = if let [only] = primaries { hash(only) } else { SEVERAL };
+        Self { buckets: primaries.iter().map(Bucket::of).collect(), hash }
     }
 }
 
-/// The version and the owners of each.
+fn hash(primary: &Key) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(primary)
+}
+
 #[derive(Default)]
-pub(super) struct PassedOver(BTreeMap<Key, (u64, Owners)>);
+pub(super) struct PassedOver {
+    /// The version and the owners of each.
+    by_key: BTreeMap<Key, (u64, Owners)>,
+    by_owner: BTreeSet<(u64, Key)>,
+}
 
 impl PassedOver {
     pub fn note(&mut self, object: &Object, owners: Owners) {
-        self.0.insert(object.key.clone(), (object.version, owners));
+        self.forget(&object.key);
+        self.by_key.insert(object.key.clone(), (object.version, owners));
+        self.by_owner.insert((owners.hash, object.key.clone()));
     }
 
     pub fn forget(&mut self, key: &Key) {
-        self.0.remove(key);
+        if let Some((key, (_, owners))) = self.by_key.remove_entry(key) {
+            self.by_owner.remove(&(owners.hash, key));
+        }
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(&Key) -> bool) {
-        self.0.retain(|key, _| is_kept(key));
+        self.by_key.retain(|key, _| is_kept(key));
+        self.by_owner.retain(|(_, key)| is_kept(key));
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.by_key.keys()
     }
 
     pub fn version(&self, key: &Key) -> Option<u64> {
-        self.0.get(key).map(|(version, _)| *version)
+        self.by_key.get(key).map(|(version, _)| *version)
     }
 
     pub fn owners(&self, key: &Key) -> Option<Owners> {
-        self.0.get(key).map(|(_, owners)| *owners)
+        self.by_key.get(key).map(|(_, owners)| *owners)
     }
 
-    /// The keys of all that a primary may have.
+    /// The keys of all that a primary may have: its own, and what its bucket shares with others.
     pub fn of(&self, primary: &Key) -> Vec<Key> {
-        let primary = Owners::of(std::slice::from_ref(primary));
-        self.0.iter().filter(|(_, (_, owners))| owners.may_include(primary)).map(|(key, _)| key.clone()).collect()
+        let with = |hash: u64| self.by_owner.range((hash, Key::named(""))..).take_while(move |(it, _)| *it == hash);
+        let (keys, bucket) = (with(hash(primary)).chain(with(SEVERAL)).map(|(_, key)| key), Bucket::of(primary));
+        keys.filter(|key| self.owners(key).is_some_and(|owners| owners.buckets.contain(bucket))).cloned().collect()
     }
 }

@@ -69,10 +69,10 @@ impl Objects for CurrentOnly {
     fn get(&self, origin: Origin, kind: &Kind, key: &Key) -> anyhow::Result<Option<Arc<Object>>> {
         for cache in self.caches.of(origin, kind)? {
             self.premise.check_read(&cache, Reach::Namespace(key.namespace()))?;
+            self.premise.note(cache.check_has(Some(key)))?;
             if let Some(found) = cache.get(key) {
                 return Ok(Some(found));
             }
-            self.premise.note(cache.check_has(Some(key)))?;
         }
         Ok(None)
     }

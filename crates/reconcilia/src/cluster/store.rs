@@ -150,9 +150,9 @@ impl Store {
         self.seen.get(key)
     }
 
-    /// The keys of the objects that one watch has brought.
+    /// The keys of all that one watch has shown.
     pub fn keys_of(&self, watch: &str) -> impl Iterator<Item = &Key> {
-        self.seen.keys().filter(move |key| covers(watch, key))
+        self.seen.keys().chain(self.passed_over.keys()).filter(move |key| covers(watch, key))
     }
 
     pub fn passed_over(&self) -> &PassedOver {
@@ -267,7 +267,8 @@ impl Store {
         let seen = self.seen.get(&listed.key);
         // The watch has passed this version, so it has shown this very state, and nothing since.
         let is_unheard_of = (1..=self.progress_at(&listed.key).unwrap_or(0)).contains(&listed.version)
-            && seen.is_none_or(|seen| seen.version != listed.version || seen.uid != listed.uid);
+            && seen.is_none_or(|seen| seen.version != listed.version || seen.uid != listed.uid)
+            && self.passed_over.version(&listed.key) != Some(listed.version);
         let ahead = self.pending.get(&listed.key).and_then(|pending| pending.ahead.as_ref());
         let ahead = ahead.filter(|ahead| ahead.learnt < relist.began);
         // An answer about a later namesake has told that what the watch shows is gone.

@@ -330,8 +330,11 @@ impl Marker {
 
     /// Whether the labels and the annotation are as [`stamp`](Self::stamp) writes them.
     pub fn is_on(&self, identity: &Identity, meta: &Meta) -> bool {
+        self.has_labels_on(identity, meta) && meta.annotation(MARKER) == Some(&self.text())
+    }
+
+    pub fn has_labels_on(&self, identity: &Identity, meta: &Meta) -> bool {
         self.labels(identity).iter().all(|(name, value)| meta.labels.get(*name) == Some(value))
-            && meta.annotation(MARKER) == Some(&self.text())
     }
 
     /// Whether another instance of the operator watches the object.

@@ -147,9 +147,16 @@ impl Controller {
         Applier { dependents: self.dependents.clone(), executor, permit, premise }
     }
 
-    /// Reads what the caches lack of a primary whose bucket has come here, so that its job need not wait for the lists.
-    pub(super) async fn fill_in(&self, primary: &Key) -> anyhow::Result<()> {
+    /// Reads a primary whose bucket has come here, and what the caches lack of it, so that its job need not wait for the lists.
+    pub(super) async fn fill_in(&self, permit: &Permit, primary: &Key) -> anyhow::Result<()> {
+        if permit.has_fresh_caches() || !self.shared.share().is_sharded() {
+            return Ok(());
+        }
         let (home, reader) = (self.shared.clusters.home(), Writer { controller: self.number, lane: primary.clone() });
+        // The watch may not have shown yet what the previous holder has recorded on it.
+        if !permit.for_job(std::slice::from_ref(&self.primaries.selected)).has_fresh_caches() {
+            home.refresh(self.kind(), primary).await?;
+        }
         for cache in self.owned().caches().iter().chain(self.dependents.pods.as_ref().map(|pods| &pods.cache)) {
             home.fill_in(cache, &reader).await?;
         }

@@ -216,6 +216,9 @@ async fn succeed(cx: &PassContext, state: &mut PrimaryState, effects: Effects) -
     // An earlier release, or an earlier spec, may have left a finalizer that is not needed.
     let is_unneeded = |primary: &Object| !cx.controller.primaries.needs_finalizer(primary);
     if is_unneeded(cx.object()) && !cx.controller.shared.observer && cx.report().is_some_and(Report::is_ready) {
+        if cx.controller.primaries.finalizer.is_on(&cx.object().meta()) {
+            cx.pass.applier.permit.check_fresh()?;
+        }
         cx.pass.primary.release_if(is_unneeded).await?;
     }
     Ok(())

@@ -88,8 +88,9 @@ impl Worker {
     async fn dispatch(&self, applier: Applier, key: &Key, Job { kind, attempt, beat, state }: &mut Job) -> Done {
         let job = JobContext { controller: self.controller.clone(), applier, attempt: *attempt };
         let Some(state) = state else { return sweep(&job, key).boxed().await };
-        let may_lack_some = *kind != JobKind::Section && !job.applier.permit.has_fresh_caches();
-        if may_lack_some && let Err(error) = self.controller.fill_in(key).boxed().await {
+        if *kind != JobKind::Section
+            && let Err(error) = self.controller.fill_in(&job.applier.permit, key).boxed().await
+        {
             tracing::debug!("{error:#}");
             return Done::retry(When::Stale);
         }

@@ -230,7 +230,8 @@ fn a_state_that_was_passed_over_is_taken_in_only_while_it_is_the_latest_that_the
     assert_eq!(store.take_in(object(1, 5)).len(), 1);
     assert!(store.passed_over().of(&primary).is_empty() && store.get(&key).is_some());
 
-    store.evict(&object(1, 5), owners);
+    store.evict(&object(1, 5), Owners::of(std::slice::from_ref(&primary)));
+    assert_eq!((store.passed_over().of(&primary).len(), store.get(&key).is_some()), (1, false));
     store.removed(object(1, 6));
     assert!(store.take_in(object(1, 5)).is_empty() && store.get(&key).is_none());
 
