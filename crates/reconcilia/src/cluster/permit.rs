@@ -130,9 +130,16 @@ impl Permit {
         Self { term: Signal::new(term), granted_in: Epoch::default(), caches_are_fresh: false, premise: Weak::new() }
     }
 
-    /// A renewal may be answered on another thread just after the permit has been revoked, and then has no effect.
+    /// A renewal may be heard of just after the permit has been revoked, or has lapsed, and then has no effect. Work that
+    /// has stopped for that would not begin again.
     pub fn set_term(&self, term: Term) {
-        self.term.change(|old| *old = if let Term::Revoked(_) = old { *old } else { term });
+        self.term.change(|old| {
+            *old = match *old {
+                Term::Revoked(_) => *old,
+                Term::Until(end) if end <= Instant::now() => Term::Revoked(NOT_LEADER),
+                _ => term,
+            }
+        });
     }
 
     /// A copy that trusts only what has been listed since `epoch` began.
@@ -232,5 +239,23 @@ impl Permit {
             }
         };
         kube::Client::new(tower::service_fn(send), namespace)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_renewal_that_is_heard_of_after_a_suspension_does_not_revive_a_lapsed_permit() {
+        let (second, term) = (Duration::from_secs(1), || Term::Until(Instant::now() + Duration::from_secs(10)));
+        let permit = Permit::new(term());
+        tokio::time::advance(9 * second).await;
+        permit.set_term(term());
+        tokio::time::advance(9 * second).await;
+        assert_eq!(permit.refusal(), None);
+        tokio::time::advance(second).await;
+        permit.set_term(term());
+        assert_eq!(permit.refusal(), Some(NOT_LEADER));
     }
 }
