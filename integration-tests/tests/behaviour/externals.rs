@@ -398,3 +398,20 @@ async fn a_create_can_read_the_nodes_that_its_own_comes_after_and_no_other() {
     t.widget("w", json!({})).await.ready().await;
     assert_eq!((t.journal.count("create"), t.journal.lines("parent")), (2, vec!["parent settings".to_owned()]));
 }
+
+#[tokio::test]
+async fn a_primary_that_is_only_held_retains_a_namesakes_thing_that_a_list_shows_later() {
+    let (t, cloud) = (World::new().await, Cloud::default());
+    let script = things(&t, &cloud, true).with(|setup| _ = setup.filter(|_, widget| !widget.spec.flag));
+    let _operator = t.run(script).await;
+    let widget = t.widget("w", json!({"targets": ["a"]})).await;
+    let own_uid = uid(&widget.ready().await).to_owned();
+    let tag = cloud.0.lock()["id-1"].tag.clone().unwrap().replace(&own_uid, "earlier").replace(r#""a""#, r#""b""#);
+    let is_retained = async |id: &str| cloud.0.lock()[id].tag.as_ref().unwrap().contains(r#""retain":true"#);
+    widget.set_spec(json!({"flag": true})).await;
+    widget.annotate("reconcilia.dev/on-delete", "retain").await;
+    until("its own is retained", async || is_retained("id-1").await).await;
+
+    cloud.0.lock().insert("left".into(), Thing { name: "b".into(), size: 0, tag: Some(tag) });
+    until("the namesake's is retained", async || is_retained("left").await).await;
+}

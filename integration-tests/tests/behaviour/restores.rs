@@ -104,3 +104,29 @@ async fn a_standby_takes_over_after_a_restore() {
     t.copied(MIRROR, "under-the-standby").await;
     assert_eq!(copy.get().await["data"]["k"], "v");
 }
+
+#[tokio::test]
+async fn a_leader_that_leaves_does_not_release_a_successors_lease_whose_version_has_come_round_again() {
+    let cluster = cluster_for_widgets().await;
+    let t = World::in_cluster(&cluster).await;
+    let lease = t.here(LEASE, &format!("widgets-{}", t.home)).create(json!({"spec": {}})).await;
+    let backup = cluster.back_up().unwrap();
+    // The server writes some versions itself as it starts again.
+    for number in 0..100 {
+        lease.annotate("padding", number.to_string()).await;
+    }
+    let leader = t.start(operator(t.copier()), crate::election::elected(&t, 600)).await;
+    let its_version = version(&lease.until("taken", |lease| lease["spec"]["holderIdentity"].is_string()).await);
+    t.flush().await;
+
+    let _blind = t.proxy.inject(Fault::Hold, |it| it.resource == "leases" && matches!(it.verb, "list" | "watch"));
+    cluster.restore(&backup).await.unwrap();
+    let renewal = |number: u32| json!({"spec": {"holderIdentity": "successor", "leaseTransitions": number}});
+    for number in 0.. {
+        if version(&lease.patch(renewal(number)).await) >= its_version {
+            break;
+        }
+    }
+    leader.stop().await.unwrap();
+    assert_eq!(lease.get().await["spec"]["holderIdentity"], "successor");
+}

@@ -158,3 +158,25 @@ async fn floats_are_stored_unchanged_and_written_once() {
         assert_eq!((t.accepted().len(), t.count("create", "events")), (1, 0));
     }
 }
+
+#[tokio::test]
+async fn a_report_that_a_dead_process_has_sent_is_corrected_when_it_lands() {
+    let t = World::new().await;
+    let failing = t.copier().pass(|journal, _, _| {
+        Box::pin(async move { if journal.is("broken") { anyhow::bail!("broken") } else { Ok(Outcome::done()) } })
+    });
+    let dying = t.run(failing).await;
+    let (widget, copy) = t.copied(WIDGET, "w").await;
+    let late = t.proxy.inject_times(1, Fault::Hold, |request| request.subresource == "status");
+    t.journal.set("broken", true);
+    copy.delete().await;
+    late.hit().await.unwrap();
+    dying.kill().await;
+
+    let _successor = t.run(t.copier()).await;
+    t.flush().await;
+    drop(late);
+    let has_landed = async || t.accepted().iter().any(|write| write.json()["status"].to_string().contains("broken"));
+    until("it has landed", has_landed).await;
+    widget.ready().await;
+}

@@ -37,6 +37,8 @@ struct News {
     troubles: Troubles,
     /// The versions from before our latest run of writes, which nobody else came between, to its end.
     own_writes: Option<RangeInclusive<u64>>,
+    /// The version on which a write may yet land: one of ours that has got no answer, or one of an earlier process.
+    awaits_late_write: u64,
     existence: Existence,
     /// Whether the cluster has gone back in time, so that all this may be news of a future that is lost.
     is_rewound: bool,
@@ -79,6 +81,7 @@ impl Inbox {
             asks_to_retain: None,
             troubles: Troubles::default(),
             own_writes: None,
+            awaits_late_write: object.version,
             existence: Existence::Exists,
             is_rewound: false,
             is_admitted: true,
@@ -123,6 +126,16 @@ impl Inbox {
         if stored.version == 0 || stored.version != self.latest().version {
             self.post(stored);
         }
+    }
+
+    /// Takes note that a write which was based on the version `base` has got no answer.
+    pub(super) fn post_unanswered(&self, base: u64) {
+        self.news.lock().awaits_late_write = base;
+    }
+
+    /// Whether the change that follows on this state may be a write of this operator's that has landed late.
+    pub fn may_be_overwritten(&self, state: &Object) -> bool {
+        self.news.lock().awaits_late_write == state.version
     }
 
     /// Remembers what the finalizers of any one state of this uid show.

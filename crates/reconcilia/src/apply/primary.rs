@@ -180,7 +180,12 @@ impl Primary {
                         return Err(error.into());
                     }
                 }
-                Err(error) => return Err(error.into()),
+                Err(error) => {
+                    if error.may_have_happened() {
+                        self.inbox.post_unanswered(object.version);
+                    }
+                    return Err(error.into());
+                }
             }
         }
         Ok(None)

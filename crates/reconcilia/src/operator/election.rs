@@ -174,8 +174,7 @@ impl Election {
     /// Hands the lease on, so that a standby need not wait for it to expire.
     pub async fn release(&self) {
         let release = async {
-            self.read().await?;
-            let Some(lease) = self.ours() else { return Ok(()) };
+            let Some(lease) = self.read_ours().await? else { return Ok(()) };
             self.api.vacate(&lease).await
         };
         match timeout(self.times.0 / 3, release).await {
@@ -194,10 +193,14 @@ impl Election {
         Ok(lease)
     }
 
+    /// The server's answer, if it names us. After a restore, the cache may have another state under the same version.
+    pub async fn read_ours(&self) -> Result<Option<Arc<Object>>, ApiError> {
+        Ok(self.read().await?.filter(|lease| holder(lease).as_ref() == Some(&self.identity)))
+    }
+
     /// Says whether the Lease still names us.
     async fn reread(&self) -> Result<bool, ApiError> {
-        let lease = self.read().await?.filter(|lease| holder(lease).as_ref() == Some(&self.identity));
-        Ok(lease.map(|lease| *self.held.lock() = Some(lease)).is_some())
+        Ok(self.read_ours().await?.map(|lease| *self.held.lock() = Some(lease)).is_some())
     }
 
     /// Takes or renews this very state, and returns the time at which that was sent.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     context::JobContext,
     controller::Controller,
+    lane::Lane,
     schedule::{Done, Next},
     teardown::{Blocked, logged},
 };
@@ -66,6 +67,7 @@ pub(super) async fn list_periodically(controller: &Controller, node: usize, list
             Ok(owners) => owners.iter().for_each(|owner| {
                 controller.suspect(owner, true);
                 controller.queue.trigger(owner, false);
+                controller.queue.update(owner, Lane::wake_out_of_scope);
             }),
             Err(error) => tracing::warn!("cannot list {}: {error:#}", controller.dependents.declared.nodes[node].name),
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{
+    conditions::status_of,
     controller::{Controller, Listener},
     lane::Departure,
     other_clusters::on_secret,
@@ -11,7 +12,7 @@ use super::{
     state::{Phase, PrimaryState},
 };
 use crate::{
-    apply::{ChangeTest, Managed, Observer, Secrets},
+    apply::{ChangeTest, Inbox, Managed, Observer, Secrets},
     cluster::{Cache, Change},
     failure::{Failure, guarded},
     object::{Address, ClusterId, Key, Kind, Object},
@@ -195,7 +196,19 @@ fn on_primary(controller: &Controller, change: &Change) {
     };
     if needs_pass {
         controller.queue.update(key, |lane, now| lane.changed(object.deleting, now));
+    } else if is_admitted && may_be_late_status(controller, &inbox, change) {
+        controller.queue.update(key, |lane, now| (!lane.is_failing()).then(|| lane.trigger(false, now)));
     }
+}
+
+/// Whether a change may be the report of an earlier pass. A later pass that has found the status right has written
+/// nothing that would make such a write fail.
+fn may_be_late_status(controller: &Controller, inbox: &Inbox, change: &Change) -> bool {
+    let (Some(old), Some(new)) = (&change.old, &change.new) else { return false };
+    controller.keeps_status()
+        && change.writer.is_none()
+        && inbox.may_be_overwritten(old)
+        && status_of(old)["conditions"] != status_of(new)["conditions"]
 }
 
 fn departure(controller: &Controller, change: &Change) -> Departure {
@@ -223,7 +236,7 @@ fn arrive(controller: &Controller, object: &Arc<Object>, change: &Change) {
 /// Whether a primary comes from another replica that had not got to its latest spec.
 fn is_left_unfinished(controller: &Controller, primary: &Object) -> bool {
     let share = controller.shared.share();
-    let is_unobserved = || primary.value()["status"]["observedGeneration"].as_i64() != primary.generation;
+    let is_unobserved = || status_of(primary)["observedGeneration"].as_i64() != primary.generation;
     share.is_sharded() && share.has_settled.get() && controller.keeps_status() && is_unobserved()
 }
 

@@ -99,8 +99,7 @@ impl<'a> Barrier<'a> {
 
 /// Releases the election's Lease if no member is left, so that an unsharded replica need not wait for it to expire.
 pub(super) async fn lower(election: &Election, leases: &Leases) -> Result<(), ApiError> {
-    election.read().await?;
-    let Some(lease) = election.ours() else { return Ok(()) };
+    let Some(lease) = election.read_ours().await? else { return Ok(()) };
     let query = Query::new(&leases.api.cache.spec.kind, lease.key.namespace());
     let roster = Roster::of(&leases.names, leases.api.clusters.home().list(&query).await?);
     if roster.living().next().is_some() { Ok(()) } else { leases.api.vacate(&lease).await }
