@@ -1,5 +1,7 @@
 //! Compiles the code in the README and in docs/. The behaviour tests are in tests/behaviour.
 
+pub mod manual;
+
 macro_rules! pages {
     ($($name:ident: $path:literal,)*) => {
         $(

@@ -1,6 +1,7 @@
 //! Builds and finds the example operators, for the demo, the tests and the benchmark.
 
 pub mod probes;
+pub mod programs;
 
 use std::{
     path::{Path, PathBuf},
@@ -28,7 +29,11 @@ pub fn build(names: &[&str]) -> anyhow::Result<PathBuf> {
     }
     // With the whole workspace selected, dependencies get the features that they were built with already.
     cargo.current_dir(root()).args(["build", "--workspace"]).args(names.iter().flat_map(|name| ["--bin", name]));
-    let status = cargo.args((!cfg!(debug_assertions)).then_some("--release")).status()?;
+    if !cfg!(debug_assertions) {
+        // The tests turn on the feature `otlp`, whose code would count in the benchmark.
+        cargo.args(["--release", "--exclude", "integration-tests"]);
+    }
+    let status = cargo.status()?;
     ensure!(status.success(), "cannot build {}", names.join(", "));
     let own = std::env::current_exe()?;
     Ok(own.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).context("no folder holds this program")?.into())

@@ -6,6 +6,7 @@
 //! - [`Proxy`] stands between the two, records requests and injects faults.
 //! - [`Checker`] replays a [`Scenario`] with a crash at every write, and with lagging and broken watches.
 //! - [`check_round_trips`] tries an operator's conversions on random objects.
+//! - [`run_locally`] runs an operator for its author to try by hand.
 //!
 //! ```no_run
 //! # use k8s_openapi::api::core::v1::ConfigMap;
@@ -26,7 +27,9 @@ mod checker;
 mod cluster;
 mod control_plane;
 mod crds;
+mod fetch;
 mod kubelet;
+mod local;
 mod process;
 mod programs;
 mod proxy;
@@ -40,6 +43,7 @@ pub use self::{
     cluster::Cluster,
     control_plane::Backup,
     kubelet::{Kubelet, PodFate, RunningKubelet},
+    local::run_locally,
     process::Process,
     programs::{install, install_kubernetes},
     proxy::{Fault, Injection, Proxy, Request},

@@ -8,7 +8,9 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
+
+use crate::fetch::{fetch, pinned};
 
 const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.4.16";
@@ -45,7 +47,8 @@ pub fn install_kubernetes() -> anyhow::Result<PathBuf> {
 
 /// Installs packages such as `postgresql=17` from conda-forge, unless that is done, and returns their `bin` folder.
 ///
-/// It uses micromamba, mamba, conda or pixi, and shows their progress. `folder` must be for these packages alone.
+/// It uses micromamba, mamba, conda or pixi if one is on `PATH`. Without them it can fetch the control plane and
+/// `postgresql=17`, on Linux for x86-64. `folder` must be for these packages alone.
 pub fn install(folder: &Path, packages: &[&str]) -> anyhow::Result<PathBuf> {
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     // Test processes may start side by side.
@@ -55,35 +58,45 @@ pub fn install(folder: &Path, packages: &[&str]) -> anyhow::Result<PathBuf> {
     if let Some(programs) = fs::read_to_string(&done).ok().map(PathBuf::from).filter(|programs| programs.is_dir()) {
         return Ok(programs);
     }
-    let Some(tool) = ["micromamba", "mamba", "conda", "pixi"].into_iter().find(|tool| which::which(tool).is_ok())
-    else {
-        bail!(
-            "installing {} needs micromamba, mamba, conda or pixi on PATH. micromamba is a single file: see \
-             https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html",
-            packages.join(" ")
-        );
-    };
-    // The test harness captures `eprintln!`, and this can take minutes.
-    writeln!(std::io::stderr(), "installing {} into {} with {tool}", packages.join(" "), folder.display())?;
     if prefix.exists() {
         fs::remove_dir_all(&prefix)?;
     }
+    let tool = ["micromamba", "mamba", "conda", "pixi"].into_iter().find(|tool| which::which(tool).is_ok());
+    // The test harness captures `eprintln!`, and this can take minutes.
+    let with = tool.map(|tool| format!(" with {tool}")).unwrap_or_default();
+    writeln!(std::io::stderr(), "installing {} into {}{with}", packages.join(" "), folder.display())?;
+    let programs = match tool {
+        Some(tool) => install_with(tool, &prefix, packages)?,
+        None => {
+            let archives = pinned(packages).with_context(|| {
+                format!(
+                    "{} is not pinned for this machine, so installing it needs micromamba, mamba, conda or pixi on PATH",
+                    packages.join(" ")
+                )
+            })?;
+            fetch(&archives, &prefix)?;
+            prefix.join("bin")
+        }
+    };
+    fs::write(done, programs.as_os_str().as_encoded_bytes())?;
+    Ok(programs)
+}
+
+fn install_with(tool: &str, prefix: &Path, packages: &[&str]) -> anyhow::Result<PathBuf> {
     let run = |command: &mut Command| {
         let status = command.stdout(std::io::stderr()).status()?;
         ensure!(status.success(), "{tool} failed to install {}: {status}", packages.join(" "));
         Ok(())
     };
-    let programs = if tool == "pixi" {
-        run(Command::new(tool).args(["init", "--channel", "conda-forge"]).arg(&prefix))?;
+    if tool == "pixi" {
+        run(Command::new(tool).args(["init", "--channel", "conda-forge"]).arg(prefix))?;
         run(Command::new(tool).args(["add", "--manifest-path"]).arg(prefix.join("pixi.toml")).args(packages))?;
-        prefix.join(".pixi/envs/default/bin")
+        Ok(prefix.join(".pixi/envs/default/bin"))
     } else {
         run(Command::new(tool)
             .args(["create", "--yes", "--override-channels", "-c", "conda-forge", "-p"])
-            .arg(&prefix)
+            .arg(prefix)
             .args(packages))?;
-        prefix.join("bin")
-    };
-    fs::write(done, programs.as_os_str().as_encoded_bytes())?;
-    Ok(programs)
+        Ok(prefix.join("bin"))
+    }
 }

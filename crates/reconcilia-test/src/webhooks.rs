@@ -27,10 +27,9 @@ pub(crate) fn is_configuration(object: &Value) -> bool {
     object["webhooks"].is_array()
 }
 
-/// Keeps a configuration to the objects of one test, and adds a webhook that shows when it is in force.
+/// Keeps a configuration to the objects of one test.
 pub(crate) fn confine(configuration: &mut Value, namespace: &str, options: &Options) {
-    let mut webhooks = configuration["webhooks"].as_array().cloned().unwrap_or_default();
-    for webhook in &mut webhooks {
+    for webhook in configuration["webhooks"].as_array_mut().into_iter().flatten() {
         // Under `run_labelled` the operator's webhooks for other kinds would take in the whole cluster.
         if options.watch_namespaces.is_empty() && webhook["objectSelector"].is_null() {
             webhook["objectSelector"] = json!({"matchLabels": {"test": namespace}});
@@ -41,6 +40,11 @@ pub(crate) fn confine(configuration: &mut Value, namespace: &str, options: &Opti
             webhook["namespaceSelector"] = json!({"matchExpressions": [names]});
         }
     }
+}
+
+/// Adds a webhook that shows when the configuration is in force.
+pub(crate) fn add_probe(configuration: &mut Value, namespace: &str) {
+    let mut webhooks = configuration["webhooks"].as_array().cloned().unwrap_or_default();
     let mut service = webhooks[0]["clientConfig"]["service"].clone();
     service["path"] = json!(format!("/{PROBE}"));
     webhooks.insert(0, json!({

@@ -26,6 +26,7 @@ mod portion;
 mod reader;
 mod recheck;
 mod reflector;
+mod request_span;
 mod schemas;
 mod share;
 mod slow_places;

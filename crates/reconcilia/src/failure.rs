@@ -87,13 +87,22 @@ impl Failure {
     }
 }
 
+pub(crate) const CURE_FOR_DENIAL: &str =
+    "(apply the output of `manifests` again; `Operator::permit` adds the verbs that handlers need)";
+
+/// Whether a refusal is RBAC's. Quotas, admission and terminating namespaces answer 403 too.
+pub(crate) fn is_denial(code: u16, message: &str) -> bool {
+    code == 403 && message.contains("is forbidden: User \"")
+}
+
 /// The causes on one line. kube's error for a refusal says all three times, once as a dump of its fields.
 fn describe(error: &anyhow::Error) -> String {
     let mut causes = Vec::new();
     for cause in error.chain() {
         let cause = cause.downcast_ref::<Retry>().map_or(cause, |retry| &*retry.error);
         if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
-            causes.push(status.to_string());
+            let is_denied = is_denial(status.code, &status.message);
+            causes.push(if is_denied { format!("{status} {CURE_FOR_DENIAL}") } else { status.to_string() });
             break;
         }
         causes.push(cause.to_string());

@@ -65,7 +65,7 @@ pub use self::{
     apply::{Check, Claim, External, Found, ListExternal, NodeName, NodeState, Report},
     cluster::{Reader, Watch},
     failure::Retry,
-    object::{Allowance, Key, Kind, KubeObject, Untyped},
+    object::{Allowance, DynamicPrimary, Key, Kind, KubeObject},
     operator::{Error, Operator, Options},
     ownership::{Operation, Run, RunState},
     plan::{Manifests, from_yaml, meta, quantity_in_bytes},

@@ -3,6 +3,7 @@
 mod address;
 mod allowance;
 mod bucket;
+mod dynamic_primary;
 mod key;
 mod kind;
 mod meta;
@@ -11,7 +12,6 @@ mod object;
 mod selector;
 mod text;
 mod type_name;
-mod untyped;
 
 pub(crate) use self::{
     address::{Address, ClusterId},
@@ -27,7 +27,7 @@ pub(crate) use self::{
 };
 pub use self::{
     allowance::Allowance,
+    dynamic_primary::DynamicPrimary,
     key::Key,
     kind::{Kind, KubeObject},
-    untyped::Untyped,
 };

@@ -3,6 +3,7 @@
 mod binding_keeper;
 mod builder;
 mod candidate;
+mod chart;
 mod cli;
 mod commands;
 mod controllers;

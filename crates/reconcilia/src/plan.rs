@@ -48,7 +48,7 @@ pub(crate) use self::{
     plan::{Ending, Plan, PlannedNode},
     pod_template::{Input, PODS_OF, PRIMARY, label_pods, named_primary, note_inputs, primary_reference, revision},
     progress::{Progress, Tally},
-    readiness::{may_await_consumer, readiness},
+    readiness::{may_await_consumer, readiness, readiness_of_object},
     recreation::{REFUSED, Refused, deletion, deletion_of_set, put_back, renamed_trial, trial},
     removal::{DeleteOptions, removal},
     run::{has_finished, has_ttl, written_hash},

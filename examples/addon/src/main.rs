@@ -39,7 +39,7 @@ impl Reconciler for Addons {
         flow.mixed(OBJECTS, Allowance::any(), Self::manifests)
             .as_account(|addon| given(&addon.spec.service_account_name))
             .in_cluster(|addon| given(&addon.spec.cluster))
-            .share_annotated()
+            .shared_when_annotated()
             // A chart's Job gets a new image with each version.
             .recreate_if_immutable();
     }

@@ -13,7 +13,7 @@ fn installer(t: &World) -> Script {
     t.script().flow(move |flow| {
         flow.mixed("objects", Allowance::any(), objects)
             .as_account(|widget| widget.spec.name.clone())
-            .share_annotated()
+            .shared_when_annotated()
             .adopt();
     })
 }

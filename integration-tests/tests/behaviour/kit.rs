@@ -1,6 +1,9 @@
 //! The test kit itself.
 
-use std::{io::ErrorKind, process::Command};
+use std::{
+    io::{BufRead, BufReader, ErrorKind, Write},
+    process::Command,
+};
 
 use crate::support::*;
 
@@ -39,12 +42,35 @@ async fn nothing_is_left_running_or_on_disk_after_a_kill() {
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 
-#[tokio::test]
-async fn without_an_installer_it_says_how_to_get_one() {
-    let empty = tempfile::tempdir().unwrap();
+fn without_installers(cache: &std::path::Path) -> Command {
     let mut command = Command::new(example("programs"));
-    let message = output(command.env("PATH", empty.path()).env("XDG_CACHE_HOME", empty.path()), "").await.failure();
-    assert_has(&message, &["needs micromamba, mamba, conda or pixi", "micromamba-installation"]);
+    command.env_clear().env("PATH", cache).env("XDG_CACHE_HOME", cache);
+    command
+}
+
+#[tokio::test]
+async fn what_is_not_pinned_needs_an_installer() {
+    let cache = tempfile::tempdir().unwrap();
+    let message = output(without_installers(cache.path()).env("RECONCILIA_TEST_KUBERNETES", "1.31.0"), "").await;
+    assert_has(&message.failure(), &["kubernetes-server=1.31.0", "needs micromamba, mamba, conda or pixi"]);
+}
+
+#[tokio::test]
+async fn a_fetch_goes_through_the_proxy_to_the_mirror_and_unpacks_nothing_with_a_wrong_checksum() {
+    let (cache, proxy) = (tempfile::tempdir().unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut command = without_installers(cache.path());
+    command.env("HTTP_PROXY", format!("http://{}", proxy.local_addr().unwrap()));
+    let asked = std::thread::spawn(move || {
+        let mut stream = proxy.accept().unwrap().0;
+        let head = Vec::from_iter(BufReader::new(&stream).lines().map(Result::unwrap).take_while(|it| !it.is_empty()));
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nwrong").unwrap();
+        head[0].clone()
+    });
+    let message = output(command.env("CONDA_CHANNEL_ALIAS", "http://127.0.0.1:1/mirror"), "").await.failure();
+    assert_has(&message, &["cannot fetch linux-64/", "and not the pinned"]);
+    assert_has(&asked.join().unwrap(), &["GET http://127.0.0.1:1/mirror/conda-forge/linux-64/"]);
+    let left = std::fs::read_dir(cache.path().join("reconcilia/kubernetes-1.34.3")).unwrap();
+    assert_eq!(Vec::from_iter(left.map(|entry| entry.unwrap().file_name())), ["lock"]);
 }
 
 #[tokio::test]

@@ -79,6 +79,42 @@ async fn every_examples_pods_are_admitted_under_the_restricted_standard() {
 }
 
 #[tokio::test]
+async fn the_user_can_be_left_to_the_cluster() {
+    let t = World::new().await;
+    t.at(NAMESPACE, "", &t.home).label("pod-security.kubernetes.io/enforce", "restricted").await;
+    assert_has(&manifests(&t, "mirror", &[]).await.0, &["runAsUser: 65532", "runAsGroup: 65532"]);
+    let text = manifests(&t, "mirror", &["--no-fixed-user"]).await.0;
+    assert!(
+        text.contains("runAsNonRoot: true") && !text.contains("runAsUser") && !text.contains("runAsGroup"),
+        "{text}"
+    );
+    t.kubectl(&["apply", "--server-side", "--warnings-as-errors", "-f", "-"], &text).await.success();
+}
+
+struct Lister;
+
+impl Reconciler for Lister {
+    type Primary = Widget;
+
+    async fn reconcile(&self, widget: &Widget, cx: &Context<Widget>) -> anyhow::Result<Outcome<Widget>> {
+        let pods = kube::Api::<Pod>::namespaced(cx.client().clone(), &widget.namespace().unwrap());
+        Ok(pods.list(&Default::default()).await.map(|_| Outcome::done())?)
+    }
+}
+
+#[tokio::test]
+async fn a_handler_that_is_denied_is_told_the_cure_which_works() {
+    let t = World::new().await;
+    let denied = t.run_as_installed(Lister).await;
+    let widget = t.widget("w", json!({})).await;
+    widget.unready("cannot list resource \"pods\"").await;
+    widget.unready("`Operator::permit` adds the verbs").await;
+    denied.stop().await.unwrap();
+    let _permitted = t.cluster.run(operator(Lister).permit::<Pod>(&["list"]), &t.home).await.unwrap();
+    widget.ready().await;
+}
+
+#[tokio::test]
 async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restored() {
     let t = World::new().await;
     let scope = ["--watch-namespace", &t.home, "--target-namespace", &t.away, "--selector=!ignored"];
@@ -101,8 +137,10 @@ async fn roles_are_enough_and_a_withdrawn_permission_is_named_until_it_is_restor
 
     t.at(("rbac.authorization.k8s.io/v1", "Role", "roles"), &t.away, &name).patch(json!({"rules": []})).await;
     operator.readiness(&format!("not permitted to list configmaps in {}", t.away)).await;
+    operator.readiness("apply the output of `manifests` again").await;
     mirror.delete().await;
     mirror.unready("cannot list resource \"configmaps\"").await;
+    mirror.unready("apply the output of `manifests` again").await;
     install().await;
     mirror.gone().await;
     assert!(!copy.exists().await);

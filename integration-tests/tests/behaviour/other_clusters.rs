@@ -16,7 +16,9 @@ const FINALIZERS: &str = "/metadata/finalizers";
 fn installer(t: &World) -> Script {
     let objects = async |_: &Script, widget: &Widget, _: &Cx| Manifests::from_yaml(&widget.spec.manifest);
     let script = t.script().flow(move |flow| {
-        flow.mixed(OBJECTS, Allowance::any(), objects).in_cluster(|widget| widget.spec.name.clone()).share_annotated();
+        flow.mixed(OBJECTS, Allowance::any(), objects)
+            .in_cluster(|widget| widget.spec.name.clone())
+            .shared_when_annotated();
     });
     script.pass(|journal, widget, cx| {
         Box::pin(async move {

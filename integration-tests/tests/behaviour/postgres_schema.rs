@@ -26,11 +26,9 @@ struct Postgres {
 impl Postgres {
     async fn new() -> Self {
         let data = tempfile::tempdir().unwrap();
-        // PostgreSQL refuses to run as root, and nobody else can read root's home.
+        // PostgreSQL refuses to run as root.
         let is_root = data.path().metadata().unwrap().uid() == 0;
-        let cache = if is_root { "/var/cache".into() } else { std::env::home_dir().unwrap().join(".cache") };
-        let install = move || reconcilia_test::install(&cache.join("reconcilia/postgresql-17"), &["postgresql=17"]);
-        let programs = tokio::task::spawn_blocking(install).await.unwrap().unwrap();
+        let programs = tokio::task::spawn_blocking(tools::programs::postgresql).await.unwrap().unwrap();
         std::os::unix::fs::chown(data.path(), is_root.then_some(NOBODY), None).unwrap();
         let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let mut postgres =

@@ -10,7 +10,7 @@ use crate::{
 
 fn installer(t: &World) -> Script {
     let objects = async |_: &Script, widget: &Widget, _: &Cx| Manifests::from_yaml(&widget.spec.manifest);
-    t.script().flow(move |flow| _ = flow.mixed("objects", Allowance::any(), objects).share_annotated())
+    t.script().flow(move |flow| _ = flow.mixed("objects", Allowance::any(), objects).shared_when_annotated())
 }
 
 /// Every Widget shares the ConfigMap `common`, with its data, and the Secret `authority`.

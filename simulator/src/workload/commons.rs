@@ -34,7 +34,7 @@ pub fn declare<R: Reconciler<Primary = Site>>(flow: &Workflow<R>) {
         .when(|site| site.spec.cache);
     flow.mixed(EXPORTS, Allowance::only([Kind::of::<ConfigMap>()]), exports::<R>)
         .in_cluster(|_| Some(CLUSTER.into()))
-        .share_annotated()
+        .shared_when_annotated()
         .when(|site| site.spec.revision != 1);
 }
 

@@ -1,14 +1,13 @@
-//! Prints the folder of the pinned Kubernetes programs, the kubelet among them, and installs them if need be.
-//! With the argument `valkey`, it does the same for the Valkey programs.
-
-use anyhow::Context;
+//! Prints the folder of some programs, and installs them if need be: by default Kubernetes', the kubelet among them,
+//! and otherwise `helm`, `postgresql`, or a package such as `valkey-server=9.1.0`.
 
 fn main() -> anyhow::Result<()> {
-    let mut folder = reconcilia_test::install_kubernetes()?;
-    if std::env::args().any(|argument| argument == "valkey") {
-        let cache = std::env::home_dir().context("there is no home folder")?.join(".cache/reconcilia/valkey-9.1.0");
-        folder = reconcilia_test::install(&cache, &["valkey-server=9.1.0"])?;
-    }
-    println!("{}", folder.display());
+    let folder = match std::env::args().nth(1).as_deref() {
+        None => reconcilia_test::install_kubernetes(),
+        Some("helm") => tools::programs::helm(),
+        Some("postgresql") => tools::programs::postgresql(),
+        Some(spec) => tools::programs::package(spec),
+    };
+    println!("{}", folder?.display());
     Ok(())
 }

@@ -14,7 +14,9 @@ use crate::{
     failure::guarded,
     object::{Allowance, ClusterId, Key, Kind, Object, TypeName},
     ownership::{Ledger, Owned, Request},
-    plan::{Manifest, Manifests, ObjectRules, PlannedNode, Progress, Recreate, Shares, is_container, readiness},
+    plan::{
+        Manifest, Manifests, ObjectRules, PlannedNode, Progress, Recreate, Shares, is_container, readiness_of_object,
+    },
 };
 
 const FALSE_CONDITION: &str = "its condition is false";
@@ -352,8 +354,7 @@ impl NodeSpec {
     }
 
     pub fn readiness_of(&self, kind: &Kind, object: &Object) -> anyhow::Result<Progress> {
-        let built_in = || readiness(kind, &if object.has_status { object.value() } else { Value::Null });
-        self.readiness(|| object.value_with_kind(kind), built_in)
+        self.readiness(|| object.value_with_kind(kind), || readiness_of_object(kind, object))
     }
 
     /// Judges a live object or state by the author's test of readiness, or by `built_in` if there is none.

@@ -141,7 +141,7 @@ fn progress_of(pass: &Pass, node: usize, target: &Target, object: &Object) -> an
     let (spec, address) = (&pass.nodes()[node], &target.address);
     on_probation(pass, address).into_iter().for_each(|why| pass.wait_aside(node, why));
     match spec.readiness_of(&address.kind, object).with_context(|| address.to_string())?.of(address) {
-        Progress::Waiting(why) if spec.ready.is_none() && may_await_consumer(&address.kind, &object.value()) => {
+        Progress::Waiting(why) if spec.ready.is_none() && may_await_consumer(&address.kind, object) => {
             pass.wait_aside(node, why);
             Ok(Progress::Done)
         }

@@ -339,8 +339,7 @@ impl ObjectApply<'_> {
             return Ok(self.carry_out(&action).await?.map_or(Attempt::Outdated, |live| Attempt::Next(Some(live))));
         }
         let Some(live) = self.settle_run(live).await? else { return Ok(Attempt::Outdated) };
-        let value = live.value();
-        let Some(drift) = drift(target, &live, &value)? else { return Ok(ended(Some(live))) };
+        let Some(drift) = drift(target, &live)? else { return Ok(ended(Some(live))) };
         let futile = || Futile::new(target, &live, &drift);
         if self.recall(|history| Some(*history.futile.as_ref()? == futile())) == Some(true) {
             return Ok(ended(Some(live)));
@@ -348,7 +347,7 @@ impl ObjectApply<'_> {
         if let Some(braked) = self.braked() {
             return Ok(braked);
         }
-        let attempt = Box::pin(self.mend(&live, &value)).await?;
+        let attempt = Box::pin(self.mend(&live, &live.value())).await?;
         match (&attempt, &drift) {
             (Attempt::Ended(Applied::Live(mended)), _) if mended.version == live.version && live.version != 0 => {
                 let futile = futile();

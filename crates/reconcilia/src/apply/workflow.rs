@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use futures::FutureExt;
 use reconcilia_workflow::{Ran, Removal, State, Steps};
+use tracing::{Instrument, field::Empty};
 
 use super::{
     activation::{self, activate},
@@ -220,6 +222,19 @@ impl Nodes<'_> {
         spec.early_objection(self.env)
     }
 
+    /// The span says whether the node has failed, and not why, since an error may quote anything.
+    fn traced<T>(
+        &self,
+        node: usize,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> impl Future<Output = Result<T, Failure>> {
+        let span = tracing::trace_span!("node", node = self.pass.nodes()[node].name, otel.status_code = Empty);
+        work.instrument(span.clone()).inspect(move |ended| {
+            let has_failed = ended.as_ref().is_err_and(|failure| failure.when != When::Stale);
+            span.record("otel.status_code", has_failed.then_some("error"));
+        })
+    }
+
     async fn apply(&self, node: usize) -> Result<Ran, Failure> {
         let (pass, env) = (self.pass, self.env()?);
         let spec = &pass.nodes()[node];
@@ -285,7 +300,7 @@ impl Steps for Nodes<'_> {
         if self.pass.plan().is_inactive(node) {
             return Ok(Ran::Waiting(INACTIVE.into()));
         }
-        let ran = self.apply(node).await;
+        let ran = self.traced(node, self.apply(node)).await;
         let ending = match &ran {
             Ok(Ran::Ready) => Ending::Ready,
             Ok(Ran::Excluded(_)) => Ending::Excluded,
@@ -296,7 +311,7 @@ impl Steps for Nodes<'_> {
     }
 
     async fn remove(&self, node: usize, leaving: &[bool]) -> Result<Removal, Failure> {
-        Ok(match remove_node(self.pass, node, leaving, self.env).await? {
+        Ok(match self.traced(node, remove_node(self.pass, node, leaving, self.env)).await? {
             Progress::Done => Removal::Gone,
             Progress::Waiting(why) => Removal::Waiting(why),
         })

@@ -17,6 +17,7 @@ use super::{
     error::{ApiError, Cause},
     limiter::Limiter,
     permit::{DEADLINE, Permit},
+    request_span,
     slow_places::{Place, SlowPlaces},
     tenure::Flight,
     warnings::{self, Told},
@@ -37,6 +38,8 @@ pub(super) struct Client {
     pub denials: Denials,
     /// The server's warnings that have been logged.
     pub logged: Told,
+    /// Whether its rights are those that `manifests` grants.
+    is_home: bool,
     limiter: Limiter,
     slow_places: SlowPlaces,
     metrics: Arc<Metrics>,
@@ -81,11 +84,12 @@ impl<'a> Call<'a> {
 }
 
 impl Client {
-    pub fn new(inner: kube::Client, workers: usize, metrics: Arc<Metrics>) -> Self {
+    pub fn new(inner: kube::Client, is_home: bool, workers: usize, metrics: Arc<Metrics>) -> Self {
         Self {
             inner,
             denials: Denials::default(),
             logged: Told::default(),
+            is_home,
             limiter: Limiter::for_workers(workers),
             slow_places: SlowPlaces::default(),
             metrics,
@@ -180,7 +184,8 @@ impl Client {
                 tokio::time::sleep(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER)).await;
             }
             if wait.is_none() || !repeatable || !may_repeat {
-                return Err(Cause::read(Some(code), &body, call.kind, call.key.map(Key::name)));
+                let cause = Cause::read(Some(code), &body, call.kind, call.key.map(Key::name));
+                return Err(if self.is_home && call.account.is_none() { cause.with_cure() } else { cause });
             }
         }
     }
@@ -213,7 +218,7 @@ impl Client {
             None => Flight::default(),
         };
         let mut is_slow = false;
-        let send = measured(self.inner.send(request), || {
+        let send = measured(request_span::send(&self.inner, request), || {
             is_slow = true;
             call.place().into_iter().for_each(|place| self.slow_places.note_slow(place));
         });
@@ -293,7 +298,8 @@ mod tests {
                 let response = Response::builder().status(code).header(header::RETRY_AFTER, asked).body(Body::empty());
                 std::future::ready(Ok::<_, Infallible>(response.unwrap()))
             };
-            let client = Client::new(kube::Client::new(tower::service_fn(answer), "a"), 1, Arc::new(Metrics::new()));
+            let client =
+                Client::new(kube::Client::new(tower::service_fn(answer), "a"), true, 1, Arc::new(Metrics::new()));
             let began = Instant::now();
             client.fetch(&Call::get("/api".into(), None, None)).await.unwrap();
             assert_eq!(began.elapsed().as_secs(), waited);

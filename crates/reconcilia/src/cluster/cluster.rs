@@ -75,7 +75,7 @@ struct Watches {
 
 impl Cluster {
     pub(super) fn new(id: ClusterId, client: kube::Client, settings: ClusterSettings, health_changed: Signal) -> Self {
-        let client = Arc::new(Client::new(client, settings.workers, settings.metrics.clone()));
+        let client = Arc::new(Client::new(client, id == ClusterId::HOME, settings.workers, settings.metrics.clone()));
         Self {
             id,
             secret: None,

@@ -2,7 +2,10 @@
 
 use serde::Deserialize;
 
-use crate::object::{Address, Kind};
+use crate::{
+    failure::{CURE_FOR_DENIAL, is_denial},
+    object::{Address, Kind},
+};
 
 /// A failed request. It reads as `cannot list configmaps in team-a: …`.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -114,14 +117,19 @@ struct Field {
     field: String,
 }
 
-/// Whether a refusal is RBAC's. Quotas, admission and terminating namespaces answer 403 too.
-fn is_denial(code: u16, message: &str) -> bool {
-    code == 403 && message.contains("is forbidden: User \"")
-}
-
 impl Cause {
     pub(super) fn is_denial(&self) -> bool {
         matches!(self, Self::Refused(refusal) if is_denial(refusal.code, &refusal.message))
+    }
+
+    /// For a request under the operator's own account.
+    pub(super) fn with_cure(mut self) -> Self {
+        if let Self::Refused(refusal) = &mut self
+            && is_denial(refusal.code, &refusal.message)
+        {
+            refusal.message.extend([" ", CURE_FOR_DENIAL]);
+        }
+        self
     }
 
     /// Reads a refusal. `code` is the HTTP status, or `None` for an error inside a watch.

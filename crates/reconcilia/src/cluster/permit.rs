@@ -17,6 +17,7 @@ use super::{
     cache::{Cache, Reach},
     effort::measured,
     health::{Epoch, Sight},
+    request_span,
     tenure::{Flight, Tenure},
     timeline::Rewinds,
 };
@@ -232,7 +233,7 @@ impl Permit {
                 let is_read = request.method().is_safe() && !request.headers().contains_key(http::header::UPGRADE);
                 let flight =
                     if is_read { Flight::default() } else { tokio::time::timeout(DEADLINE, permit.clear()).await?? };
-                let send = tokio::time::timeout(DEADLINE, measured(inner.send(request), || {}));
+                let send = tokio::time::timeout(DEADLINE, measured(request_span::send(&inner, request), || {}));
                 let answer = if is_read { send.await? } else { permit.within_term(send).await?? };
                 flight.end_with(&answer);
                 Ok::<_, tower::BoxError>(answer?)

@@ -20,7 +20,7 @@ use crate::object::{Key, Kind, KubeObject, Object};
 pub struct Reader {
     objects: Arc<dyn Objects>,
     origin: Origin,
-    /// The kind that `Untyped` stands for.
+    /// The kind that `DynamicPrimary` stands for.
     primaries: Option<Kind>,
 }
 
@@ -105,7 +105,7 @@ impl Reader {
 
     fn kind<K: KubeObject>(&self) -> Kind {
         let kind = Kind::of::<K>();
-        self.primaries.clone().filter(|_| kind.is_untyped()).unwrap_or(kind)
+        self.primaries.clone().filter(|_| kind.is_dynamic_primary()).unwrap_or(kind)
     }
 
     pub(crate) fn for_job(caches: &Arc<CacheSet>, premise: &Arc<Premise>) -> Self {

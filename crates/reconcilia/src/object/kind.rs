@@ -87,13 +87,13 @@ impl Kind {
         Self(Arc::new(Names { api_version: api_version.into(), kind: kind.into(), plural: plural.into(), namespaced }))
     }
 
-    /// Whether it is the kind of `Untyped`, which stands for a reconciler's own.
-    pub(crate) fn is_untyped(&self) -> bool {
+    /// Whether it is the kind of `DynamicPrimary`, which stands for a reconciler's own.
+    pub(crate) fn is_dynamic_primary(&self) -> bool {
         self.api_version().is_empty()
     }
 
     pub(crate) fn or_of_primaries<'a>(&'a self, primaries: &'a Self) -> &'a Self {
-        if self.is_untyped() { primaries } else { self }
+        if self.is_dynamic_primary() { primaries } else { self }
     }
 
     /// Orders kinds so that the versions of one are equal.

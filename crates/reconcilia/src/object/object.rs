@@ -2,7 +2,12 @@
 //!
 //! Only the metadata has to decode, so one object that does not fit its Rust type cannot fail a whole list.
 
-use std::{borrow::Cow, fmt, ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    fmt,
+    ops::Range,
+    sync::{Arc, atomic::AtomicU64},
+};
 
 use serde::{
     Deserialize,
@@ -25,6 +30,8 @@ pub(crate) struct Object {
     pub generation: Option<i64>,
     pub deleting: bool,
     pub has_status: bool,
+    /// Part of the hash of a desired state that this very state has been found to meet, or else 0.
+    pub meets: AtomicU64,
     json: Text,
     /// Where the metadata lies in the text, and where its `managedFields` do.
     metadata: Range<u32>,
@@ -71,6 +78,7 @@ impl Object {
             generation: header.generation,
             deleting: header.deletion_timestamp.is_some(),
             has_status: status.is_some(),
+            meets: AtomicU64::new(0),
             json: Text::Plain(json.into()),
             metadata: range_of(metadata.get(), json),
             managed_fields: header.managed_fields.map_or(0..0, |fields| range_of(fields.get(), json)),
@@ -142,6 +150,7 @@ impl Object {
             json: Text::Plain(self.slim(0..u32::MAX).into()),
             metadata: self.metadata.start..self.metadata.end + 4 - self.managed_fields.len() as u32,
             managed_fields: 0..0,
+            meets: AtomicU64::new(0),
             ..*self
         })
     }

@@ -270,6 +270,7 @@ impl Operator {
             site: Site::new(&self.0.name, namespace, options),
             image,
             flags: Vec::new(),
+            fixed_user: true,
         };
         installation.objects().map_err(|error| Error::Setup(error.to_string()))
     }

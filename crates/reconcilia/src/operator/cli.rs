@@ -4,6 +4,9 @@ mod added_flags;
 mod grammar;
 mod logging;
 mod run_flags;
+mod shipping_flags;
+#[cfg(feature = "otlp")]
+mod traces;
 mod webhook_flags;
 
 use std::{
@@ -13,7 +16,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::{ArgMatches, Args, FromArgMatches};
 use futures::future::LocalBoxFuture;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,10 +25,13 @@ pub(super) use self::grammar::NoFlags;
 use self::{
     grammar::{Command, Run, given, grammar},
     logging::install_logging,
+    shipping_flags::ShippingFlags,
     webhook_flags::WebhookFlags,
 };
 use super::{
+    chart::Chart,
     commands::{self, Document, Inspection},
+    crd,
     definition::Definition,
     error::Error,
     host::Host,
@@ -97,17 +103,34 @@ fn execute(
 async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>, added: Added) -> anyhow::Result<()> {
     operator.check()?;
     let print = |text: String| Ok(std::io::stdout().write_all(text.as_bytes())?);
+    let shipping = ShippingFlags::read(&added.matches);
     match command {
         Command::Run(flags) => run(operator, flags, added).await,
         Command::Crds => {
             let namespace = added.webhooks.get("namespace").unwrap_or_else(|| operator.default_site().namespace);
             let site = Site::new(&operator.name, &namespace, &added.laid_onto(Options::default()));
             site.check()?;
-            print(yaml(operator.printable_crds(&site)?)?)
+            ensure!(!(shipping.check && shipping.reference), "give --check or --reference, not both");
+            let crds = operator.printable_crds(&site)?;
+            print(if shipping.check {
+                commands::check_crds(&operator.name, &crds, shipping.against.as_deref()).await?
+            } else if shipping.reference {
+                crd::reference(&crds)
+            } else {
+                yaml(crds)?
+            })
         }
         Command::Manifests { image, namespace, scope } => {
             let site = Site::new(&operator.name, &namespace, &added.laid_onto(scope.options()));
-            print(yaml(Installation { operator: &operator, site, image: &image, flags }.objects()?)?)
+            print(yaml(
+                Installation { operator: &operator, site, image: &image, flags, fixed_user: shipping.fixed_user }
+                    .objects()?,
+            )?)
+        }
+        Command::Chart { image, scope } => {
+            let (options, fixed_user) = (added.laid_onto(scope.options()), shipping.fixed_user);
+            Chart { operator: &operator, options, image: &image, flags, fixed_user }.write(&shipping.output)?;
+            print(format!("wrote the chart {} to {}\n", operator.name, shipping.output.display()))
         }
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),
         Command::Plan { filename, namespace, scope } => {
@@ -154,7 +177,7 @@ async fn run(operator: Definition, flags: Run, added: Added) -> anyhow::Result<(
     options.listen.get_or_insert_with(default_address);
     options.webhook_listen = options.webhook_listen.or_else(|| default_webhook_address(&options));
     options.check().map_err(Error::Setup)?;
-    install_logging(log_format);
+    let _logging = install_logging(log_format, &operator.name);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let shutdown = async move {
         tokio::select! {

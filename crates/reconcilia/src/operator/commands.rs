@@ -1,5 +1,6 @@
 //! The commands that show or change something once, beside `run`.
 
+mod crd_check;
 mod documents;
 mod graph;
 mod input;
@@ -12,6 +13,7 @@ mod tree;
 mod uninstall;
 
 pub(super) use self::{
+    crd_check::check_crds,
     documents::{Document, read_documents},
     graph::{Format, graph},
     inspection::Inspection,

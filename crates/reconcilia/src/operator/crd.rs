@@ -1,11 +1,15 @@
 //! Turns the CRDs that an author has declared into those that are installed.
 //!
 //! `status` adds the runtime's fields, and `guards` keeps the author's constraints from refusing them. `versions`
-//! makes one CRD of each kind. `names` and `schema` find what the server would refuse.
+//! makes one CRD of each kind. `names` and `schema` find what the server would refuse. `compatibility` compares a CRD with
+//! an earlier one, and `reference` describes it.
 
 mod cel;
+mod compatibility;
 mod guards;
 mod names;
+mod narrowing;
+mod reference;
 mod schema;
 mod status;
 mod versions;
@@ -14,9 +18,9 @@ use anyhow::ensure;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::{Value, json};
 
-pub(super) use self::status::with_conditions;
 #[cfg(feature = "webhooks")]
 pub(super) use self::versions::merged;
+pub(super) use self::{compatibility::breaking_changes, reference::reference, status::with_conditions};
 use crate::{
     json::{drop_nulls, items},
     object::Kind,

@@ -21,6 +21,8 @@ pub(super) struct Installation<'a> {
     pub image: &'a str,
     /// The author's own flags, which are passed on to `run`.
     pub flags: Vec<String>,
+    /// OpenShift refuses a Pod that names its user, and gives it one.
+    pub fixed_user: bool,
 }
 
 impl Installation<'_> {
@@ -125,6 +127,7 @@ impl Installation<'_> {
             "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway",
             "labelSelector": {"matchLabels": self.site.labels()},
         });
+        let user = self.fixed_user.then_some(65532);
         json!({"spec": {
             "replicas": if self.operator.observer { 1 } else { 2 },
             "selector": {"matchLabels": self.site.labels()},
@@ -133,7 +136,7 @@ impl Installation<'_> {
                 "spec": {
                     "serviceAccountName": self.site.name(),
                     "securityContext": {
-                        "runAsNonRoot": true, "runAsUser": 65532, "runAsGroup": 65532,
+                        "runAsNonRoot": true, "runAsUser": user, "runAsGroup": user,
                         "seccompProfile": {"type": "RuntimeDefault"},
                     },
                     "topologySpreadConstraints": [spread],

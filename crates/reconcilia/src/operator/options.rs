@@ -15,7 +15,7 @@ use crate::{
 
 const DAY: Duration = Duration::from_secs(86_400);
 
-/// The options of [`Operator::run`](crate::Operator::run). Each is a flag of `run` too; docs/deploying.md lists them.
+/// The options of [`Operator::run`](crate::Operator::run). Each is a flag of `run` too; docs/commands.md lists them.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Options {

@@ -17,7 +17,8 @@ impl Permissions {
     pub fn of(operator: &Definition, site: Site) -> Result<Self, Error> {
         let (has_lease, own_role) = (site.options.has_lease(), site.name());
         let home = site.namespace.clone();
-        let objects = Installation { operator, site, image: "", flags: Vec::new() }.objects_after(Vec::new());
+        let objects =
+            Installation { operator, site, image: "", flags: Vec::new(), fixed_user: true }.objects_after(Vec::new());
         let objects = objects.map_err(|error| Error::Setup(format!("{error:#}")))?;
         let mut reviews = Vec::new();
         for binding in objects.iter().filter(|object| object["roleRef"].is_object()) {

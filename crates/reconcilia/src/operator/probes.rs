@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     cluster::{Cache, Cluster},
+    failure::CURE_FOR_DENIAL,
     runtime::{Controller, Shared, take_census},
     signal::Signal,
 };
@@ -85,6 +86,7 @@ impl Probes {
         problems.extend(self.denials());
         problems.sort();
         problems.dedup();
+        problems.extend((!self.denials().is_empty()).then(|| CURE_FOR_DENIAL.into()));
         problems
     }
 

@@ -49,7 +49,7 @@ impl Grants {
         }
         for Permission { kind, subresource, verbs } in &operator.permissions {
             let primaries = operator.blueprints.iter().filter(|it| it.settings.kind.is_some()).map(|it| &it.kind);
-            let kinds = if kind.is_untyped() { primaries.collect() } else { vec![kind] };
+            let kinds = if kind.is_dynamic_primary() { primaries.collect() } else { vec![kind] };
             kinds.into_iter().for_each(|kind| grants.add(kind, subresource, verbs, watched));
         }
         if options.namespace_selector.is_some() {

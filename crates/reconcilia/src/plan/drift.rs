@@ -1,6 +1,6 @@
 //! Whether a live object is as desired, and if it is not, whose doing that is.
 
-use serde_json::Value;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
     desired::HASH,
@@ -46,11 +46,30 @@ impl Undoing {
 }
 
 /// `None` means that a marked object is as desired.
-pub(crate) fn drift(target: &Target, object: &Object, live: &Value) -> anyhow::Result<Option<Drift>> {
+///
+/// Most passes find most objects as the last one left them, so an object remembers that it was as desired.
+pub(crate) fn drift(target: &Target, object: &Object) -> anyhow::Result<Option<Drift>> {
     if target.rules.create_only {
         return Ok(None);
     }
-    let (kind, hash, fields) = (&target.address.kind, target.hash(), target.fields(live));
+    let (hash, rules) = (target.hash(), target.rules);
+    let hash_says_all = !target.address.kind.is_secret()
+        && rules.drift.is_none()
+        && rules.exclusive.is_empty()
+        && target.ignored().is_empty();
+    let desire =
+        hash.get(..16).and_then(|head| u64::from_str_radix(head, 16).ok()).filter(|it| hash_says_all && *it != 0);
+    if desire == Some(object.meets.load(Relaxed)) {
+        return Ok(None);
+    }
+    let drift = compare(target, hash, object)?;
+    object.meets.store(desire.filter(|_| drift.is_none()).unwrap_or(0), Relaxed);
+    Ok(drift)
+}
+
+fn compare(target: &Target, hash: String, object: &Object) -> anyhow::Result<Option<Drift>> {
+    let live = &object.value();
+    let (kind, fields) = (&target.address.kind, target.fields(live));
     let has_same_hash = live["metadata"]["annotations"][HASH] == hash;
     let hash_pointer = child("/metadata/annotations", HASH);
     let is_new_desire = !has_same_hash && fields.holds(&hash_pointer);

@@ -7,6 +7,9 @@ pub(crate) fn steps(pointer: &str) -> impl Iterator<Item = String> {
 }
 
 pub(super) fn child(pointer: &str, field: &str) -> String {
+    if !field.contains(['~', '/']) {
+        return [pointer, "/", field].concat();
+    }
     format!("{pointer}/{}", field.replace('~', "~0").replace('/', "~1"))
 }
 

@@ -1,10 +1,14 @@
 //! Whether a live object is ready. This follows kstatus, and is stricter where a gate must be.
 
 use anyhow::bail;
-use serde_json::Value;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde_json::{Value, json};
 
 use super::progress::Progress;
-use crate::{json::items, object::Kind};
+use crate::{
+    json::items,
+    object::{Kind, Object},
+};
 
 /// Whether the object is ready, and otherwise what it waits for. It is an error if the object has failed.
 pub(crate) fn readiness(kind: &Kind, object: &Value) -> anyhow::Result<Progress> {
@@ -63,15 +67,47 @@ pub(crate) fn readiness(kind: &Kind, object: &Value) -> anyhow::Result<Progress>
     Ok(obstacle.map_or(Progress::Done, Progress::Waiting))
 }
 
+/// The same, without decoding the fields that it does not depend on, which are most.
+pub(crate) fn readiness_of_object(kind: &Kind, object: &Object) -> anyhow::Result<Progress> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Outline<S> {
+        spec: S,
+        status: Value,
+    }
+    #[derive(Default, Deserialize, Serialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Spec {
+        replicas: Value,
+        update_strategy: Value,
+        r#type: Value,
+    }
+    if !object.has_status {
+        return readiness(kind, &Value::Null);
+    }
+    // Any other kind's spec need not be a map.
+    let Outline { spec, status } = if kind.group() == "apps" || kind.is("", "Service") {
+        object.part::<Outline<Spec>>()
+    } else {
+        Outline { spec: Spec::default(), status: object.part::<Outline<IgnoredAny>>().status }
+    };
+    let mut outline = json!({"metadata": {"generation": object.generation}, "spec": spec});
+    outline["status"] = status;
+    readiness(kind, &outline)
+}
+
 /// Whether this is a claim that may be bound only once a Pod uses it.
 ///
 /// Its StorageClass would tell, but reading that takes a permission. So it counts as such unless it shows otherwise.
-pub(crate) fn may_await_consumer(kind: &Kind, claim: &Value) -> bool {
+pub(crate) fn may_await_consumer(kind: &Kind, claim: &Object) -> bool {
+    if !kind.is("", "PersistentVolumeClaim") {
+        return false;
+    }
+    let claim = claim.value();
     let has = |value: &Value| value.as_str().is_some_and(|text| !text.is_empty());
     let annotation = |name: &str| has(&claim["metadata"]["annotations"][format!("volume.kubernetes.io/{name}")]);
     let is_provisioned_at_once = annotation("storage-provisioner") && !annotation("selected-node");
-    kind.is("", "PersistentVolumeClaim")
-        && claim["status"]["phase"].as_str().is_none_or(|phase| phase == "Pending")
+    claim["status"]["phase"].as_str().is_none_or(|phase| phase == "Pending")
         && has(&claim["spec"]["storageClassName"])
         && !has(&claim["spec"]["volumeName"])
         && !is_provisioned_at_once
@@ -113,8 +149,6 @@ fn explain(condition: &Value) -> &str {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -154,13 +188,19 @@ mod tests {
             ("apiextensions.k8s.io/v1", "CustomResourceDefinition", &none, is("Established", "True"), ready),
             ("x.io/v1", "Thing", &none, json!("not even a map"), ready),
             ("x.io/v1", "Thing", &none, json!({"observedGeneration": -1}), waiting),
-            ("x.io/v1", "Thing", &none, is("Ready", "False"), waiting),
+            ("x.io/v1", "Thing", &Value::Bool(true), is("Ready", "False"), waiting),
             ("x.io/v1", "Thing", &none, is("Ready", "True"), ready),
             ("x.io/v1", "Thing", &none, is("Stalled", "True"), failed),
         ];
         for (api_version, kind, spec, status, expected) in cases {
             let object = json!({"metadata": {"generation": 2}, "spec": spec, "status": status});
-            let verdict = readiness(&Kind::namespaced(api_version, kind, ""), &object);
+            let kind = Kind::namespaced(api_version, kind, "");
+            let verdict = readiness(&kind, &object);
+            let from_text = readiness_of_object(&kind, &Object::parse(&object.to_string()).unwrap());
+            assert_eq!(
+                format!("{:?}", from_text.map_err(|it| it.to_string())),
+                format!("{:?}", verdict.as_ref().map_err(|it| it.to_string()))
+            );
             assert_eq!(verdict.ok().map(|waits| waits.is_done()), expected, "{kind} {object}");
         }
     }

@@ -295,7 +295,7 @@ impl<R: Reconciler, T> Declared<'_, R, T, sort::Mixed> {
     /// Lets each object that has the annotation `reconcilia.dev/shared: "true"` belong to several primaries.
     ///
     /// It is made for the first, goes with the last, and changes only to what all of them desire.
-    pub fn share_annotated(self) -> Self {
+    pub fn shared_when_annotated(self) -> Self {
         self.mixed(|node| node.rules.shares = Shares::Annotated)
     }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     failure::Backoff,
-    object::{Kind, Object, Untyped, check_dns_label, is_qualified_name},
+    object::{DynamicPrimary, Kind, Object, check_dns_label, is_qualified_name},
     runtime::{DaemonSpec, RUNTIME_CONDITIONS, RateLimit, Settings, Trigger},
 };
 
@@ -213,7 +213,7 @@ impl<R: Reconciler> Setup<R> {
     }
 }
 
-impl<R: Reconciler<Primary = Untyped>> Setup<R> {
+impl<R: Reconciler<Primary = DynamicPrimary>> Setup<R> {
     /// Says which kind is reconciled.
     pub fn kind(&mut self, kind: Kind) -> &mut Self {
         self.set(|settings| settings.kind = Some(kind))

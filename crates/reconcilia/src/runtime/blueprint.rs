@@ -22,7 +22,7 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    /// Puts the primaries' kind where `Untyped` stands for it, and adds the mistakes that lie in how the parts are combined.
+    /// Puts the primaries' kind where `DynamicPrimary` stands for it, and adds the mistakes that lie in how the parts are combined.
     pub fn new(kind: Kind, declared: Declaration, mut settings: Settings, handlers: Box<dyn Handlers>) -> Self {
         let kind = settings.kind.clone().unwrap_or(kind);
         let of_sources = settings.sources.iter_mut().map(|source| &mut source.kind);
@@ -30,10 +30,13 @@ impl Blueprint {
             *other = other.or_of_primaries(&kind).clone();
         }
         let mut refuse = |is_wrong: bool, why: String| settings.mistakes.extend(is_wrong.then_some(why));
-        refuse(kind.is_untyped(), "a reconciler of `Untyped` must name its kind, with `Setup::kind`".into());
+        refuse(
+            kind.is_dynamic_primary(),
+            "a reconciler of `DynamicPrimary` must name its kind, with `Setup::kind`".into(),
+        );
         for node in &declared.nodes {
-            let why = format!("{}: `Untyped` is for primaries; use `dynamic` or `observe_mixed`", node.line);
-            refuse(node.kind().is_some_and(Kind::is_untyped), why);
+            let why = format!("{}: `DynamicPrimary` is for primaries; use `dynamic` or `observe_mixed`", node.line);
+            refuse(node.kind().is_some_and(Kind::is_dynamic_primary), why);
         }
         refuse(
             settings.finalize_when.is_some() && declared.needs_finalizer(),

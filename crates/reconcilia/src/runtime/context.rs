@@ -242,7 +242,7 @@ impl Backend for PassContext {
     fn apply(&self, kind: Kind, key: Key, mut body: Value) -> Call<'_, Option<Arc<Object>>> {
         Box::pin(async move {
             let address = self.address(&kind, key);
-            if kind.is_untyped() {
+            if kind.is_dynamic_primary() {
                 (body["apiVersion"], body["kind"]) = (json!(address.kind.api_version()), json!(address.kind.name()));
             }
             if address == self.pass.primary.address {

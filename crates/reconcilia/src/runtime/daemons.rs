@@ -36,7 +36,17 @@ pub(super) fn start_daemons(job: &JobContext, state: &mut PrimaryState) {
         let stay = job.applier.premise.tenure.stay();
         let task = supervise(job.clone(), daemon, state.inbox.clone(), state.previous.clone(), group.clone());
         let task = task.map(|()| drop(stay));
-        let task = task.instrument(tracing::info_span!("daemon", daemon = spec.name));
+        // As a child of the pass, it would keep that span from ending.
+        let task = task.instrument(tracing::info_span!(
+            parent: None,
+            "daemon",
+            daemon = spec.name,
+            reconciler = controller.settings.name.as_deref(),
+            object.kind = controller.kind().name(),
+            object.namespace = state.inbox.key.namespace(),
+            object.name = state.inbox.key.name(),
+            object.uid = &*state.inbox.uid,
+        ));
         controller.tasks.daemons.spawn(group.tasks.track_future(controller.shared.isolation.apply(task.boxed())));
     }
     group.tasks.close();

@@ -75,10 +75,14 @@ impl Work for Worker {
         let applier = self.controller.applier(&self.permit, &key);
         // An aborted job may go on for a moment on a blocking thread.
         let stay = applier.premise.tenure.stay();
+        let traced = span.clone();
         let run = async move {
             let _stay = stay;
             let done = AssertUnwindSafe(self.dispatch(applier, &key, &mut job)).catch_unwind().await;
-            (job, done.unwrap_or(Done::retry(When::Backoff)))
+            let done = done.unwrap_or(Done::retry(When::Backoff));
+            let has_failed = matches!(done.next, Next::Retry(when) if when != When::Stale);
+            traced.record("otel.status_code", has_failed.then_some("error"));
+            (job, done)
         };
         isolation.apply(effort.measure(run).instrument(span).boxed())
     }
@@ -120,6 +124,7 @@ fn span(controller: &Controller, key: &Key, job: &Job) -> Span {
                 object.namespace = key.namespace(),
                 object.name = key.name(),
                 object.uid = job.state.as_ref().map(|state| &*state.inbox.uid),
+                otel.status_code = tracing::field::Empty,
             )
         };
     }

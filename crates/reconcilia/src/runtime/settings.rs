@@ -38,7 +38,7 @@ pub enum Trigger {
 pub(crate) struct Settings {
     /// What tells it from the other reconcilers of its kind.
     pub name: Option<String>,
-    /// The kind of an untyped primary.
+    /// The kind of a `DynamicPrimary`.
     pub kind: Option<Kind>,
     /// The one condition that it writes, in place of the runtime's.
     pub condition: Option<String>,

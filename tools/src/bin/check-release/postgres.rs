@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use reconcilia_test::{Process, eventually};
 use tempfile::TempDir;
 use tokio_postgres::{Client, Config, NoTls};
@@ -29,13 +29,9 @@ impl Postgres {
 
     fn spawn() -> anyhow::Result<Self> {
         let data = tempfile::tempdir()?;
-        // PostgreSQL refuses to run as root, and nobody else can read root's home.
+        // PostgreSQL refuses to run as root.
         let is_root = data.path().metadata()?.uid() == 0;
-        let cache = match is_root {
-            true => "/var/cache".into(),
-            false => std::env::home_dir().context("there is no home folder")?.join(".cache"),
-        };
-        let programs = reconcilia_test::install(&cache.join("reconcilia/postgresql-17"), &["postgresql=17"])?;
+        let programs = tools::programs::postgresql()?;
         std::os::unix::fs::chown(data.path(), is_root.then_some(NOBODY), None)?;
         let command = |program: &str| {
             let mut command = Command::new(programs.join(program));

@@ -33,7 +33,7 @@ pub(super) const SHARD: &str = "shard";
 
 pub(super) fn add_shard(command: Command) -> Command {
     let help = "In place of --leader-elect: share the primaries with the other replicas";
-    let takes_it = matches!(command.get_name(), "run" | "manifests");
+    let takes_it = matches!(command.get_name(), "run" | "manifests" | "chart");
     add(command, takes_it.then(|| flag(SHARD, help).action(ArgAction::SetTrue)))
 }
 
@@ -45,7 +45,7 @@ pub(super) fn add_whereabouts(command: Command) -> Command {
     let id = flag(HOME_ID, "What other clusters know this one by [default: the uid of kube-system]").value_name("ID");
     let namespace = flag(LEASE_NAMESPACE, "The operator's own namespace [default: the kubeconfig's]").value_name("NS");
     let flags = match command.get_name() {
-        "run" | "manifests" | "uninstall" => vec![id],
+        "run" | "manifests" | "chart" | "uninstall" => vec![id],
         "plan" | "tree" | "orphans" => vec![id, namespace],
         _ => Vec::new(),
     };

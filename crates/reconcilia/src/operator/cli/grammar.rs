@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf, time::Duration};
 use clap::{ArgMatches, Args, CommandFactory, Parser, parser::ValueSource};
 use humantime::parse_duration;
 
-use super::{added_flags, logging::LogFormat, run_flags, webhook_flags};
+use super::{added_flags, logging::LogFormat, run_flags, shipping_flags, webhook_flags};
 use crate::operator::{
     Options,
     commands::{self, Fate},
@@ -19,7 +19,7 @@ pub(in crate::operator) struct NoFlags {}
 pub(super) enum Command {
     /// Run the operator
     Run(Run),
-    /// Print the CRDs
+    /// Print the CRDs, describe them, or check a change of them
     Crds,
     /// Print the CRDs, ServiceAccount, RBAC and Deployment
     Manifests {
@@ -29,6 +29,14 @@ pub(super) enum Command {
         /// The namespace to install into
         #[arg(long, short)]
         namespace: String,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Write a Helm chart with the same objects. Needs no cluster
+    Chart {
+        /// The operator's image
+        #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        image: String,
         #[command(flatten)]
         scope: Scope,
     },
@@ -195,7 +203,7 @@ pub(super) fn grammar(name: &str, has_webhooks: bool, add_own: fn(clap::Command)
             command = command.mut_args(|arg| if own.contains(arg.get_id()) { arg.required(false) } else { arg });
         }
         let command = run_flags::add(added_flags::add_whereabouts(added_flags::add_shard(command)));
-        webhook_flags::add(command, has_webhooks).mut_args(|arg| {
+        webhook_flags::add(shipping_flags::add(command), has_webhooks).mut_args(|arg| {
             match arg.get_long().filter(|_| arg.get_env().is_none()) {
                 Some(flag) => {
                     let variable = format!("RECONCILIA_{}", flag.to_uppercase().replace('-', "_"));

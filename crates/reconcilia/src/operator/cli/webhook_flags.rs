@@ -34,7 +34,7 @@ fn flags_of(command: &str) -> Vec<Arg> {
             flag("migration-rate", "N", "Objects a second that a migration rewrites [default: 50]")
                 .value_parser(value_parser!(u32)),
         ],
-        "manifests" => vec![certs],
+        "manifests" | "chart" => vec![certs],
         "crds" => vec![
             flag("namespace", "NS", "Where the operator that converts is installed [default: default]"),
             flag("instance", "NAME", "Its instance [default: default]"),

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{JSON, JSONSchemaProps, ValidationRule};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::cel::{default_of, escape, has_value, mentions, unless, unset_fields};
@@ -25,6 +26,31 @@ pub(super) fn guard(root: &mut JSONSchemaProps) {
         }
     }
     rewrite(&mut root.x_kubernetes_validations, |rule| guard_root_rule(rule, &declared));
+}
+
+/// A guarded schema, with a word in place of what the guards say of each field of the status.
+///
+/// Two such schemas have the same constraints if the author's are the same, whatever fields have been added.
+pub(super) fn abridged(root: &Value) -> Value {
+    let mut root = root.clone();
+    let Some(Ok(status)) = root.pointer("/properties/status").map(JSONSchemaProps::deserialize) else { return root };
+    for (place, suffix) in [("", ".status"), ("/properties/status", "")] {
+        let rules = root.pointer_mut(&format!("{place}/x-kubernetes-validations")).and_then(Value::as_array_mut);
+        for rule in rules.into_iter().flatten().filter_map(|rule| rule.get_mut("rule")) {
+            for path in ["self", "oldSelf", "oldSelf.value()"].map(|start| format!("{start}{suffix}")) {
+                let tests = unset_fields(&path, authors_fields(&status), &Value::Null).join(" && ");
+                if let Some(text) = rule.as_str().filter(|_| !tests.is_empty()) {
+                    *rule = text.replace(&format!("({tests}"), &format!("(unwritten({path})")).into();
+                }
+            }
+        }
+    }
+    // Of the two alternatives that `guard_shape` makes, the first counts the runtime's fields.
+    let unwritten = root.pointer_mut("/properties/status/anyOf/0");
+    if let Some(unwritten) = unwritten.filter(|it| it["anyOf"][1]["oneOf"][0]["required"][0] == RUNTIME_FIELDS[0]) {
+        *unwritten = "unwritten".into();
+    }
+    root
 }
 
 pub(super) fn rewrite(rules: &mut Option<Vec<ValidationRule>>, each: impl Fn(&ValidationRule) -> Vec<ValidationRule>) {

@@ -37,7 +37,7 @@ fn created(value: &str, manager: &str) -> Arc<Object> {
 /// The data that an update sends, if there is one.
 fn update(rules: ObjectRules, value: &str, live: &Arc<Object>) -> Option<Value> {
     let action = with(rules, value, |target| {
-        drift(&target, live, &live.value()).unwrap()?;
+        drift(&target, live).unwrap()?;
         Some(Update::new(&target, live, &live.value()).unwrap().apply(None))
     });
     match action?.operation {
@@ -59,6 +59,18 @@ fn a_new_desire_or_a_field_that_another_writer_took_is_an_update() {
     assert_eq!(update(ObjectRules::default(), "1", &created("1", "kubectl")), Some(json!({"k": "1"})));
     let create_only = ObjectRules { create_only: true, ..ObjectRules::default() };
     assert_eq!(update(create_only, "2", &created("1", "kubectl")), None);
+}
+
+#[test]
+fn that_an_object_was_as_desired_holds_for_no_other_desire_or_test() {
+    let (live, usual) = (created("1", "reconcilia/op"), ObjectRules::default);
+    let never_content = || ObjectRules { drift: Some(Box::new(|_, _| Ok(true))), ..usual() };
+    for _ in 0..2 {
+        assert_eq!([update(usual(), "1", &live), update(usual(), "1", &live)], [None, None]);
+        assert_eq!(update(never_content(), "1", &live), Some(json!({"k": "1"})));
+        assert_eq!(update(usual(), "1", &live), None);
+        assert_eq!(update(usual(), "2", &live), Some(json!({"k": "2"})));
+    }
 }
 
 #[test]

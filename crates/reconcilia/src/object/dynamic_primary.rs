@@ -8,20 +8,20 @@ use serde_json::{Map, Value};
 
 /// A primary of a kind that has no Rust type. [`Setup::kind`](crate::Setup::kind) says which.
 ///
-/// Wherever its reconciler reads or writes an `Untyped`, that is an object of this kind.
+/// Wherever its reconciler reads or writes a `DynamicPrimary`, that is an object of this kind.
 ///
 /// ```
-/// # use reconcilia::{Kind, Untyped, prelude::*};
+/// # use reconcilia::{Kind, DynamicPrimary, prelude::*};
 /// struct Auditor(Kind);
 ///
 /// impl Reconciler for Auditor {
-///     type Primary = Untyped;
+///     type Primary = DynamicPrimary;
 ///
 ///     fn setup(&self, setup: &mut Setup<Self>) {
 ///         setup.kind(self.0.clone());
 ///     }
 ///
-///     async fn reconcile(&self, object: &Untyped, _: &Context<Untyped>) -> anyhow::Result<Outcome<Untyped>> {
+///     async fn reconcile(&self, object: &DynamicPrimary, _: &Context<DynamicPrimary>) -> anyhow::Result<Outcome<DynamicPrimary>> {
 ///         println!("{} has {} replicas", object.name_any(), object.data["spec"]["replicas"]);
 ///         Ok(Outcome::done())
 ///     }
@@ -29,7 +29,7 @@ use serde_json::{Map, Value};
 /// ```
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Fields")]
-pub struct Untyped {
+pub struct DynamicPrimary {
     /// Its metadata.
     pub metadata: ObjectMeta,
     /// Its other fields, but for `apiVersion` and `kind`.
@@ -45,7 +45,7 @@ struct Fields {
 }
 
 /// The items of a list do not say their kind, so no object does.
-impl From<Fields> for Untyped {
+impl From<Fields> for DynamicPrimary {
     fn from(Fields { metadata, mut rest }: Fields) -> Self {
         rest.retain(|name, _| name != "apiVersion" && name != "kind");
         Self { metadata, data: rest.into() }
@@ -53,12 +53,12 @@ impl From<Fields> for Untyped {
 }
 
 /// No kind on a server has an empty version.
-impl kube::Resource for Untyped {
+impl kube::Resource for DynamicPrimary {
     type DynamicType = ();
     type Scope = DynamicResourceScope;
 
     fn kind((): &()) -> Cow<'_, str> {
-        "Untyped".into()
+        "DynamicPrimary".into()
     }
 
     fn group((): &()) -> Cow<'_, str> {

@@ -1,14 +1,14 @@
 //! Primaries that have no Rust type, and those that a field selector chooses.
 
-use reconcilia::Untyped;
+use reconcilia::DynamicPrimary;
 
 use crate::support::*;
 
-fn secrets(t: &World) -> Script<Untyped> {
+fn secrets(t: &World) -> Script<DynamicPrimary> {
     let away = t.away.clone();
-    let flow = move |flow: &Workflow<Script<Untyped>>| {
+    let flow = move |flow: &Workflow<Script<DynamicPrimary>>| {
         let away = away.clone();
-        flow.one("note", move |secret: &Untyped| ConfigMap {
+        flow.one("note", move |secret: &DynamicPrimary| ConfigMap {
             data: Some([("type".into(), secret.data["type"].as_str().unwrap().into())].into()),
             ..map_in(&away, &secret.name_any())
         });
@@ -19,19 +19,19 @@ fn secrets(t: &World) -> Script<Untyped> {
 }
 
 #[tokio::test]
-async fn an_untyped_primary_has_dependents_and_can_be_read_and_written() {
+async fn a_dynamic_primary_has_dependents_and_can_be_read_and_written() {
     let t = World::new().await;
     let make = async |name, sort| t.here(SECRET, name).create(json!({"type": sort})).await;
     let (chosen, other) = (make("chosen", "example.com/a").await, make("other", "example.com/b").await);
     let script = secrets(&t).pass(|journal, secret, cx| {
         Box::pin(async move {
-            let cached = cx.cache().list::<Untyped>()?;
+            let cached = cx.cache().list::<DynamicPrimary>()?;
             journal.note(format!("cached {:?}", Vec::from_iter(cached.iter().map(|it| it.name_any()))));
             let metadata = ObjectMeta {
                 labels: Some([("applied".into(), "yes".into())].into()),
                 ..meta(&secret.namespace().unwrap(), &secret.name_any())
             };
-            cx.apply(&Untyped { metadata, data: json!({}) }).await?;
+            cx.apply(&DynamicPrimary { metadata, data: json!({}) }).await?;
             cx.patch(secret, json!({"metadata": {"labels": {"patched": "yes"}}})).await?;
             Ok(Outcome::done())
         })
@@ -47,12 +47,12 @@ async fn an_untyped_primary_has_dependents_and_can_be_read_and_written() {
 }
 
 #[tokio::test]
-async fn untyped_needs_a_kind_and_is_no_dependent() {
+async fn a_dynamic_primary_needs_a_kind_and_is_no_dependent() {
     let t = World::new().await;
-    let kindless = Operator::new("widgets").reconcile(Script::<Untyped>::new(&t.journal));
+    let kindless = Operator::new("widgets").reconcile(Script::<DynamicPrimary>::new(&t.journal));
     assert_has(&t.refusal(kindless).await, &["Setup::kind"]);
-    let node = t.script().flow(|flow| _ = flow.one("what", |_| Untyped::default()));
-    assert_has(&t.refusal(operator(node)).await, &["untyped.rs", "use `dynamic`"]);
+    let node = t.script().flow(|flow| _ = flow.one("what", |_| DynamicPrimary::default()));
+    assert_has(&t.refusal(operator(node)).await, &["dynamic_primaries.rs", "use `dynamic`"]);
 }
 
 #[tokio::test]

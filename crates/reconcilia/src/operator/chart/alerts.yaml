@@ -1,0 +1,1 @@
+../../../../../deploy/alerts.yaml
