@@ -13,6 +13,16 @@ use crate::{
     runtime::{Cleanup, Gone, Written},
 };
 
+/// Every type has it. It is there for its message: about `type Primary` itself, the compiler names only kube's traits.
+#[diagnostic::on_unimplemented(
+    message = "`{K}` is not a Kubernetes object, so it cannot be the `Primary`",
+    note = "for a custom resource, use the type that `#[kube(kind = \"…\")]` names (not its spec)"
+)]
+pub trait HasPrimary<K> {}
+
+#[diagnostic::do_not_recommend]
+impl<R, K: KubeObject> HasPrimary<K> for R {}
+
 /// What to do about one kind of object. Every method is optional.
 ///
 /// For one primary, no two handlers run at once. A handler that fails or panics is tried again with backoff, unless
@@ -20,11 +30,10 @@ use crate::{
 #[diagnostic::on_unimplemented(
     note = "implement `Reconciler` for it, with `type Primary` set to the kind to reconcile"
 )]
-pub trait Reconciler: Sized + Send + Sync + 'static {
+pub trait Reconciler: HasPrimary<Self::Primary> + Sized + Send + Sync + 'static {
     /// The kind that is reconciled: custom or built-in, namespaced or cluster-scoped.
     ///
-    /// For a custom resource it is the type that `#[kube(kind = "…")]` names. If the compiler asks for
-    /// `k8s_openapi::Metadata` here, this is set to the spec.
+    /// For a custom resource it is the type that `#[kube(kind = "…")]` names, and not its spec.
     type Primary: KubeObject;
 
     /// Declares the dependents. Watches, ownership, the finalizer, readiness and RBAC follow from this.
