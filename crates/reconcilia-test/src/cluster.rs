@@ -38,13 +38,6 @@ pub struct Cluster {
     plane: Option<ControlPlane>,
 }
 
-/// Whose objects an operator's webhooks see.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Scope {
-    Test,
-    Cluster,
-}
-
 pub(crate) async fn client_from(kubeconfig: &Path) -> anyhow::Result<Client> {
     Ok(config_from(kubeconfig).await?.try_into()?)
 }
@@ -148,31 +141,41 @@ impl Cluster {
         }
         let mut options = Options::default();
         options.watch_namespaces = vec![namespace.into()];
-        self.run_installed(operator, namespace, options, Scope::Test).await
+        self.run_installed(operator, namespace, options).await
     }
 
     /// The same, on the primaries of the whole cluster that have the label `test` with `namespace` as its value.
     pub async fn run_labelled(&self, operator: Operator, namespace: &str) -> anyhow::Result<Running> {
         let mut options = Options::default();
         options.selector = format!("test={namespace}");
-        self.run_installed(operator, namespace, options, Scope::Test).await
+        self.run_installed(operator, namespace, options).await
     }
 
-    pub(crate) async fn run_installed(
+    async fn run_installed(
         &self,
         mut operator: Operator,
         namespace: &str,
         mut options: Options,
-        scope: Scope,
     ) -> anyhow::Result<Running> {
         (options.instance, options.lease_namespace) = (namespace.into(), Some(namespace.into()));
-        let (client, mut manifests) = (self.client().await?, operator.manifests("none", namespace, &options)?);
+        let mut manifests = operator.manifests("none", namespace, &options)?;
         self.install_with_conversion(&mut operator).await?;
-        let mut configurations = Vec::new();
         for configuration in manifests.iter_mut().filter(|object| webhooks::is_configuration(object)) {
-            if scope == Scope::Test {
-                webhooks::confine(configuration, namespace, &options);
-            }
+            webhooks::confine(configuration, namespace, &options);
+        }
+        self.run_under(manifests, operator, namespace, options).await
+    }
+
+    /// Runs an operator with the rights and the webhooks among its `manifests`. Its CRDs must be installed.
+    pub(crate) async fn run_under(
+        &self,
+        mut manifests: Vec<Value>,
+        operator: Operator,
+        namespace: &str,
+        mut options: Options,
+    ) -> anyhow::Result<Running> {
+        let (client, mut configurations) = (self.client().await?, Vec::new());
+        for configuration in manifests.iter_mut().filter(|object| webhooks::is_configuration(object)) {
             webhooks::add_probe(configuration, namespace);
             configurations.push(configuration.clone());
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, io::IsTerminal};
 use reconcilia::{Operator, Options};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
-use crate::{Cluster, Kubelet, cluster::Scope, programs::find};
+use crate::{Cluster, Kubelet, programs::find};
 
 /// Runs `operator` on a control plane of its own until Ctrl-C, and prints how to reach that with kubectl.
 ///
@@ -19,8 +19,10 @@ pub async fn run_locally(operator: Operator) -> anyhow::Result<()> {
 
     let (cluster, kubectl) = (Cluster::start(&[]).await?, find("kubectl")?);
     let kinds = BTreeSet::from_iter(operator.primaries().map(|kind| kind.to_string().to_lowercase()));
-    let running =
-        cluster.run_installed(operator, &cluster.namespace().await?, Options::default(), Scope::Cluster).await?;
+    // It is the default instance, in the kubeconfig's namespace, so that commands such as `tree` need no flag.
+    let manifests = operator.manifests("none", "default", &Options::default())?;
+    cluster.install(&operator.crds()).await?;
+    let running = cluster.run_under(manifests, operator, "default", Options::default()).await?;
     cluster.start_controllers()?;
     let _kubelet = Kubelet::new().start(cluster.client().await?, "default");
 

@@ -134,7 +134,10 @@ fn check_fits(schema: &Value, value: &Value, pointer: &str) -> anyhow::Result<()
     );
     for name in schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
         let is_there = value.get(name).or(schema["properties"][name].get("default")).is_some();
-        ensure!(is_there || value.is_null(), "the result lacks {pointer}/{name}, which is required");
+        ensure!(
+            is_there || value.is_null(),
+            "the result lacks {pointer}/{name}, which is required; convert it, or check the pointers of its conversion"
+        );
     }
     for (name, field) in value.as_object().into_iter().flatten() {
         let declared = schema["properties"].get(name).unwrap_or(&schema["additionalProperties"]);

@@ -32,6 +32,8 @@ async fn tree_shows_dependents_across_namespaces_with_their_state() {
     let (mirror, copy) = t.copied(MIRROR, "m").await;
     let expected = format!("Mirror {}/m  ready\n└─ copies (ConfigMap)\n   └─ ConfigMap {}/m  ready\n", t.home, t.away);
     assert_eq!(run(&t, "mirror", &["tree", "m", "-n", &t.home], "").await.success(), expected);
+    let as_another = run(&t, "mirror", &["tree", "m", "-n", &t.home, "--instance=other"], "").await;
+    assert_has(&as_another.err, &[&format!("give --instance {}", t.home)]);
     copy.set_finalizers(&["other.io/slow"]).await;
     mirror.delete().await;
     copy.terminating().await;

@@ -68,6 +68,6 @@ async fn the_check_names_each_field_of_a_file_and_refuses_a_file_without_the_crd
 async fn the_reference_has_every_served_version_and_the_runtimes_status() {
     let page = crds(&World::new().await, "2", &["--reference"], "").await.success();
     let headings = ["## Pool (releases.reconcilia.dev/v1)", "## Pool (releases.reconcilia.dev/v1alpha1)"];
-    assert_has(&page, &headings);
+    assert!(headings.map(|heading| page.find(heading).unwrap()).is_sorted(), "{page}");
     assert_has(&page, &["| `spec.size` | integer | yes | Minimum `0`. |", "| `status.conditions[].reason` | string |"]);
 }

@@ -24,7 +24,7 @@ pub(crate) struct Primaries {
     pub selected: Arc<Cache>,
     /// With a selector, those that this instance holds, so that it never loses sight of a finalizer of its own.
     pub(super) held: Option<Arc<Cache>>,
-    pub(super) finalizer: Arc<Finalizer>,
+    pub finalizer: Arc<Finalizer>,
     may_need_finalizer: bool,
     finalize_when: Option<Test<Object, bool>>,
     kinds_to_record: BTreeSet<String>,

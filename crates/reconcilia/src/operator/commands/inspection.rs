@@ -41,7 +41,7 @@ impl Inspection {
             .until(|| clusters.caches().iter().all(|cache| cache.is_filled() || !cache.problems().is_empty()))
             .await;
         if let Some(cache) = clusters.caches().iter().find(|cache| !cache.is_filled()) {
-            let hint = "; if that takes conversion, keep a replica running with --webhooks-only";
+            let hint = "; if that takes conversion, keep a replica running with --webhooks-only, where the API server can reach it";
             bail!("{}{}", cache.problems().join("; "), if self.extension.is_some() { hint } else { "" });
         }
         Ok(())
@@ -102,4 +102,14 @@ impl Inspection {
 /// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
 pub(super) fn say(line: impl std::fmt::Display) -> std::io::Result<()> {
     writeln!(std::io::stdout(), "{line}")
+}
+
+/// Another instance's dependents have another label, so to this one they look absent.
+pub(super) fn warn_of_other_holder(controller: &Controller, primary: &Object) {
+    if let Some(holder) = controller.primaries.finalizer.other_holder(&primary.meta()) {
+        eprintln!(
+            "{} is held by another instance; to see its dependents, give --instance {holder}",
+            controller.title(&primary.key)
+        );
+    }
 }

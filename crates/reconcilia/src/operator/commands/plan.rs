@@ -9,7 +9,7 @@ use similar::algorithms::{Capture, Replace, myers};
 use super::{
     documents::Document,
     input,
-    inspection::{Inspection, say},
+    inspection::{Inspection, say, warn_of_other_holder},
 };
 use crate::{
     apply::{NodeState, Planned, Subject, Verb},
@@ -42,6 +42,7 @@ pub(in crate::operator) async fn plan(
         if !input::is_for(&kinds, position, &controller.primaries.selected.spec.labels, &primary) {
             continue;
         }
+        warn_of_other_holder(controller, &primary);
         let Forecast { report, mut steps } =
             inspect::plan(controller, &primary).await.with_context(|| document.place(""))?;
         say(format_args!("{}", controller.title(&primary.key)))?;

@@ -2,7 +2,7 @@
 
 use super::{
     graph::describe,
-    inspection::{Inspection, say},
+    inspection::{Inspection, say, warn_of_other_holder},
 };
 use crate::{
     apply::{Sort, Visits},
@@ -19,6 +19,7 @@ pub(in crate::operator) async fn tree(
 ) -> anyhow::Result<()> {
     inspection.load_keys(true).await?;
     for (controller, primary) in inspection.find(name, namespace.as_deref())? {
+        warn_of_other_holder(controller, &primary);
         inspect::watch_kinds_of(controller, &primary).await?;
         inspection.fill_caches().await?;
         draw(controller, &primary, &inspect::visit(controller, &primary).await?)?;

@@ -1,5 +1,8 @@
 //! Describes CRDs in Markdown, for those who write the objects.
 
+use std::cmp::Reverse;
+
+use kube::core::Version;
 use serde_json::Value;
 
 use super::narrowing::{demanded, type_name};
@@ -23,7 +26,9 @@ const DEMANDS: [(&str, &str); 11] = [
 pub(in crate::operator) fn reference(crds: &[Value]) -> String {
     let mut page = String::from("# API reference\n");
     for spec in crds.iter().map(|crd| &crd["spec"]) {
-        for version in items(&spec["versions"]).iter().filter(|version| version["served"] == true) {
+        let mut served = Vec::from_iter(items(&spec["versions"]).iter().filter(|version| version["served"] == true));
+        served.sort_by_key(|version| Reverse(Version::parse(text(&version["name"])).priority()));
+        for version in served {
             let [kind, group, name] = [&spec["names"]["kind"], &spec["group"], &version["name"]].map(text);
             let scope = if spec["scope"] == "Cluster" { "Cluster-scoped" } else { "Namespaced" };
             let deprecation = if version["deprecated"] == true { " This version is deprecated." } else { "" };
@@ -39,7 +44,18 @@ fn add_fields(page: &mut String, path: &str, schema: &Value) {
     for (name, field) in schema["properties"].as_object().into_iter().flatten() {
         let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
         let required = if demanded(schema).any(|it| it == name) { "yes" } else { "" };
-        *page += &format!("| {} | {} | {required} | {} |\n", code(&path), full_type(field), describe(field));
+        let description = match &*path {
+            // Its default is there for the runtime, and says nothing to a user.
+            "status" => "What the operator reports.".into(),
+            "status.observedGeneration" if field["description"].is_null() => {
+                "The `metadata.generation` that the status is about.".into()
+            }
+            "status.conditions" if field["description"].is_null() => {
+                "`Ready` says whether all is as the spec asks, and if not, why.".into()
+            }
+            _ => describe(field),
+        };
+        *page += &format!("| {} | {} | {required} | {description} |\n", code(&path), full_type(field));
         add_fields(page, &path, field);
     }
     for (inner, step) in [(&schema["items"], "[]"), (&schema["additionalProperties"], ".*")] {
