@@ -19,7 +19,7 @@ fn versions_of_managers(pool: &Value) -> Vec<&Value> {
 
 #[tokio::test]
 async fn all_objects_are_migrated_across_a_crash_and_a_refusal_before_the_old_version_can_go() {
-    let cluster = bare_cluster().await;
+    let cluster = bare_cluster_with_policies().await;
     let t = World::in_cluster(&cluster).await;
     let (crd, elsewhere) = (t.at(CRD, "", POOLS), t.namespace().await);
     let scope = ["--watch-namespace", &t.home, "--selector=team=a"];
@@ -82,13 +82,9 @@ async fn all_objects_are_migrated_across_a_crash_and_a_refusal_before_the_old_ve
 
 /// Returns the binding that puts the policy in force.
 async fn refuse_updates_of(t: &World<'_>, name: &str) -> Obj {
-    let (group, kind) = ("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy");
     let rule = json!({"apiGroups": ["releases.reconcilia.dev"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["pools"]});
     let validations = json!([{"expression": format!("object.metadata.name != '{name}'")}]);
-    let policy = json!({"spec": {"matchConstraints": {"resourceRules": [rule]}, "validations": validations}});
-    t.at((group, kind, "validatingadmissionpolicies"), "", "refuse").create(policy).await;
-    let binding = t.at((group, &format!("{kind}Binding"), "validatingadmissionpolicybindings"), "", "refuse");
-    binding.create(json!({"spec": {"policyName": "refuse", "validationActions": ["Deny"]}})).await
+    t.policy(json!({"matchConstraints": {"resourceRules": [rule]}, "validations": validations})).await
 }
 
 #[tokio::test]

@@ -31,7 +31,8 @@ async fn roll_out(t: &World<'_>, name: &str) {
 
 #[tokio::test]
 async fn what_pods_consume_outlasts_the_rollout_and_a_binding_does_not() {
-    let t = World::new().await;
+    let cluster = cluster_with_policies().await;
+    let t = World::in_cluster(&cluster).await;
     let _operator = t.keeping(configured).await;
     t.want(&generation("old")).await;
     roll_out(&t, "old").await;

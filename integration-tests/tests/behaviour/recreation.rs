@@ -30,7 +30,8 @@ async fn immutability_is_found_whatever_the_servers_words() {
 
 #[tokio::test]
 async fn a_wrong_object_or_a_policy_deletes_nothing() {
-    let t = World::new().await;
+    let cluster = cluster_with_policies().await;
+    let t = World::in_cluster(&cluster).await;
     let _operator = t.keeping(recreating(CONFIG_MAP)).await;
     let widget = t.have(&[frozen("1")]).await;
     t.want(&[with(frozen("2"), "/metadata/labels", json!({"tier": "immutable db"}))]).await;
@@ -43,7 +44,7 @@ async fn a_wrong_object_or_a_policy_deletes_nothing() {
     binding.delete().await;
     assert_eq!(t.count("delete", "configmaps"), 0);
 
-    let t = World::new().await;
+    let t = World::in_cluster(&cluster).await;
     let _operator = t.keeping(recreating(CONFIG_MAP)).await;
     t.have(&[object(CONFIG_MAP, "it", json!({}))]).await;
     t.deny("UPDATE", "false").await;

@@ -6,6 +6,7 @@ mod installed;
 mod journal;
 mod kept;
 mod objects;
+mod policies;
 mod queries;
 pub mod texts;
 pub mod tls;
@@ -21,7 +22,8 @@ pub use reconcilia_test::{Fault, Kubelet, PodFate, Process, Running};
 pub use serde_json::{Value, json};
 
 pub use self::{
-    installed::*, journal::Journal, kept::*, objects::*, queries::*, webhook::Webhook, widgets::*, world::*,
+    installed::*, journal::Journal, kept::*, objects::*, policies::*, queries::*, webhook::Webhook, widgets::*,
+    world::*,
 };
 
 pub const MS: Duration = Duration::from_millis(1);

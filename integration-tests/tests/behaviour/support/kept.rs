@@ -124,18 +124,13 @@ impl World<'_> {
 
     /// Has a policy refuse each such request to the ConfigMaps of this test, and returns its binding.
     pub async fn deny(&self, operation: &str, unless: &str) -> Obj {
-        const GROUP: &str = "admissionregistration.k8s.io/v1";
         let rule =
             json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": [operation], "resources": ["configmaps"]});
         let scope = json!({"matchLabels": {"kubernetes.io/metadata.name": self.home}});
         let validation = json!({"expression": format!("object.metadata.name != 'probe' && ({unless})"), "message": "immutable today"});
         let policy = json!({"matchConstraints": {"namespaceSelector": scope, "resourceRules": [rule]}, "validations": [validation]});
         let probe = self.here(CONFIG_MAP, "probe").create(json!({})).await;
-        let kind = (GROUP, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
-        self.at(kind, "", &self.home).create(json!({"spec": policy})).await;
-        let kind = (GROUP, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
-        let binding = json!({"spec": {"policyName": self.home, "validationActions": ["Deny"]}});
-        let binding = self.at(kind, "", &self.home).create(binding).await;
+        let binding = self.policy(policy).await;
         let (dry, body) =
             (kube::api::PostParams { dry_run: true, field_manager: None }, json!({"metadata": {"name": "probe"}}));
         let body = serde_json::from_value(body).unwrap();

@@ -35,22 +35,21 @@ pub fn example(name: &str) -> PathBuf {
 pub async fn cluster() -> &'static Cluster {
     static PREPARED: tokio::sync::OnceCell<()> = tokio::sync::OnceCell::const_new();
     let cluster = Cluster::shared().unwrap();
-    let prepare = async || {
-        let mut crds = operator(Script::<Widget>::new(&Journal::default())).crds();
-        let gizmos =
-            Operator::new("a").crd::<Gizmo>().crd::<v2::Gizmo>().reconcile(Script::<Gizmo>::new(&Journal::default()));
-        crds.push(kube::core::crd::merge_crds(gizmos.crds(), "v1").unwrap());
-        crds.extend(
-            ["mirror", "webpage", "postgres-schema", "addon"]
-                .iter()
-                .flat_map(|name| tools::crds(&example(name)).unwrap()),
-        );
-        cluster.install(&crds).await.unwrap();
-        cluster.start_controllers().unwrap();
-        let _ = tracing_subscriber::fmt().with_env_filter("reconcilia=debug").with_test_writer().try_init();
-    };
-    PREPARED.get_or_init(prepare).await;
+    PREPARED.get_or_init(|| prepare(cluster)).await;
     cluster
+}
+
+pub async fn prepare(cluster: &Cluster) {
+    let mut crds = operator(Script::<Widget>::new(&Journal::default())).crds();
+    let gizmos =
+        Operator::new("a").crd::<Gizmo>().crd::<v2::Gizmo>().reconcile(Script::<Gizmo>::new(&Journal::default()));
+    crds.push(kube::core::crd::merge_crds(gizmos.crds(), "v1").unwrap());
+    crds.extend(
+        ["mirror", "webpage", "postgres-schema", "addon"].iter().flat_map(|name| tools::crds(&example(name)).unwrap()),
+    );
+    cluster.install(&crds).await.unwrap();
+    cluster.start_controllers().unwrap();
+    let _ = tracing_subscriber::fmt().with_env_filter("reconcilia=debug").with_test_writer().try_init();
 }
 
 pub struct World<'a> {

@@ -81,6 +81,11 @@ impl Twins {
     /// The same, and fails unless the answers are alike. It returns their status code.
     pub async fn compare(&mut self, address: &Address, call: impl Fn(&Side) -> Call) -> Option<u64> {
         let [real, model] = self.ask(address, call).await?;
+        // The model follows Kubernetes 1.34. To a PUT with the uid of an object that is gone, 1.29 answers with a conflict.
+        let is_put = self.history.last().is_some_and(|(_, line)| line.starts_with("PUT"));
+        if is_put && real[0] == 409 && model[0] == 404 && self.client.apiserver_version().await.unwrap().minor == "29" {
+            return Some(404);
+        }
         let history = self.history.iter().filter(|(about, _)| about == address).map(|(_, line)| &**line);
         let (history, words) = (Vec::from_iter(history).join("\n"), &self.real.answer["message"]);
         assert!(real == model, "{history}\n real: {real} {words}\nmodel: {model}");
