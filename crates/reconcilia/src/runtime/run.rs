@@ -80,8 +80,9 @@ impl Work for Worker {
             let _stay = stay;
             let done = AssertUnwindSafe(self.dispatch(applier, &key, &mut job)).catch_unwind().await;
             let done = done.unwrap_or(Done::retry(When::Backoff));
-            let has_failed = matches!(done.next, Next::Retry(when) if when != When::Stale);
-            traced.record("otel.status_code", has_failed.then_some("error"));
+            if matches!(done.next, Next::Retry(when) if when != When::Stale) {
+                traced.record("otel.status_code", "error");
+            }
             (job, done)
         };
         isolation.apply(effort.measure(run).instrument(span).boxed())
