@@ -70,7 +70,7 @@ pub(super) fn values(deployment: &Value, options: &Options, fixed_user: bool) ->
         ),
         setting(
             "targetNamespaces",
-            "Where else it may make objects. Empty means wherever it is written to.",
+            "Where else it may make objects. Empty means anywhere that its code allows.",
             json!(options.target_namespaces),
             &namespaces,
         ),
