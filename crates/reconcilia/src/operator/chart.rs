@@ -12,9 +12,9 @@ use std::{fs, path::Path};
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use self::variants::{HOME, Variants};
+pub(super) use self::variants::HOME;
+use self::variants::Variants;
 use super::{
-    definition::Definition,
     manifests::{Installation, yaml},
     options::Options,
     site::Site,
@@ -24,15 +24,8 @@ use crate::{json::map_at, plan::from_yaml};
 /// The annotation in Chart.yaml that names the installation. Only its own chart is overwritten.
 const GENERATED: &str = "reconcilia.dev/generated-for";
 
-/// What `chart` was asked for. The options and `fixed_user` give the defaults of the values.
-pub(super) struct Chart<'a> {
-    pub operator: &'a Definition,
-    pub options: Options,
-    pub image: &'a str,
-    /// The author's own flags, which are passed on to `run`.
-    pub flags: Vec<String>,
-    pub fixed_user: bool,
-}
+/// The installation, in the namespace [`HOME`], that gives the defaults of the values.
+pub(super) struct Chart<'a>(pub Installation<'a>);
 
 impl Chart<'_> {
     /// Other files in `folder`, such as templates of the author's own, stay.
@@ -40,13 +33,13 @@ impl Chart<'_> {
         let files = self.files()?;
         let earlier =
             fs::read_to_string(folder.join("Chart.yaml")).ok().and_then(|text| from_yaml::<Value>(&text).ok());
-        let is_ours = earlier.is_some_and(|chart| chart["annotations"][GENERATED] == self.name());
+        let is_ours = earlier.is_some_and(|chart| chart["annotations"][GENERATED] == self.0.site.name());
         for path in files.iter().map(|(name, _)| folder.join(name)) {
             ensure!(
                 is_ours || !path.exists(),
                 "{} is not of the chart of {}; choose another folder",
                 path.display(),
-                self.name()
+                self.0.site.name()
             );
         }
         for (name, text) in files {
@@ -57,25 +50,22 @@ impl Chart<'_> {
         Ok(())
     }
 
-    fn name(&self) -> String {
-        self.options.installation(&self.operator.name)
-    }
-
-    fn installation(&self, options: &Options) -> Installation<'_> {
-        let site = Site::new(&self.operator.name, HOME, options);
-        Installation { operator: self.operator, site, image: self.image, flags: self.flags.clone(), fixed_user: true }
+    /// Its user is fixed, since the templates can take that out and cannot put it in.
+    fn variant(&self, options: &Options) -> Installation<'_> {
+        let site = Site { options: options.clone(), ..self.0.site.clone() };
+        Installation { site, flags: self.0.flags.clone(), fixed_user: true, ..self.0 }
     }
 
     fn files(&self) -> anyhow::Result<Vec<(&'static str, String)>> {
-        let usual = self.installation(&self.options);
+        let usual = &self.0;
         let (mut crds, others): (Vec<_>, Vec<_>) =
             usual.objects()?.into_iter().partition(|object| object["kind"] == "CustomResourceDefinition");
         crds.iter_mut().for_each(keep);
         let deployment =
             others.iter().find(|object| object["kind"] == "Deployment").context("there is no Deployment")?;
-        let values = values::values(deployment, &self.options, self.fixed_user)?;
-        let variants = Variants::of(&self.options, |options| {
-            let installation = self.installation(options);
+        let values = values::values(deployment, &usual.site.options, usual.fixed_user)?;
+        let variants = Variants::of(&usual.site.options, |options| {
+            let installation = self.variant(options);
             installation.site.check()?;
             let mut objects = installation.objects_after(Vec::new())?;
             keep_what_releases_bindings(&installation.site, &mut objects);
@@ -96,10 +86,10 @@ impl Chart<'_> {
     }
 
     fn description(&self) -> Value {
-        let (name, tag) = (&self.operator.name, values::Image::parse(self.image).tag);
+        let (name, tag) = (&self.0.operator.name, values::Image::parse(self.0.image).tag);
         json!({
             "apiVersion": "v2", "type": "application", "name": name, "description": format!("The operator {name}"),
-            "version": "0.1.0", "appVersion": (!tag.is_empty()).then_some(tag), "annotations": {GENERATED: self.name()},
+            "version": "0.1.0", "appVersion": (!tag.is_empty()).then_some(tag), "annotations": {GENERATED: self.0.site.name()},
         })
     }
 }

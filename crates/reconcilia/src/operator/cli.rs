@@ -29,7 +29,7 @@ use self::{
     webhook_flags::WebhookFlags,
 };
 use super::{
-    chart::Chart,
+    chart::{self, Chart},
     commands::{self, Document, Inspection},
     crd,
     definition::Definition,
@@ -128,8 +128,10 @@ async fn dispatch(mut operator: Definition, command: Command, flags: Vec<String>
             )?)
         }
         Command::Chart { image, scope } => {
-            let (options, fixed_user) = (added.laid_onto(scope.options()), shipping.fixed_user);
-            Chart { operator: &operator, options, image: &image, flags, fixed_user }.write(&shipping.output)?;
+            let site = Site::new(&operator.name, chart::HOME, &added.laid_onto(scope.options()));
+            let usual =
+                Installation { operator: &operator, site, image: &image, flags, fixed_user: shipping.fixed_user };
+            Chart(usual).write(&shipping.output)?;
             print(format!("wrote the chart {} to {}\n", operator.name, shipping.output.display()))
         }
         Command::Graph { format } => print(commands::graph(&operator.blueprints, format)),

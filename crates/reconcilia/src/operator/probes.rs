@@ -83,10 +83,12 @@ impl Probes {
         // A kind that some primary has asked for is that one's trouble.
         let needed = self.needed_caches().into_iter().filter(|cache| !cache.spec.is_on_demand);
         let mut problems: Vec<_> = needed.flat_map(|cache| cache.shortcomings()).collect();
-        problems.extend(self.denials());
+        let denials = self.denials();
+        let cure = (!denials.is_empty()).then(|| CURE_FOR_DENIAL.into());
+        problems.extend(denials);
         problems.sort();
         problems.dedup();
-        problems.extend((!self.denials().is_empty()).then(|| CURE_FOR_DENIAL.into()));
+        problems.extend(cure);
         problems
     }
 

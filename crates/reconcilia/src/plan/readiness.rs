@@ -188,6 +188,7 @@ mod tests {
             ("apiextensions.k8s.io/v1", "CustomResourceDefinition", &none, is("Established", "True"), ready),
             ("x.io/v1", "Thing", &none, json!("not even a map"), ready),
             ("x.io/v1", "Thing", &none, json!({"observedGeneration": -1}), waiting),
+            ("x.io/v1", "Thing", &none, is("Ready", "False"), waiting),
             ("x.io/v1", "Thing", &Value::Bool(true), is("Ready", "False"), waiting),
             ("x.io/v1", "Thing", &none, is("Ready", "True"), ready),
             ("x.io/v1", "Thing", &none, is("Stalled", "True"), failed),

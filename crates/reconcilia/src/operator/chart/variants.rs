@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::operator::options::Options;
 
 /// These stand for the release's namespace, and for each other one that is watched or is a target.
-pub(super) const HOME: &str = "placeholder-for-home";
+pub(in crate::operator) const HOME: &str = "placeholder-for-home";
 const WATCHED: &str = "placeholder-for-watched";
 const TARGET: &str = "placeholder-for-target";
 
