@@ -78,7 +78,10 @@ pub(crate) fn remove_at(value: &mut Value, pointer: &str) {
     if let Some((parent, key)) = pointer.rsplit_once('/')
         && let Some(Value::Object(fields)) = value.pointer_mut(parent)
     {
-        fields.remove(&key.replace("~1", "/").replace("~0", "~"));
+        match key.contains('~') {
+            true => fields.remove(&key.replace("~1", "/").replace("~0", "~")),
+            false => fields.remove(key),
+        };
     }
 }
 

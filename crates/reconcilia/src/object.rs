@@ -6,6 +6,8 @@ mod bucket;
 mod dynamic_primary;
 mod key;
 mod kind;
+mod layout;
+mod memo;
 mod meta;
 mod namespaces;
 mod object;

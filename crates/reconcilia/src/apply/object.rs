@@ -282,17 +282,7 @@ impl ObjectApply<'_> {
     }
 
     async fn check_ownership(&mut self, live: &Arc<Object>) -> anyhow::Result<Ownership> {
-        let meta = live.meta();
-        let ownership = match self.target.ownership(&meta, false) {
-            Ok(Ownership::Ours) => Ownership::Ours,
-            _ if self.recall(|history| history.stray.as_ref()?.recognise(&self.target.address, live)).is_some() => {
-                Ownership::Ours
-            }
-            _ => match self.target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid)) {
-                Ok(ownership) => ownership,
-                Err(refusal) => return Err(Box::pin(discreet(self.pass, self.target, refusal)).await),
-            },
-        };
+        let ownership = if self.target.has_marked(live) { Ownership::Ours } else { self.right_to(live).await? };
         match ownership {
             Ownership::Namesakes(ref uid) => self.pass.check_bears_name(uid).await?,
             Ownership::Ours if !self.target.marker.retain => self.last_ours = Some(live.clone()),
@@ -302,6 +292,18 @@ impl ObjectApply<'_> {
             Ownership::Ours | Ownership::ToAdopt | Ownership::ToJoin | Ownership::Replaced => {}
         }
         Ok(ownership)
+    }
+
+    async fn right_to(&self, live: &Arc<Object>) -> anyhow::Result<Ownership> {
+        let (target, meta) = (self.target, live.meta());
+        let is_stray = || self.recall(|history| history.stray.as_ref()?.recognise(&target.address, live)).is_some();
+        if matches!(target.ownership(&meta, false), Ok(Ownership::Ours)) || is_stray() {
+            return Ok(Ownership::Ours);
+        }
+        match target.ownership(&meta, self.departed().is_some_and(|last| last.uid == live.uid)) {
+            Ok(ownership) => Ok(ownership),
+            Err(refusal) => Err(Box::pin(discreet(self.pass, target, refusal)).await),
+        }
     }
 
     async fn update(&mut self, found: &Arc<Object>, ownership: Ownership) -> anyhow::Result<Attempt> {

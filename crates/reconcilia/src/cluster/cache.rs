@@ -389,7 +389,9 @@ impl Cache {
 
     /// The answer to a write is not packed like this, since it stays just until its echo.
     pub(super) fn for_store(&self, object: Object) -> Arc<Object> {
-        Arc::new(self.trim(&object).unwrap_or(object).packed(&mut self.packer.lock()))
+        let mut object = self.trim(&object).unwrap_or(object).packed(&mut self.packer.lock());
+        self.get(&object.key).inspect(|earlier| object.follow(earlier));
+        Arc::new(object)
     }
 
     /// A copy without what this cache does not keep, if the object has any of that.

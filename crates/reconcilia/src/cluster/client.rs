@@ -2,9 +2,10 @@
 //!
 //! Requests go through `kube::Client::send`, because kube's typed calls log a body that fails to decode.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http::{Method, Request, Response, header};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::client::Body;
@@ -218,13 +219,17 @@ impl Client {
             None => Flight::default(),
         };
         let mut is_slow = false;
-        let send = measured(request_span::send(&self.inner, request), || {
-            is_slow = true;
-            call.place().into_iter().for_each(|place| self.slow_places.note_slow(place));
-        });
-        let response = match call.permit {
-            Some(permit) => permit.within_term(send).await.map_err(|reason| Cause::Unanswered(reason.into()))?,
-            None => send.await,
+        let response = {
+            // An async function holds a future that it is given twice, so each gets only a pointer.
+            let send = pin!(request_span::send(&self.inner, request));
+            let send = pin!(measured(send, || {
+                is_slow = true;
+                call.place().into_iter().for_each(|place| self.slow_places.note_slow(place));
+            }));
+            match call.permit {
+                Some(permit) => permit.within_term(send).await.map_err(|reason| Cause::Unanswered(reason.into()))?,
+                None => send.await,
+            }
         };
         if response.as_ref().is_err_and(is_turned_away) {
             flight.answered();
@@ -265,9 +270,9 @@ impl Deadline {
         Instant::now() > self.end
     }
 
-    pub async fn bound<T>(self, work: impl Future<Output = Result<T, Cause>>) -> Result<T, Cause> {
-        let late = |_| Cause::Unanswered(format!("nothing within {}", humantime::format_duration(self.time)));
-        tokio::time::timeout_at(self.end, work).await.map_err(late)?
+    pub fn bound<T>(self, work: impl Future<Output = Result<T, Cause>>) -> impl Future<Output = Result<T, Cause>> {
+        let late = move |_| Cause::Unanswered(format!("nothing within {}", humantime::format_duration(self.time)));
+        tokio::time::timeout_at(self.end, work).map(move |ended| ended.map_err(late)?)
     }
 }
 

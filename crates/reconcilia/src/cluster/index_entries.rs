@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use arcstr::ArcStr;
+
 use crate::object::{Key, Object};
 
 pub(crate) type Indexer = Arc<dyn Fn(&Object) -> Vec<String> + Send + Sync>;
@@ -9,7 +11,7 @@ pub(crate) type Indexer = Arc<dyn Fn(&Object) -> Vec<String> + Send + Sync>;
 /// A value, and an object that has it.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Entry {
-    value: Box<str>,
+    value: ArcStr,
     key: Key,
 }
 
@@ -25,19 +27,27 @@ impl IndexEntries {
 
     /// Follows one key from one state to the next.
     pub fn replace(&mut self, old: Option<&Object>, new: Option<&Object>) {
-        let entries = |object: &Object| {
-            let key = object.key.clone();
-            (self.indexer)(object).into_iter().map(move |value| Entry { value: value.into(), key: key.clone() })
-        };
-        for entry in old.into_iter().flat_map(entries) {
-            self.entries.remove(&entry);
+        if let Some(old) = old {
+            for value in (self.indexer)(old) {
+                self.entries.remove(&Entry { value: value.into(), key: old.key.clone() });
+            }
         }
-        self.entries.extend(new.into_iter().flat_map(entries));
+        if let Some(new) = new {
+            for value in (self.indexer)(new) {
+                // The entries of one value share its text.
+                let value = self.with(&value).next().map_or_else(|| ArcStr::from(&value), |it| it.value.clone());
+                self.entries.insert(Entry { value, key: new.key.clone() });
+            }
+        }
     }
 
     pub fn keys_with<'a>(&'a self, value: &'a str) -> impl Iterator<Item = &'a Key> {
+        self.with(value).map(|entry| &entry.key)
+    }
+
+    fn with<'a>(&'a self, value: &'a str) -> impl Iterator<Item = &'a Entry> {
         let from = self.entries.range(Entry { value: value.into(), key: Key::named("") }..);
-        from.take_while(move |entry| *entry.value == *value).map(|entry| &entry.key)
+        from.take_while(move |entry| entry.value == value)
     }
 
     pub fn is_empty(&self) -> bool {

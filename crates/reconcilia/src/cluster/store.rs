@@ -163,6 +163,7 @@ impl Store {
         self.seen.len()
     }
 
+    /// The function must read neither the status nor the version.
     pub fn add_index(&mut self, indexer: Indexer) -> usize {
         let mut index = IndexEntries::new(indexer);
         self.all().iter().for_each(|object| index.replace(None, Some(object)));
@@ -430,7 +431,9 @@ impl Store {
     }
 
     fn reindex(&mut self, key: &Key, before: Option<Arc<Object>>, after: Option<Arc<Object>>) {
-        self.indexes.iter_mut().for_each(|index| index.replace(before.as_deref(), after.as_deref()));
+        if before.as_ref().zip(after.as_ref()).is_none_or(|(before, after)| !after.is_same_beside_status(before)) {
+            self.indexes.iter_mut().for_each(|index| index.replace(before.as_deref(), after.as_deref()));
+        }
         for tracker in &mut self.trackers {
             match tracker.entry(key.clone()) {
                 btree_map::Entry::Vacant(free) => drop(free.insert(Change::new(before.clone(), after.clone()))),

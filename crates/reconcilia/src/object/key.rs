@@ -1,14 +1,17 @@
 //! The name of an object within its kind.
 
-use std::{fmt, sync::Arc};
+use std::{cmp::Ordering, fmt};
 
+use arcstr::ArcStr;
 use kube_runtime::reflector::{Lookup, ObjectRef};
 
 /// An object's namespace, if it has one, and its name.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key {
-    namespace: Option<Arc<str>>,
-    name: Arc<str>,
+    /// `namespace/name`, or `name`. Caches and indexes hold several keys for each object, so a key is small.
+    text: ArcStr,
+    /// Where the name begins. Either part may have a slash in it until the key has been checked.
+    name_at: usize,
 }
 
 impl Key {
@@ -28,7 +31,10 @@ impl Key {
     }
 
     pub(crate) fn at(namespace: Option<&str>, name: &str) -> Self {
-        Self { namespace: namespace.map(Arc::from), name: name.into() }
+        match namespace {
+            Some(namespace) => Self { text: [namespace, "/", name].concat().into(), name_at: namespace.len() + 1 },
+            None => Self { text: name.into(), name_at: 0 },
+        }
     }
 
     /// Reads `namespace/name` or `name`.
@@ -38,12 +44,12 @@ impl Key {
 
     /// The namespace, or `None` for a cluster-scoped object.
     pub fn namespace(&self) -> Option<&str> {
-        self.namespace.as_deref()
+        Some(&self.text[..self.name_at.checked_sub(1)?])
     }
 
     /// The name.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.text[self.name_at..]
     }
 
     /// Says why this key cannot stand in a URL. The server has further rules per kind.
@@ -51,8 +57,8 @@ impl Key {
         if let Some(namespace) = self.namespace() {
             check_dns_label("namespace", namespace)?;
         }
-        if matches!(self.name(), "" | "." | "..") || self.name.contains(['/', '%']) {
-            return Err(format!("{:?} is not a valid name", self.name));
+        if matches!(self.name(), "" | "." | "..") || self.name().contains(['/', '%']) {
+            return Err(format!("{:?} is not a valid name", self.name()));
         }
         Ok(())
     }
@@ -76,17 +82,58 @@ pub(crate) fn check_dns_subdomain(what: &str, text: &str) -> Result<(), String> 
     Err(format!("{text:.300?} is not a valid name of a {what}; use 1 to 253 of a-z, 0-9, and inner dashes and dots"))
 }
 
+/// By namespace, and then by name.
+impl Ord for Key {
+    fn cmp(&self, other: &Self) -> Ordering {
+        // Namespaces of one length end at the same place in both texts.
+        if self.name_at == other.name_at {
+            self.text.cmp(&other.text)
+        } else {
+            self.namespace().cmp(&other.namespace())
+        }
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.namespace {
-            Some(namespace) => write!(f, "{namespace}/{}", self.name),
-            None => f.write_str(&self.name),
-        }
+        f.write_str(&self.text)
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Key").field("namespace", &self.namespace()).field("name", &self.name()).finish()
     }
 }
 
 impl<K: Lookup> From<ObjectRef<K>> for Key {
     fn from(reference: ObjectRef<K>) -> Self {
         Self::at(reference.namespace.as_deref(), &reference.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_compare_as_their_parts_do_whatever_those_hold() {
+        let texts = ["", "/", "a", "a-", "a/", "a/b", "/b", "a0", "b", "é"];
+        let namespaces = [None].into_iter().chain(texts.map(Some));
+        let all = Vec::from_iter(namespaces.flat_map(|namespace| texts.map(|name| (namespace, name))));
+        for parts in &all {
+            let key = Key::at(parts.0, parts.1);
+            assert_eq!((key.namespace(), key.name()), *parts);
+            for others in &all {
+                let other = Key::at(others.0, others.1);
+                assert_eq!((key.cmp(&other), key == other), (parts.cmp(others), parts == others));
+            }
+        }
     }
 }

@@ -2,25 +2,21 @@
 //!
 //! Only the metadata has to decode, so one object that does not fit its Rust type cannot fail a whole list.
 
-use std::{
-    borrow::Cow,
-    fmt,
-    ops::Range,
-    sync::{Arc, atomic::AtomicU64},
-};
+use std::{borrow::Cow, fmt, num::NonZeroU64, ops::Range, sync::Arc};
 
-use serde::{
-    Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
-use serde_json::{Value, value::RawValue};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::{
     key::Key,
     kind::Kind,
+    layout::Layout,
+    memo::Memo,
     meta::{Meta, MetaId},
     text::{Packer, Text},
 };
+
+const WHOLE: Range<u32> = 0..u32::MAX;
 
 pub(crate) struct Object {
     pub key: Key,
@@ -29,33 +25,15 @@ pub(crate) struct Object {
     pub version: u64,
     pub generation: Option<i64>,
     pub deleting: bool,
-    pub has_status: bool,
-    /// Part of the hash of a desired state that this very state has been found to meet, or else 0.
-    pub meets: AtomicU64,
+    /// The marker that it has been found to bear, and the desired state that it has been found to meet.
+    pub bears: Memo,
+    pub meets: Memo,
+    hash_beside_status: Option<NonZeroU64>,
     json: Text,
     /// Where the metadata lies in the text, and where its `managedFields` do.
     metadata: Range<u32>,
     managed_fields: Range<u32>,
     meta_id: MetaId,
-}
-
-#[derive(Deserialize)]
-struct Envelope<'a> {
-    #[serde(borrow)]
-    metadata: &'a RawValue,
-    status: Option<IgnoredAny>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Header<'a> {
-    name: String,
-    namespace: Option<String>,
-    uid: Box<str>,
-    resource_version: String,
-    generation: Option<i64>,
-    deletion_timestamp: Option<&'a str>,
-    managed_fields: Option<&'a RawValue>,
 }
 
 /// An object does not fit the author's type.
@@ -69,35 +47,55 @@ pub(crate) struct DecodeError {
 
 impl Object {
     pub fn parse(json: &str) -> Result<Self, serde_json::Error> {
-        let Envelope { metadata, status } = serde_json::from_str(json)?;
-        let header: Header = serde_json::from_str(metadata.get())?;
+        let layout = Layout::of(json)?;
+        let (hash_beside_status, managed_fields) = (layout.hash_beside_status(), layout.managed_fields());
+        let (Layout { header, metadata, .. }, narrow) = (layout, |it: Range<usize>| it.start as u32..it.end as u32);
         Ok(Self {
             key: Key::at(header.namespace.as_deref().filter(|namespace| !namespace.is_empty()), &header.name),
             uid: header.uid,
-            version: header.resource_version.parse().unwrap_or(0),
+            version: header.resource_version.and_then(|version| version.parse().ok()).unwrap_or(0),
             generation: header.generation,
             deleting: header.deletion_timestamp.is_some(),
-            has_status: status.is_some(),
-            meets: AtomicU64::new(0),
+            bears: Memo::default(),
+            meets: Memo::default(),
+            hash_beside_status,
             json: Text::Plain(json.into()),
-            metadata: range_of(metadata.get(), json),
-            managed_fields: header.managed_fields.map_or(0..0, |fields| range_of(fields.get(), json)),
+            metadata: narrow(metadata),
+            managed_fields: managed_fields.map_or(0..0, narrow),
             meta_id: MetaId::new(),
         })
     }
 
-    /// The text in `range`, which holds the metadata, with `null` for the `managedFields`.
-    fn slim(&self, range: Range<u32>) -> Cow<'_, str> {
+    pub fn has_status(&self) -> bool {
+        self.hash_beside_status.is_some()
+    }
+
+    /// Takes over from an earlier state under the same key what is still true of this one.
+    pub fn follow(&mut self, earlier: &Self) {
+        // Indexes and lanes hold the earlier key, and so all share one text.
+        self.key = earlier.key.clone();
+        if self.is_same_beside_status(earlier) {
+            (self.bears, self.meets) = (earlier.bears.clone(), earlier.meets.clone());
+        }
+    }
+
+    /// Whether both have a status, and differ only in what a write to that changes.
+    pub fn is_same_beside_status(&self, other: &Self) -> bool {
+        self.has_status() && self.hash_beside_status == other.hash_beside_status
+    }
+
+    /// The text in `range`, with `null` for the value in `hole`.
+    fn text_without(&self, range: Range<u32>, hole: &Range<u32>) -> Cow<'_, str> {
         let text = self.json.get(range.start as usize..range.end as usize);
         let at = |offset: u32| offset.saturating_sub(range.start) as usize;
-        match text.get(..at(self.managed_fields.start)).zip(text.get(at(self.managed_fields.end)..)) {
-            Some((before, after)) if !self.managed_fields.is_empty() => [before, "null", after].concat().into(),
+        match text.get(..at(hole.start)).zip(text.get(at(hole.end)..)) {
+            Some((before, after)) if !hole.is_empty() => [before, "null", after].concat().into(),
             _ => text,
         }
     }
 
     fn metadata(&self) -> Cow<'_, str> {
-        self.slim(self.metadata.clone())
+        self.text_without(self.metadata.clone(), &self.managed_fields)
     }
 
     pub fn meta(&self) -> Arc<Meta> {
@@ -105,12 +103,12 @@ impl Object {
     }
 
     pub fn value(&self) -> Value {
-        self.part()
+        serde_json::from_str(&self.json.whole()).unwrap_or_default()
     }
 
-    /// The fields that `T` has, which costs less than the whole.
+    /// The fields that `T` has, which costs less than the whole. The metadata is not among them.
     pub fn part<T: DeserializeOwned + Default>(&self) -> T {
-        serde_json::from_str(&self.json.whole()).unwrap_or_default()
+        serde_json::from_str(&self.text_without(WHOLE, &self.metadata)).unwrap_or_default()
     }
 
     /// Whether the server removed this state rather than stored it, because nothing held it any more.
@@ -147,10 +145,11 @@ impl Object {
         (!self.managed_fields.is_empty()).then(|| Self {
             key: self.key.clone(),
             uid: self.uid.clone(),
-            json: Text::Plain(self.slim(0..u32::MAX).into()),
+            json: Text::Plain(self.text_without(WHOLE, &self.managed_fields).into()),
             metadata: self.metadata.start..self.metadata.end + 4 - self.managed_fields.len() as u32,
             managed_fields: 0..0,
-            meets: AtomicU64::new(0),
+            bears: Memo::default(),
+            meets: Memo::default(),
             ..*self
         })
     }
@@ -201,11 +200,6 @@ impl Object {
             cause: if kind.is_secret() { "unexpected value".into() } else { error.inner().to_string() },
         })
     }
-}
-
-fn range_of(part: &str, whole: &str) -> Range<u32> {
-    let start = part.as_ptr() as usize - whole.as_ptr() as usize;
-    start as u32..(start + part.len()) as u32
 }
 
 /// Leaves out the content, which may be a Secret's.

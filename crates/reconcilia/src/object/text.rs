@@ -6,16 +6,20 @@
 use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use internment::ArcIntern;
-use lz4_flex::block::{compress_with_dict, decompress_with_dict};
+use lz4_flex::block::{compress_prepend_size_with_dict, decompress_size_prepended_with_dict};
+use memchr::{memchr, memchr_iter, memrchr};
 
 /// The length from which a string is shared.
 const LONG: usize = 256;
 /// Stands for a shared string. JSON cannot hold it unescaped.
-const GAP: char = '\0';
+const GAP: u8 = 0;
 /// Beyond this, the model lies outside LZ4's window.
 const LARGEST: usize = 32 * 1024;
 /// Versions, times and names drift away from the model's.
 const USES: u32 = 128;
+
+/// Every object holds one, so the pointer is a thin one.
+type Model = Arc<Box<[u8]>>;
 
 pub(super) enum Text {
     Plain(Box<str>),
@@ -23,49 +27,57 @@ pub(super) enum Text {
 }
 
 pub(super) struct Packed {
-    model: Arc<[u8]>,
-    /// The text without its long strings, compressed, and its length before that.
+    model: Model,
+    /// The text without its long strings, compressed.
     frame: Box<[u8]>,
-    frame_length: u32,
     long: Box<[ArcIntern<str>]>,
 }
 
 /// Packs the objects of one cache.
 #[derive(Default)]
 pub(crate) struct Packer {
-    model: Arc<[u8]>,
+    model: Model,
     uses_left: u32,
 }
 
 impl Packer {
     pub(super) fn pack(&mut self, json: &str) -> Text {
         let (mut frame, mut long) = (String::with_capacity(json.len().min(LARGEST)), Vec::new());
-        let (mut copied, mut start) = (0, 0);
-        for quote in memchr::memchr_iter(b'"', json.as_bytes()) {
-            if quote - start >= LONG {
-                frame.push_str(&json[copied..start]);
-                frame.push(GAP);
-                long.push(&json[start..quote]);
-                copied = quote;
-            }
-            start = quote + 1;
+        let mut copied = 0;
+        for run in long_runs(json.as_bytes()) {
+            frame.push_str(&json[copied..run.start]);
+            frame.push(GAP.into());
+            copied = run.end;
+            long.push(&json[run]);
         }
         frame.push_str(&json[copied..]);
-        if frame.len() > LARGEST || json.contains(GAP) {
+        if frame.len() > LARGEST || memchr(GAP, json.as_bytes()).is_some() {
             return Text::Plain(json.into());
         }
         if self.uses_left == 0 || frame.len() > self.model.len() + self.model.len() / 8 {
-            *self = Self { model: frame.as_bytes().into(), uses_left: USES };
+            *self = Self { model: Arc::new(frame.as_bytes().into()), uses_left: USES };
         }
         self.uses_left -= 1;
         Text::Packed(Packed {
             model: self.model.clone(),
             // A copy of the exact size leaves fewer holes in the heap than shrinking does.
-            frame: compress_with_dict(frame.as_bytes(), &self.model).as_slice().into(),
-            frame_length: frame.len() as u32,
+            frame: compress_prepend_size_with_dict(frame.as_bytes(), &self.model).as_slice().into(),
             long: long.into_iter().map(ArcIntern::from).collect(),
         })
     }
+}
+
+/// The stretches without a quote that are long, and end at one. Most strings are short, and are passed over many at a time.
+fn long_runs(json: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        while let Some(last) = memrchr(b'"', json.get(start..start + LONG)?) {
+            start += last + 1;
+        }
+        let run = start..start + memchr(b'"', &json[start..])?;
+        start = run.end + 1;
+        Some(run)
+    })
 }
 
 impl Text {
@@ -79,12 +91,14 @@ impl Text {
             Self::Plain(text) => return Cow::Borrowed(overlap(text, 0, &range)),
             Self::Packed(packed) => packed,
         };
-        let frame = decompress_with_dict(&packed.frame, packed.frame_length as usize, &packed.model);
+        let frame = decompress_size_prepended_with_dict(&packed.frame, &packed.model);
         let frame = frame.ok().and_then(|frame| String::from_utf8(frame).ok()).unwrap_or_default();
         let long = packed.long.iter().map(|long| &**long);
         let length = frame.len() + long.clone().map(str::len).sum::<usize>();
-        let (mut text, mut offset) = (String::with_capacity(length.min(range.len())), 0);
-        for piece in frame.split(GAP).zip(long.chain([""])).flat_map(<[&str; 2]>::from) {
+        let (mut text, mut offset, mut start) = (String::with_capacity(length.min(range.len())), 0, 0);
+        let ends = memchr_iter(GAP, frame.as_bytes()).chain([frame.len()]);
+        let between_gaps = ends.map(|end| &frame[std::mem::replace(&mut start, end + 1)..end]);
+        for piece in between_gaps.zip(long.chain([""])).flat_map(<[&str; 2]>::from) {
             text.push_str(overlap(piece, offset, &range));
             offset += piece.len();
         }

@@ -9,7 +9,7 @@ use super::owner::{ObjectId, Owner};
 /// With the longest names, no more would fit into an object's annotations.
 pub(crate) const MOST_OWNERS: usize = 400;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct CoOwner {
     #[serde(flatten)]
     pub owner: Owner,
@@ -21,7 +21,7 @@ pub(crate) struct CoOwner {
     pub desires: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct CoOwners {
     /// In the order of their namespaces and names.
     owners: Arc<[CoOwner]>,

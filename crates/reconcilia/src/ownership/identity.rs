@@ -64,7 +64,7 @@ impl Identity {
 
     /// A label or annotation on primaries, of which each operator has its own.
     pub fn key(&self, purpose: &str) -> String {
-        format!("{purpose}.reconcilia.dev/{}", self.operator)
+        [purpose, ".reconcilia.dev/", &self.operator].concat()
     }
 
     /// The field manager for dependents. An apply removes what it no longer names, so other writes use other names.

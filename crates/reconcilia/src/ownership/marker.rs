@@ -20,7 +20,7 @@ const VERSION_1: u64 = 1;
 const VERSION_2: u64 = 2;
 
 /// Of an object with several owners, this is the view of one.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Marker {
     version: u64,
     pub operator: String,
@@ -48,7 +48,7 @@ pub(crate) struct Marker {
     pub shared: Option<Box<CoOwners>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Signature {
     /// The ServiceAccount that is creating the object.
     #[serde(default, skip_serializing_if = "Option::is_none")]

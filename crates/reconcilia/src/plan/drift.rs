@@ -1,7 +1,5 @@
 //! Whether a live object is as desired, and if it is not, whose doing that is.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::{
     desired::HASH,
     field_set::{NOTHING, is_filled, undesired},
@@ -47,32 +45,29 @@ impl Undoing {
 
 /// `None` means that a marked object is as desired.
 ///
-/// Most passes find most objects as the last one left them, so an object remembers that it was as desired.
+/// Most passes find most objects as the last one left them, so an object remembers that it was as desired, also across
+/// changes of its status.
 pub(crate) fn drift(target: &Target, object: &Object) -> anyhow::Result<Option<Drift>> {
     if target.rules.create_only {
         return Ok(None);
     }
-    let (hash, rules) = (target.hash(), target.rules);
-    let hash_says_all = !target.address.kind.is_secret()
-        && rules.drift.is_none()
-        && rules.exclusive.is_empty()
-        && target.ignored().is_empty();
-    let desire =
-        hash.get(..16).and_then(|head| u64::from_str_radix(head, 16).ok()).filter(|it| hash_says_all && *it != 0);
-    if desire == Some(object.meets.load(Relaxed)) {
+    let (rules, desire) = (target.rules, (&target.desired.body, target.ignored()));
+    let depends_on_more = rules.drift.is_some() || !rules.exclusive.is_empty();
+    if !depends_on_more && object.meets.holds(&desire) {
         return Ok(None);
     }
-    let drift = compare(target, hash, object)?;
-    object.meets.store(desire.filter(|_| drift.is_none()).unwrap_or(0), Relaxed);
+    let drift = compare(target, object)?;
+    if !depends_on_more && drift.is_none() {
+        object.meets.note(desire);
+    }
     Ok(drift)
 }
 
-fn compare(target: &Target, hash: String, object: &Object) -> anyhow::Result<Option<Drift>> {
-    let live = &object.value();
+fn compare(target: &Target, object: &Object) -> anyhow::Result<Option<Drift>> {
+    let (live, hash) = (&object.value(), target.hash());
     let (kind, fields) = (&target.address.kind, target.fields(live));
     let has_same_hash = live["metadata"]["annotations"][HASH] == hash;
-    let hash_pointer = child("/metadata/annotations", HASH);
-    let is_new_desire = !has_same_hash && fields.holds(&hash_pointer);
+    let is_new_desire = !has_same_hash && fields.holds_hash();
     let undone = match &target.rules.drift {
         Some(test) if guarded(|| test(&target.desired.manifest(kind, &hash), object))? => Vec::new(),
         Some(_) => return Ok(None),
@@ -81,9 +76,9 @@ fn compare(target: &Target, hash: String, object: &Object) -> anyhow::Result<Opt
         }
         None => match undone_fields(target, &fields)? {
             undone if !undone.is_empty() => undone,
-            _ if !has_same_hash => vec![hash_pointer],
+            _ if !has_same_hash => vec![child("/metadata/annotations", HASH)],
             // An update has got no further than its handover.
-            _ if !fields.holds(&hash_pointer) => return Ok(Some(Drift::Desired)),
+            _ if !fields.holds_hash() => return Ok(Some(Drift::Desired)),
             _ => return Ok(has_leftovers(target, &fields)?.then_some(Drift::Desired)),
         },
     };

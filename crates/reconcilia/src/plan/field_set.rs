@@ -23,7 +23,7 @@ pub(super) fn is_leaf(set: &Value) -> bool {
 
 /// The part of `set` that is about a field.
 pub(super) fn of_field<'a>(set: &'a Value, field: &str) -> &'a Value {
-    &set[["f:", field].concat()]
+    if is_filled(set) { &set[["f:", field].concat()] } else { NOTHING }
 }
 
 /// The name that a live item has in `set`.

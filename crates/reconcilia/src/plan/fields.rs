@@ -3,6 +3,8 @@
 //! Comparing values would loop, because the server rewrites them. A field that another writer changes or removes
 //! drops out of our entry instead.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
 use super::{
@@ -10,7 +12,7 @@ use super::{
     field_set::{
         ListKey, NOTHING, cut, fit, is_filled, is_leaf, name_of, named, of_field, pair, subtract, undesired, unite,
     },
-    pointer::{child, steps},
+    pointer::{push_child, steps},
 };
 use crate::json::items;
 
@@ -21,10 +23,10 @@ pub(crate) struct Fields<'a> {
     managers: Vec<String>,
     api_version: &'a str,
     /// Our entries together: one from a create or a patch, one from an apply.
-    ours: Value,
+    ours: Cow<'a, Value>,
     /// Our entries at other API versions.
-    pub(super) former: Value,
-    theirs: Value,
+    pub(super) former: Cow<'a, Value>,
+    theirs: Cow<'a, Value>,
 }
 
 /// What a JSON pointer into the desired object leads to in the live one.
@@ -43,20 +45,24 @@ impl<'a> Fields<'a> {
     pub fn of(live: &'a Value, mut managers: Vec<String>, api_version: &'a str) -> Self {
         // A former manager's name may be a client's default. Once we have written the object, only an earlier self counts.
         let entries = items(&live["metadata"]["managedFields"]);
-        let holds_hash = |entry: &Value| !of_field(&entry["fieldsV1"]["f:metadata"]["f:annotations"], HASH).is_null();
+        let holds_hash = |entry: &Value| has_hash(&entry["fieldsV1"]);
         let is_write = |entry: &Value| holds_hash(entry) || entry["operation"] == "Apply";
         if managers.len() > 1 && entries.iter().any(|entry| entry["manager"] == managers[0] && is_write(entry)) {
             let own = managers[0].clone();
             managers.retain(|name| *name == own || entries.iter().any(|it| it["manager"] == *name && holds_hash(it)));
         }
-        let mut fields = Self { live, managers, api_version, ours: json!({}), former: json!({}), theirs: json!({}) };
+        let none = || Cow::Owned(json!({}));
+        let mut fields = Self { live, managers, api_version, ours: none(), former: none(), theirs: none() };
         for entry in fields.entries() {
             let set = match (fields.is_ours(entry), entry["apiVersion"] == api_version) {
                 (true, true) => &mut fields.ours,
                 (true, false) => &mut fields.former,
                 (false, _) => &mut fields.theirs,
             };
-            unite(set, &entry["fieldsV1"]);
+            match &entry["fieldsV1"] {
+                first @ Value::Object(_) if !is_filled(set) => *set = Cow::Borrowed(first),
+                more => unite(set.to_mut(), more),
+            }
         }
         fields
     }
@@ -76,7 +82,7 @@ impl<'a> Fields<'a> {
 
     /// All that we hold, at any API version.
     pub(super) fn held(&self) -> Value {
-        let mut held = self.ours.clone();
+        let mut held = Value::clone(&self.ours);
         unite(&mut held, &self.former);
         held
     }
@@ -106,7 +112,7 @@ impl<'a> Fields<'a> {
 
     /// `None` means that the live object has nothing there.
     pub(super) fn place(&self, pointer: &str, mut desired: &Value) -> Option<Place<'_>> {
-        let (mut live, mut sets) = (self.live, [&self.ours, &self.former, &self.theirs]);
+        let (mut live, mut sets) = (self.live, [&*self.ours, &*self.former, &*self.theirs]);
         let (mut names, mut is_in_atomic) = (Vec::new(), false);
         for step in steps(pointer) {
             is_in_atomic |= !names.is_empty() && sets.iter().any(|set| is_leaf(set)) && !has_members(&sets);
@@ -133,6 +139,11 @@ impl<'a> Fields<'a> {
         self.place(pointer, NOTHING).is_some_and(|place| place.is_ours)
     }
 
+    /// Whether the object has a hash, and we hold that.
+    pub(super) fn holds_hash(&self) -> bool {
+        self.live["metadata"]["annotations"].get(HASH).is_some() && (has_hash(&self.ours) || has_hash(&self.former))
+    }
+
     /// The other manager who holds a place, or else the one who wrote last, since a removal leaves no entry.
     pub(super) fn rival(&self, pointer: &str, desired: &Value) -> Option<&'a str> {
         let names = self.place(pointer, desired).map(|place| place.names);
@@ -146,7 +157,8 @@ impl<'a> Fields<'a> {
     /// JSON pointers to the desired fields that we do not hold, and to the lists whose items are out of order.
     pub fn missing(&self, desired: &Value) -> Vec<String> {
         let mut missing = Vec::new();
-        Spot { ours: &self.ours, theirs: &self.theirs, live: self.live }.check_fields(desired, "", &mut missing);
+        let root = Spot { ours: &self.ours, theirs: &self.theirs, live: self.live };
+        root.check_fields(desired, &mut String::new(), &mut missing);
         missing
     }
 
@@ -201,6 +213,10 @@ pub(super) struct Surplus {
     pub admitted: Value,
 }
 
+fn has_hash(set: &Value) -> bool {
+    !of_field(&set["f:metadata"]["f:annotations"], HASH).is_null()
+}
+
 fn is_on_object(entry: &Value) -> bool {
     entry["subresource"].as_str().is_none_or(str::is_empty)
 }
@@ -209,7 +225,7 @@ fn has_members(sets: &[&Value]) -> bool {
     sets.iter().any(|set| !set.is_null() && !is_leaf(set))
 }
 
-/// One place in the object, in each of the trees.
+/// One place in the object, in each of the trees. A check extends `pointer` on its way down, and leaves it as it was.
 struct Spot<'a> {
     ours: &'a Value,
     theirs: &'a Value,
@@ -217,7 +233,7 @@ struct Spot<'a> {
 }
 
 impl Spot<'_> {
-    fn check(&self, desired: &Value, pointer: &str, missing: &mut Vec<String>) {
+    fn check(&self, desired: &Value, pointer: &mut String, missing: &mut Vec<String>) {
         let held = match desired {
             // A leaf is an atomic value, unless it is what remains of a map or list whose members were all taken.
             _ if is_leaf(self.ours) => !is_filled(desired) || is_filled(self.live) && !has_members(&[self.theirs]),
@@ -229,39 +245,41 @@ impl Spot<'_> {
             _ => false,
         };
         if !held {
-            missing.push(pointer.into());
+            missing.push(pointer.clone());
         }
     }
 
-    fn check_fields(&self, desired: &Value, pointer: &str, missing: &mut Vec<String>) {
+    fn check_fields(&self, desired: &Value, pointer: &mut String, missing: &mut Vec<String>) {
+        let length = pointer.len();
         for (name, value) in desired.as_object().into_iter().flatten() {
-            let pointer = child(pointer, name);
+            push_child(pointer, name);
             if pointer != "/metadata" || is_filled(value) {
                 let (ours, theirs) = (of_field(self.ours, name), of_field(self.theirs, name));
-                Spot { ours, theirs, live: &self.live[name] }.check(value, &pointer, missing);
+                Spot { ours, theirs, live: &self.live[name] }.check(value, pointer, missing);
             }
+            pointer.truncate(length);
         }
     }
 
-    fn check_items(&self, desired: &[Value], pointer: &str, missing: &mut Vec<String>) {
+    fn check_items(&self, desired: &[Value], pointer: &mut String, missing: &mut Vec<String>) {
         let names = pair(self.ours, desired);
         let key = ListKey::of(self.ours).or_else(|| ListKey::of(self.theirs));
         let mut positions = Vec::new();
         for (position, (item, name)) in desired.iter().zip(names).enumerate() {
-            let pointer = format!("{pointer}/{position}");
+            let mut pointer = format!("{pointer}/{position}");
             match (key.as_ref().filter(|key| key.is_repeated(desired, item)), name) {
                 (Some(key), _) if self.has_repeats(key, desired, item) => {}
                 (None, Some(name)) => {
                     positions.extend(items(self.live).iter().position(|item| fit(name, item) == Some(0)));
                     let (ours, theirs) = (&self.ours[name], &self.theirs[name]);
-                    Spot { ours, theirs, live: named(self.live, name) }.check(item, &pointer, missing);
+                    Spot { ours, theirs, live: named(self.live, name) }.check(item, &mut pointer, missing);
                 }
                 _ => missing.push(pointer),
             }
         }
         // Nobody holds the order of a list, so a change to it shows only in the values.
         if !positions.is_sorted() && !pointer.starts_with("/metadata/") {
-            missing.push(pointer.into());
+            missing.push(pointer.clone());
         }
     }
 

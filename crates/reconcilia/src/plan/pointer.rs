@@ -7,10 +7,20 @@ pub(crate) fn steps(pointer: &str) -> impl Iterator<Item = String> {
 }
 
 pub(super) fn child(pointer: &str, field: &str) -> String {
-    if !field.contains(['~', '/']) {
-        return [pointer, "/", field].concat();
+    let mut pointer = pointer.to_owned();
+    push_child(&mut pointer, field);
+    pointer
+}
+
+pub(super) fn push_child(pointer: &mut String, field: &str) {
+    pointer.push('/');
+    for character in field.chars() {
+        match character {
+            '~' => pointer.push_str("~0"),
+            '/' => pointer.push_str("~1"),
+            _ => pointer.push(character),
+        }
     }
-    format!("{pointer}/{}", field.replace('~', "~0").replace('/', "~1"))
 }
 
 /// Whether `inner` is `outer`, or lies in it.

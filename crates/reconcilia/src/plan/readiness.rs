@@ -82,7 +82,7 @@ pub(crate) fn readiness_of_object(kind: &Kind, object: &Object) -> anyhow::Resul
         update_strategy: Value,
         r#type: Value,
     }
-    if !object.has_status {
+    if !object.has_status() {
         return readiness(kind, &Value::Null);
     }
     // Any other kind's spec need not be a map.

@@ -242,8 +242,24 @@ impl Target<'_> {
         Owned { address: self.address.clone(), object: live.clone(), marker: self.marker.clone() }
     }
 
+    /// Whether the live object is this primary's and needs no [`mark`](Self::mark), as most are in most passes.
+    pub fn has_marked(&self, live: &Arc<Object>) -> bool {
+        if live.bears.holds(&self.marker) {
+            return true;
+        }
+        let has_marked =
+            matches!(self.ownership(&live.meta(), false), Ok(Ownership::Ours)) && self.mark(live).is_none();
+        if has_marked {
+            live.bears.note(&self.marker);
+        }
+        has_marked
+    }
+
     /// The action that gives the live object our marker, labels and ownerReference, unless it has them.
     pub fn mark(&self, live: &Arc<Object>) -> Option<Action> {
+        if live.bears.holds(&self.marker) {
+            return None;
+        }
         Action::mark(self.identity, &self.as_owned(live), Some(self.primary_kind))
     }
 

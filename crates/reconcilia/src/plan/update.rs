@@ -12,7 +12,6 @@ use super::{
         subtract, undesired, unite, unshared,
     },
     fields::{Fields, Surplus},
-    pointer::child,
     quirks::{filled_structs, prevent_survivors, unremovable_field},
     repair::Repair,
     shares::{intruders, spare_ignored},
@@ -45,7 +44,7 @@ impl<'a> Update<'a> {
             unite(&mut seized, &intruders(pointer, &manifest, &ignored, &fields));
         }
         // An apply of an equal value would only share it with whoever made the object, and then could never remove it.
-        if target.rules.adopt && !fields.holds(&child("/metadata/annotations", HASH)) {
+        if target.rules.adopt && !fields.holds_hash() {
             unite(&mut seized, &desired_values(fields.theirs(), &body));
         }
         let mut dropped = undesired(&fields.held(), &body);

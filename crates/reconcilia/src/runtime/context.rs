@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context as _, anyhow};
+use futures::FutureExt;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
@@ -107,10 +108,13 @@ impl PassContext {
     }
 
     /// Drops `work` and fails if it takes longer than the reconciler's timeout.
-    pub async fn in_time<T, E: From<anyhow::Error>>(&self, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    pub fn in_time<T, E: From<anyhow::Error>>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> impl Future<Output = Result<T, E>> {
         let timeout = self.controller.settings.timeout;
-        let late = |_| anyhow!("timed out after {}", humantime::format_duration(timeout));
-        tokio::time::timeout(timeout, work).await.map_err(late)?
+        let late = move |_| anyhow!("timed out after {}", humantime::format_duration(timeout));
+        tokio::time::timeout(timeout, work).map(move |ended| ended.map_err(late)?)
     }
 
     /// When each timer ticks for this primary. Until a pass `has_succeeded`, only those that catch up do.

@@ -93,15 +93,21 @@ struct Remembered {
     until: Instant,
 }
 
+/// What a name needs only while it has no current primary. Few names do, so it is kept apart.
 #[derive(Default)]
-pub(super) struct Lane {
-    departed: VecDeque<Departed>,
-    current: Option<Current>,
+struct Vacancy {
     /// The primaries that we hold and do not reconcile, oldest first. There are none while there is a current one.
     out_of_scope: VecDeque<Resident>,
     out_of_scope_slot: Slot,
     remembered: Option<Remembered>,
     sweep: Slot,
+}
+
+#[derive(Default)]
+pub(super) struct Lane {
+    departed: VecDeque<Departed>,
+    current: Option<Current>,
+    vacancy: Option<Box<Vacancy>>,
     running: bool,
 }
 
@@ -110,24 +116,34 @@ impl Lane {
         self.current.as_mut().map(|current| &mut current.resident)
     }
 
+    fn vacancy(&mut self) -> &mut Vacancy {
+        self.vacancy.get_or_insert_default()
+    }
+
     pub fn out_of_scope(&mut self, uid: &str) -> Option<&mut Resident> {
-        self.out_of_scope.iter_mut().find(|resident| *resident.inbox.uid == *uid)
+        self.vacancy.as_mut()?.out_of_scope.iter_mut().find(|resident| *resident.inbox.uid == *uid)
+    }
+
+    fn first_out_of_scope(&self) -> Option<&Resident> {
+        self.vacancy.as_ref()?.out_of_scope.front()
     }
 
     pub fn residents(&mut self) -> impl Iterator<Item = &mut Resident> {
         let departed = self.departed.iter_mut().map(|departed| &mut departed.resident);
-        departed.chain(self.current.as_mut().map(|current| &mut current.resident)).chain(&mut self.out_of_scope)
+        let out_of_scope = self.vacancy.iter_mut().flat_map(|vacancy| &mut vacancy.out_of_scope);
+        departed.chain(self.current.as_mut().map(|current| &mut current.resident)).chain(out_of_scope)
     }
 
     /// Whether a job is running, or a primary may still need one.
     pub fn is_busy(&self) -> bool {
-        self.running || self.current.is_some() || !self.departed.is_empty() || !self.out_of_scope.is_empty()
+        self.running || self.current.is_some() || !self.departed.is_empty() || self.first_out_of_scope().is_some()
     }
 
     /// Whether its last pass, or its last attempt at a teardown or a sweep, has failed.
     pub fn is_failing(&self) -> bool {
         let (end, pass) = (self.departed.front().map(|it| &it.slot), self.current.as_ref().map(|it| &it.pass));
-        [&self.out_of_scope_slot, &self.sweep].into_iter().chain(end).chain(pass).any(|slot| slot.failures > 0)
+        let others = self.vacancy.iter().flat_map(|it| [&it.out_of_scope_slot, &it.sweep]);
+        others.chain(end).chain(pass).any(|slot| slot.failures > 0)
     }
 
     /// Whether something has happened that calls for a pass which has not begun.
@@ -136,17 +152,18 @@ impl Lane {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.is_busy() && self.remembered.is_none() && self.sweep.due.is_none()
+        !self.is_busy() && self.vacancy.as_ref().is_none_or(|it| it.remembered.is_none() && it.sweep.due.is_none())
     }
 
     /// A primary is to be reconciled from now on. Any other of its name must have been deleted or have left.
     pub fn arrive(&mut self, mut state: Box<PrimaryState>, urgent: bool, now: Instant) {
-        let remembered = self.remembered.take().map(|remembered| remembered.resident);
-        for earlier in self.residents().map(|resident| &*resident).chain(&remembered).filter_map(Resident::state) {
+        let Vacancy { out_of_scope, remembered, .. } = self.vacancy.take().map(|it| *it).unwrap_or_default();
+        let others = out_of_scope.iter().chain(remembered.as_ref().map(|remembered| &remembered.resident));
+        for earlier in self.residents().map(|resident| &*resident).chain(others).filter_map(Resident::state) {
             state.inherit(earlier);
         }
         self.depart(Departure::Unclear, now);
-        for resident in std::mem::take(&mut self.out_of_scope) {
+        for resident in out_of_scope {
             if resident.inbox.uid != state.inbox.uid {
                 self.departed.push_back(Departed { resident, departure: Departure::Unclear, slot: Slot::urgent(now) });
             }
@@ -160,8 +177,6 @@ impl Lane {
             changed: now,
             passes: VecDeque::new(),
         });
-        self.out_of_scope_slot = Slot::default();
-        self.sweep = Slot::default();
         self.trigger(urgent, now);
     }
 
@@ -192,12 +207,14 @@ impl Lane {
     /// Disowns what was heard of `uid` before the cluster went back in time, but for a primary that is being reconciled.
     pub fn rewind(&mut self, uid: &str, now: Instant) {
         let is_it = |resident: &Resident| *resident.inbox.uid == *uid;
-        self.remembered.take_if(|remembered| is_it(&remembered.resident));
-        if self.out_of_scope.iter().any(is_it) {
-            self.out_of_scope.retain(|resident| !is_it(resident));
-            // The slot may have been waiting for this one.
-            self.out_of_scope_slot = Slot::default();
-            self.wake_out_of_scope(now);
+        if let Some(vacancy) = &mut self.vacancy {
+            vacancy.remembered.take_if(|remembered| is_it(&remembered.resident));
+            if vacancy.out_of_scope.iter().any(is_it) {
+                vacancy.out_of_scope.retain(|resident| !is_it(resident));
+                // The slot may have been waiting for this one.
+                vacancy.out_of_scope_slot = Slot::default();
+                self.wake_out_of_scope(now);
+            }
         }
         for Departed { resident, slot, .. } in self.departed.iter_mut().filter(|departed| is_it(&departed.resident)) {
             resident.inbox.set_rewound();
@@ -210,7 +227,7 @@ impl Lane {
         let is_lost = |resident: &Resident| *resident.inbox.uid == *uid && resident.inbox.is_gone();
         let awaits_its_end = |it: &Departed| *it.resident.inbox.uid == *uid && it.departure == Departure::Deleted;
         self.departed.iter().any(awaits_its_end)
-            || self.remembered.iter().any(|it| is_lost(&it.resident))
+            || self.vacancy.iter().flat_map(|vacancy| &vacancy.remembered).any(|it| is_lost(&it.resident))
             || self.residents().any(|resident| is_lost(resident))
     }
 
@@ -218,7 +235,8 @@ impl Lane {
     pub fn hasten_retries(&mut self, now: Instant) {
         let end = self.departed.front_mut().map(|departed| &mut departed.slot);
         let pass = self.current.as_mut().map(|current| &mut current.pass);
-        for slot in [&mut self.out_of_scope_slot, &mut self.sweep].into_iter().chain(end).chain(pass) {
+        let others = self.vacancy.iter_mut().flat_map(|it| [&mut it.out_of_scope_slot, &mut it.sweep]);
+        for slot in others.chain(end).chain(pass) {
             slot.hasten_retry(now);
         }
     }
@@ -236,7 +254,7 @@ impl Lane {
         let known = self.residents().map(|it| it.inbox.clone()).find(|inbox| inbox.uid == *uid && !inbox.is_rewound());
         match known {
             Some(inbox) => inbox.note_finalizers(&state.inbox.latest()),
-            None if self.current.is_none() => self.out_of_scope.push_back(Resident::new(state)),
+            None if self.current.is_none() => self.vacancy().out_of_scope.push_back(Resident::new(state)),
             None => {}
         }
         self.wake_out_of_scope(now);
@@ -244,22 +262,24 @@ impl Lane {
 
     /// Takes the remembered primary back among those that are out of scope, if it `is_needed`.
     pub fn recall(&mut self, is_needed: impl FnOnce(&PrimaryState) -> bool) {
-        if let Some(remembered) = self.remembered.take_if(|it| it.resident.state().is_some_and(is_needed)) {
-            self.out_of_scope.push_front(remembered.resident);
+        if let Some(vacancy) = &mut self.vacancy
+            && let Some(remembered) = vacancy.remembered.take_if(|it| it.resident.state().is_some_and(is_needed))
+        {
+            vacancy.out_of_scope.push_front(remembered.resident);
         }
     }
 
     pub fn wake_out_of_scope(&mut self, now: Instant) {
-        if !self.out_of_scope.is_empty() {
-            self.out_of_scope_slot.wake(now, true);
+        if self.first_out_of_scope().is_some() {
+            self.vacancy().out_of_scope_slot.wake(now, true);
         }
     }
 
     /// Something is marked for this name, which we do not reconcile. An object that is a `newcomer` puts off an earlier
     /// sweep, so that no object is swept before it has been there for the whole of `grace`.
     pub fn suspect(&mut self, grace: Duration, newcomer: bool, now: Instant) {
-        if self.current.is_none() && (newcomer || self.sweep.due.is_none()) {
-            self.sweep.put_off(later(now, grace));
+        if self.current.is_none() && (newcomer || self.vacancy().sweep.due.is_none()) {
+            self.vacancy().sweep.put_off(later(now, grace));
         }
     }
 
@@ -272,10 +292,11 @@ impl Lane {
             return Offer::of(JobKind::End(departed.departure), &departed.slot, None);
         }
         let Some(current) = &self.current else {
+            let Vacancy { out_of_scope_slot, sweep, remembered, .. } = self.vacancy.as_deref()?;
             return Offer::first([
-                Offer::of(JobKind::OutOfScope, &self.out_of_scope_slot, None),
-                Offer::of(JobKind::Sweep, &self.sweep, None),
-                self.remembered.as_ref().map(|it| Offer { kind: JobKind::Forget, due: it.until, urgent: false }),
+                Offer::of(JobKind::OutOfScope, out_of_scope_slot, None),
+                Offer::of(JobKind::Sweep, sweep, None),
+                remembered.as_ref().map(|it| Offer { kind: JobKind::Forget, due: it.until, urgent: false }),
             ]);
         };
         if current.terminating {
@@ -299,11 +320,13 @@ impl Lane {
         let mut beat = None;
         let (slot, resident) = match kind {
             JobKind::Forget => {
-                self.remembered = None;
+                self.vacancy().remembered = None;
                 return None;
             }
-            JobKind::Sweep => (&mut self.sweep, None),
-            JobKind::OutOfScope => (&mut self.out_of_scope_slot, self.out_of_scope.front_mut()),
+            JobKind::Sweep => (&mut self.vacancy().sweep, None),
+            JobKind::OutOfScope => {
+                self.vacancy.as_mut().map(|it| (&mut it.out_of_scope_slot, it.out_of_scope.front_mut()))?
+            }
             JobKind::End(_) => self.departed.front_mut().map(|it| (&mut it.slot, Some(&mut it.resident)))?,
             JobKind::Section => self.current.as_mut().map(|it| (&mut it.section, Some(&mut it.resident)))?,
             JobKind::Tick(timer) => {
@@ -328,9 +351,10 @@ impl Lane {
         self.running = false;
         let Some(state) = job.state else {
             // A newcomer that came meanwhile keeps its whole grace.
-            let newcomer = self.sweep.due.take();
-            self.sweep.finish(&done, rules, now);
-            return newcomer.into_iter().for_each(|due| self.sweep.put_off(due));
+            let sweep = &mut self.vacancy().sweep;
+            let newcomer = sweep.due.take();
+            sweep.finish(&done, rules, now);
+            return newcomer.into_iter().for_each(|due| sweep.put_off(due));
         };
         let inbox = state.inbox.clone();
         let is_its = |resident: &Resident| Arc::ptr_eq(&resident.inbox, &inbox);
@@ -340,7 +364,7 @@ impl Lane {
         }
         match job.kind {
             JobKind::End(_) => self.finish_end(&done, rules, now),
-            JobKind::OutOfScope if self.out_of_scope.front().is_some_and(is_its) => {
+            JobKind::OutOfScope if self.first_out_of_scope().is_some_and(is_its) => {
                 self.finish_out_of_scope(&done, rules, now)
             }
             kind => {
@@ -358,17 +382,18 @@ impl Lane {
         let has_come_back = self.residents().any(|other| other.inbox.uid == resident.inbox.uid);
         let may_be_held = resident.inbox.was_held() && !resident.inbox.is_gone() && !resident.inbox.is_rewound();
         if may_be_held && self.current.is_none() && !has_come_back {
-            self.out_of_scope.push_back(resident);
+            self.vacancy().out_of_scope.push_back(resident);
             self.wake_out_of_scope(now);
         }
     }
 
     fn finish_out_of_scope(&mut self, done: &Done, rules: &Rules, now: Instant) {
-        self.out_of_scope_slot.finish(done, rules, now);
+        let Vacancy { out_of_scope, out_of_scope_slot, remembered, .. } = self.vacancy();
+        out_of_scope_slot.finish(done, rules, now);
         // A trigger that came during the job may be news to it, so it is dismissed only once none has.
-        if done.dismiss && self.out_of_scope_slot.due.is_none() {
+        if done.dismiss && out_of_scope_slot.due.is_none() {
             let until = later(now, REMEMBERED_FOR);
-            self.remembered = self.out_of_scope.pop_front().map(|resident| Remembered { resident, until });
+            *remembered = out_of_scope.pop_front().map(|resident| Remembered { resident, until });
             self.wake_out_of_scope(now);
         }
     }

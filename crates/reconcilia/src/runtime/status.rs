@@ -1,6 +1,6 @@
 //! Writes the status: the author's part and the runtime's conditions, in one write that is sent only on a change.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, atomic::Ordering::SeqCst};
 
 use anyhow::anyhow;
 use serde_json::{Value, json};
@@ -63,13 +63,18 @@ pub(super) async fn write_status(
     let status_of = |object: &Object| schema.drop_absent_in_status(status_of(object));
     let wanted = |old: &Value, now: &str| schema.drop_absent_in_status(composed(old, now));
     let fingerprint = |old: &Value| digest_of(json!([old, wanted(old, "")]));
+    let found_as_wanted = OnceLock::new();
     let patch = |object: &Object| {
         if has_passed_on(cx, object) {
             return None;
         }
         let old = status_of(object);
         let new = wanted(&old, &now);
-        if same(&old, &new) || state.futile_status.as_ref().is_some_and(|futile| *futile == fingerprint(&old)) {
+        if same(&old, &new) {
+            found_as_wanted.get_or_init(|| old);
+            return None;
+        }
+        if state.futile_status.as_ref().is_some_and(|futile| *futile == fingerprint(&old)) {
             return None;
         }
         // A merge patch cannot carry a null as a value.
@@ -84,6 +89,11 @@ pub(super) async fn write_status(
         Err(error) if error.downcast_ref().is_some_and(has_no_subresource) => primary.refresh().await?,
         stored => stored?,
     };
+    if let Some(stored) = found_as_wanted.get() {
+        state.futile_status = None;
+        state.typed_conditions.note_written(&edits, stored);
+        return Ok(());
+    }
     let Some(stored) = stored.map(|stored| status_of(&stored)) else { return Ok(()) };
     // What the server prunes or rewrites would differ in every pass.
     let still_wanted = wanted(&stored, &now);

@@ -328,7 +328,9 @@ fn on_dependent(controller: &Controller, cluster: ClusterId, kind: &Kind, change
     }
     let is_unmarked = !change.unwatched && !change.rewound && matches!(new, None | Some(Reading::Unmarked));
     let views = |reading: Option<Reading>| reading.map(|it| controller.owned().views(cluster, it)).unwrap_or_default();
-    let (new, old) = (views(new), views(change.old.as_ref().map(read)));
+    let is_same = change.old.as_ref().zip(change.new.as_ref()).is_some_and(|(old, new)| new.is_same_beside_status(old));
+    let new = views(new);
+    let old = if is_same { new.clone() } else { views(change.old.as_ref().map(read)) };
     let is_news = |marker: &&Marker| !is_echo(controller, change, &marker.owner.id.key());
     let is_among = |all: &[Marker], marker: &Marker| all.iter().any(|other| other.owner == marker.owner);
     let is_tested =

@@ -160,7 +160,7 @@ fn proc(process: &Process, file: &str) -> anyhow::Result<String> {
     Ok(fs::read_to_string(format!("/proc/{}/{file}", process.id()))?)
 }
 
-/// `VmRSS` or its peak `VmHWM`, in MiB.
+/// `VmRSS`, its peak `VmHWM`, or `RssAnon`, the part that no file backs. In MiB.
 pub fn memory_of(process: &Process, field: &str) -> anyhow::Result<f64> {
     let status = proc(process, "status")?;
     let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;

@@ -30,12 +30,18 @@ impl Arena {
         let (count, began) = (n as f64, self.start()?);
         let mut figures = vec![("create: seconds", millis(began, all_seen.await?) / 1000.0)];
         figures.push(("create: requests per WebPage", self.settle().await? / count));
-        let cpu = self.cpu()?;
-        figures.push(("create: CPU seconds", cpu));
+        figures.push(("create: CPU seconds", self.cpu()?));
 
-        figures.push(("statuses: seconds", self.change_statuses().await?));
-        figures.push(("statuses: requests per WebPage", self.settle().await? / count));
-        figures.extend([("statuses: CPU seconds", self.cpu()? - cpu), ("peak MiB", self.memory("VmHWM")?)]);
+        // In the first cycle a Deployment gets its first status, and so the reason for waiting changes too.
+        let cycles = [
+            ["statuses: seconds", "statuses: requests per WebPage", "statuses: CPU seconds"],
+            ["again: seconds", "again: requests per WebPage", "again: CPU seconds"],
+        ];
+        for rows in cycles {
+            let (cpu, seconds) = (self.cpu()?, self.change_statuses().await?);
+            figures.extend(rows.into_iter().zip([seconds, self.settle().await? / count, self.cpu()? - cpu]));
+        }
+        figures.push(("peak MiB", self.memory("VmHWM")?));
         Ok(figures)
     }
 

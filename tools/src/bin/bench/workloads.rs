@@ -92,6 +92,7 @@ impl Arena {
         figures.push(("restart: ms for an edit", self.edit(n / 2, began + Duration::from_millis(300), false).await?));
         figures.push(("restart: requests per Mirror", self.settle().await? / count));
         figures.extend([("restart: CPU seconds", self.cpu()?), ("restart: peak MiB", self.memory("VmHWM")?)]);
+        figures.push(("restart: anonymous MiB", self.memory("RssAnon")?));
         Ok(figures)
     }
 

@@ -138,3 +138,45 @@ fn a_retained_object_is_never_recreated_and_one_with_data_only_by_a_further_choi
         assert!(is_deleted(kind, Recreate::EvenIfDataIsLost, false), "{kind}");
     }
 }
+
+/// What a cache holds once `edit` has been made to an object that a pass has found in order.
+fn after_a_pass(edit: impl FnOnce(&mut Value)) -> Arc<Object> {
+    let mut value = created("1", "reconcilia/op").value();
+    value["status"] = json!({});
+    let before = object(&value);
+    with(ObjectRules::default(), "1", |target| {
+        assert!(target.has_marked(&before) && drift(&target, &before).unwrap().is_none());
+    });
+    value["status"]["phase"] = json!("Later");
+    edit(&mut value);
+    let mut after = Object::parse(&value.to_string()).unwrap();
+    after.follow(&before);
+    Arc::new(after)
+}
+
+#[test]
+fn what_a_pass_has_found_outlasts_a_change_of_status_and_no_other() {
+    let calm = after_a_pass(|_| {});
+    assert!(calm.bears.holds(marker("a")) && calm.meets.holds((desired("a", "1").body, [""; 0].as_slice())));
+
+    let taken = after_a_pass(|value| value["metadata"]["managedFields"][0]["manager"] = json!("rival"));
+    assert_eq!(update(ObjectRules::default(), "1", &taken), Some(json!({"k": "1"})));
+    for lost in ["labels", "annotations", "ownerReferences"] {
+        let stripped = after_a_pass(|value| remove_at(value, &format!("/metadata/{lost}")));
+        with(ObjectRules::default(), "1", |it| assert!(!it.has_marked(&stripped) && it.mark(&stripped).is_some()));
+    }
+}
+
+#[test]
+fn what_a_pass_has_found_does_not_hold_for_another_desire_or_marker() {
+    let calm = after_a_pass(|_| {});
+    assert_eq!(update(ObjectRules::default(), "2", &calm), Some(json!({"k": "2"})));
+    let mut namesakes = marker("a");
+    namesakes.owner.uid = "other".into();
+    for marker in [namesakes, marker("a").retaining()] {
+        with(ObjectRules::default(), "1", |target| {
+            let target = Target { marker, ..target };
+            assert!(!target.has_marked(&calm) && target.mark(&calm).is_some());
+        });
+    }
+}
