@@ -142,6 +142,29 @@ async fn allocated_ports_and_addresses_are_no_drift_and_survive_a_repair() {
 }
 
 #[tokio::test]
+async fn a_write_to_the_status_hides_no_drift_that_comes_with_it_or_after_it() {
+    let t = World::new().await;
+    let (_operator, _, deployment) = check::<Deployment>(&t, DEPLOYMENT, workload(1), &[]).await;
+    let original = deployment.get().await;
+    // A Deployment's status subresource takes annotations too.
+    let without = |name: &str| json!({"metadata": {"annotations": {name: null}}, "status": {"replicas": 9}});
+    let drifts = [
+        ("status", without("reconcilia.dev/marker"), "/metadata/annotations/reconcilia.dev~1marker"),
+        ("status", without("reconcilia.dev/hash"), "/metadata/annotations/reconcilia.dev~1hash"),
+        ("scale", json!({"spec": {"replicas": 7}}), "/spec/replicas"),
+    ];
+    for (round, (subresource, patch, pointer)) in drifts.into_iter().enumerate() {
+        let (passes, writes) = (t.journal.count("pass w"), writes_to(&t, DEPLOYMENT));
+        deployment.set_status(json!({"collisionCount": round + 1})).await;
+        t.journal.reaches("pass w", passes + 1).await;
+        let patch = kube::api::Patch::Merge(patch);
+        deployment.api.patch_subresource(subresource, "w", &Default::default(), &patch).await.unwrap();
+        deployment.has(pointer, original.pointer(pointer).unwrap().clone()).await;
+        assert!(writes_to(&t, DEPLOYMENT) > writes, "{patch:?} changed nothing");
+    }
+}
+
+#[tokio::test]
 async fn a_field_that_a_webhook_rewrites_is_no_drift() {
     let t = World::new().await;
     let rewrite = json!([{"op": "add", "path": "/data/image", "value": "rewritten"}]);

@@ -282,7 +282,8 @@ impl ObjectApply<'_> {
     }
 
     async fn check_ownership(&mut self, live: &Arc<Object>) -> anyhow::Result<Ownership> {
-        let ownership = if self.target.has_marked(live) { Ownership::Ours } else { self.right_to(live).await? };
+        let has_marked = !depends_on_object(self.target) && self.target.has_marked(live);
+        let ownership = if has_marked { Ownership::Ours } else { self.right_to(live).await? };
         match ownership {
             Ownership::Namesakes(ref uid) => self.pass.check_bears_name(uid).await?,
             Ownership::Ours if !self.target.marker.retain => self.last_ours = Some(live.clone()),

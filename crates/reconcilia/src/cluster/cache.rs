@@ -151,8 +151,8 @@ impl Cache {
         self.store.read().len()
     }
 
-    /// Adds an index whose function is the library's own, and returns its number. An author's function would run
-    /// under the store's lock here, so it goes into an [`Index`](super::index::Index).
+    /// Adds an index whose function is the library's own and reads no status, and returns its number. An author's function
+    /// would run under the store's lock here, so it goes into an [`Index`](super::index::Index).
     pub fn add_index(&self, indexer: Indexer) -> usize {
         self.store.write().add_index(indexer)
     }

@@ -1,6 +1,6 @@
 //! Lists and watches.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use http_body_util::BodyExt;
 use kube::client::Body;
@@ -17,8 +17,11 @@ use super::{
 };
 use crate::object::{Kind, Object, escape};
 
-/// The server holds a page whole while it sends it.
-const PAGE: usize = 500;
+/// How many items a page has: the least at first, and then as many as are likely to fill [`PAGE_BYTES`].
+///
+/// The server holds a page whole while it sends it, but for each page it may also count all the items that are left.
+const PAGE_ITEMS: RangeInclusive<usize> = 500..=2000;
+const PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Query {
@@ -84,9 +87,13 @@ impl Query {
 /// Lists the current state page by page, and returns its resourceVersion.
 pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Object)) -> Result<String, ApiError> {
     const PARTIAL: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-    let mut item = |item: &[u8]| parse(item).map(&mut each);
-    let mut parameters = format!("limit={PAGE}");
+    let mut parameters = format!("limit={}", PAGE_ITEMS.start());
     loop {
+        let (mut items, mut bytes, began) = (0, 0, Instant::now());
+        let mut item = |item: &[u8]| {
+            (items, bytes) = (items + 1, bytes + item.len());
+            parse(item).map(&mut each)
+        };
         let read = async {
             let (response, deadline) = client.open(&query.call(&parameters, PARTIAL), DEADLINE).await?;
             let mut page = Page::default();
@@ -97,8 +104,16 @@ pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Ob
         if page.r#continue.is_empty() {
             return Ok(page.resource_version);
         }
-        parameters = format!("limit={PAGE}&continue={}", escape(&page.r#continue));
+        let limit = next_limit(items, bytes, began.elapsed());
+        parameters = format!("limit={limit}&continue={}", escape(&page.r#continue));
     }
+}
+
+/// The limit of the page after one that had so many items and bytes. Over a slow link, a larger one could miss its deadline.
+fn next_limit(items: usize, bytes: usize, took: Duration) -> usize {
+    let average = bytes.checked_div(items).filter(|_| took < DEADLINE / 10);
+    let fitting = average.and_then(|average| PAGE_BYTES.checked_div(average));
+    fitting.unwrap_or(0).clamp(*PAGE_ITEMS.start(), *PAGE_ITEMS.end())
 }
 
 /// Watches from `version` until the server ends the watch, which it is asked to do after `length`.
@@ -163,4 +178,17 @@ fn read_event(line: &str) -> Result<WatchEvent, Cause> {
         _ => return Err(Cause::read(None, line.object.get().as_bytes(), None, None)),
     };
     Object::parse(line.object.get()).map(event).map_err(|error| Cause::garbled(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_grow_only_for_small_items_that_come_quickly() {
+        for (items, each, limit) in [(0, 0, 500), (500, 300, 2000), (500, 4096, 1024), (500, 1 << 20, 500)] {
+            assert_eq!(next_limit(items, items * each, Duration::ZERO), limit);
+            assert_eq!(next_limit(items, items * each, DEADLINE / 4), 500);
+        }
+    }
 }

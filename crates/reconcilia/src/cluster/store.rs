@@ -163,7 +163,7 @@ impl Store {
         self.seen.len()
     }
 
-    /// The function must read neither the status nor the version.
+    /// The function is not asked again about an object whose status alone has changed.
     pub fn add_index(&mut self, indexer: Indexer) -> usize {
         let mut index = IndexEntries::new(indexer);
         self.all().iter().for_each(|object| index.replace(None, Some(object)));
@@ -416,7 +416,10 @@ impl Store {
         let after = self.get(key);
         let state = |object: &Option<Arc<Object>>| object.as_ref().map(|object| (object.version, object.uid.clone()));
         if state(&before) != state(&after) || after.as_ref().is_some_and(|after| after.version == 0) {
-            self.reindex(key, before, after);
+            if before.as_ref().zip(after.as_ref()).is_none_or(|(before, after)| !after.is_same_beside_status(before)) {
+                self.reindex(before.as_deref(), after.as_deref());
+            }
+            self.track(key, before, after);
         }
         changes
     }
@@ -426,14 +429,17 @@ impl Store {
         let before = self.get(key);
         let changes = edit(self);
         let changes = self.settle(key, changes);
-        self.reindex(key, before, self.get(key));
+        let after = self.get(key);
+        self.reindex(before.as_deref(), after.as_deref());
+        self.track(key, before, after);
         changes
     }
 
-    fn reindex(&mut self, key: &Key, before: Option<Arc<Object>>, after: Option<Arc<Object>>) {
-        if before.as_ref().zip(after.as_ref()).is_none_or(|(before, after)| !after.is_same_beside_status(before)) {
-            self.indexes.iter_mut().for_each(|index| index.replace(before.as_deref(), after.as_deref()));
-        }
+    fn reindex(&mut self, before: Option<&Object>, after: Option<&Object>) {
+        self.indexes.iter_mut().for_each(|index| index.replace(before, after));
+    }
+
+    fn track(&mut self, key: &Key, before: Option<Arc<Object>>, after: Option<Arc<Object>>) {
         for tracker in &mut self.trackers {
             match tracker.entry(key.clone()) {
                 btree_map::Entry::Vacant(free) => drop(free.insert(Change::new(before.clone(), after.clone()))),

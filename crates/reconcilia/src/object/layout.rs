@@ -23,7 +23,7 @@ pub(super) struct Header<'a> {
     pub name: String,
     pub namespace: Option<String>,
     pub uid: Box<str>,
-    pub resource_version: Option<&'a str>,
+    resource_version: Option<&'a RawValue>,
     pub generation: Option<i64>,
     pub deletion_timestamp: Option<&'a str>,
     managed_fields: Option<Vec<&'a RawValue>>,
@@ -34,6 +34,11 @@ impl<'a> Layout<'a> {
         let mut deserializer = serde_json::Deserializer::from_str(json);
         let layout = deserializer.deserialize_map(TopLevel(json))?;
         deserializer.end().map(|()| layout)
+    }
+
+    /// The resourceVersion, if it is a number. An aggregated API may use any text.
+    pub fn version(&self) -> Option<u64> {
+        self.header.resource_version?.get().trim_matches('"').parse().ok()
     }
 
     /// The list of `managedFields`, unless it has no entry.
@@ -47,7 +52,7 @@ impl<'a> Layout<'a> {
     pub fn hash_beside_status(&self) -> Option<NonZeroU64> {
         let range_of = |part: &str| range_of(part, self.json);
         let status = Some(range_of(self.status?.get()));
-        let mut left_out = [status, self.header.resource_version.map(range_of), self.managed_fields()];
+        let mut left_out = [status, self.header.resource_version.map(|it| range_of(it.get())), self.managed_fields()];
         left_out.sort_unstable_by_key(|range| range.as_ref().map(|range| range.start));
         let (mut hasher, mut from) = (hasher(), 0);
         for range in left_out.into_iter().flatten() {
@@ -117,6 +122,14 @@ mod tests {
                 assert_eq!(read(layout.managed_fields().unwrap()).unwrap(), entries);
                 assert_eq!(layout.header.name, "é");
             }
+        }
+    }
+
+    #[test]
+    fn a_version_may_be_any_text() {
+        for (text, number) in [("17", Some(17)), ("", None), ("\"17\"", None), ("a\n", None), ("-1", None)] {
+            let json = json!({"metadata": {"resourceVersion": text}}).to_string();
+            assert_eq!(Layout::of(&json).unwrap().version(), number, "{text}");
         }
     }
 

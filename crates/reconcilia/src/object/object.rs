@@ -25,7 +25,8 @@ pub(crate) struct Object {
     pub version: u64,
     pub generation: Option<i64>,
     pub deleting: bool,
-    /// The marker that it has been found to bear, and the desired state that it has been found to meet.
+    /// The marker that it has been found to bear, and the desired state that it has been found to meet. Both hold
+    /// for one operator and one API version, as a cache of dependents is.
     pub bears: Memo,
     pub meets: Memo,
     hash_beside_status: Option<NonZeroU64>,
@@ -48,21 +49,20 @@ pub(crate) struct DecodeError {
 impl Object {
     pub fn parse(json: &str) -> Result<Self, serde_json::Error> {
         let layout = Layout::of(json)?;
-        let (hash_beside_status, managed_fields) = (layout.hash_beside_status(), layout.managed_fields());
-        let (Layout { header, metadata, .. }, narrow) = (layout, |it: Range<usize>| it.start as u32..it.end as u32);
+        let (header, narrow) = (&layout.header, |range: Range<usize>| range.start as u32..range.end as u32);
         Ok(Self {
             key: Key::at(header.namespace.as_deref().filter(|namespace| !namespace.is_empty()), &header.name),
-            uid: header.uid,
-            version: header.resource_version.and_then(|version| version.parse().ok()).unwrap_or(0),
+            version: layout.version().unwrap_or(0),
             generation: header.generation,
             deleting: header.deletion_timestamp.is_some(),
             bears: Memo::default(),
             meets: Memo::default(),
-            hash_beside_status,
+            hash_beside_status: layout.hash_beside_status(),
             json: Text::Plain(json.into()),
-            metadata: narrow(metadata),
-            managed_fields: managed_fields.map_or(0..0, narrow),
+            metadata: narrow(layout.metadata.clone()),
+            managed_fields: layout.managed_fields().map_or(0..0, narrow),
             meta_id: MetaId::new(),
+            uid: layout.header.uid,
         })
     }
 

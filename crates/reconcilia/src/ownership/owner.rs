@@ -7,27 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::object::{Key, Kind};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "StoredOwner")]
 pub(crate) struct Owner {
     #[serde(flatten)]
     pub id: ObjectId,
     pub uid: String,
-}
-
-/// To read `flatten`, serde would first copy every field.
-#[derive(Deserialize)]
-struct StoredOwner {
-    group: String,
-    kind: String,
-    namespace: String,
-    name: String,
-    uid: String,
-}
-
-impl From<StoredOwner> for Owner {
-    fn from(StoredOwner { group, kind, namespace, name, uid }: StoredOwner) -> Self {
-        Self { id: ObjectId { group, kind, namespace, name }, uid }
-    }
 }
 
 impl Owner {

@@ -242,7 +242,7 @@ impl Target<'_> {
         Owned { address: self.address.clone(), object: live.clone(), marker: self.marker.clone() }
     }
 
-    /// Whether the live object is this primary's and needs no [`mark`](Self::mark), as most are in most passes.
+    /// Whether the live object is this primary's and needs no [`mark`](Self::mark). The object remembers a yes.
     pub fn has_marked(&self, live: &Arc<Object>) -> bool {
         if live.bears.holds(&self.marker) {
             return true;

@@ -93,7 +93,7 @@ struct Remembered {
     until: Instant,
 }
 
-/// What a name needs only while it has no current primary. Few names do, so it is kept apart.
+/// What a name needs while it has no current primary. Few names do, so it is kept apart, and dropped when one arrives.
 #[derive(Default)]
 struct Vacancy {
     /// The primaries that we hold and do not reconcile, oldest first. There are none while there is a current one.

@@ -89,6 +89,7 @@ pub(super) async fn write_status(
         Err(error) if error.downcast_ref().is_some_and(has_no_subresource) => primary.refresh().await?,
         stored => stored?,
     };
+    // The last state that `patch` was asked about needed none, so there is nothing to compare again.
     if let Some(stored) = found_as_wanted.get() {
         state.futile_status = None;
         state.typed_conditions.note_written(&edits, stored);
