@@ -8,8 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, bail};
-use futures::{StreamExt, TryStreamExt, stream};
+use anyhow::Context;
+use futures::{
+    AsyncBufReadExt, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{Client, Config, config::Kubeconfig};
 use reconcilia_test::{Cluster, Process};
@@ -18,6 +21,8 @@ use serde_json::{Value, json};
 pub const MIRRORS: &str = "/apis/examples.reconcilia.dev/v1/namespaces/home/mirrors";
 pub const TARGETS: [&str; 3] = ["a", "b", "c"];
 const DRIVER: &str = "bench-driver";
+/// How long a watch may show nothing.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Arena {
     operator: Option<Process>,
@@ -81,19 +86,27 @@ impl Arena {
     ) -> anyhow::Result<impl Future<Output = anyhow::Result<Instant>> + use<T>> {
         let separator = if path.contains('?') { '&' } else { '?' };
         let listed = self.call("GET", &format!("{path}{separator}limit=1"), Value::Null).await?;
-        let version = listed["metadata"]["resourceVersion"].as_str().context("the list has no version")?;
-        let request =
-            http::Request::get(format!("{path}{separator}watch=true&resourceVersion={version}")).body(Vec::new())?;
-        let mut lines = futures::AsyncBufReadExt::lines(Box::pin(self.client.request_stream(request).await?));
+        let mut version = version_of(&listed)?;
+        let (client, url) = (self.client.clone(), format!("{path}{separator}watch=true&resourceVersion="));
+        let mut lines = open_watch(&client, format!("{url}{version}")).await?;
         Ok(async move {
             let mut passed = BTreeSet::new();
             while passed.len() < count {
-                let Ok(Some(line)) = tokio::time::timeout(Duration::from_secs(300), lines.next()).await else {
-                    bail!("only {} of {count} objects got there", passed.len());
+                let next = async {
+                    loop {
+                        match lines.next().await {
+                            Some(line) => return anyhow::Ok(line),
+                            // The server may end a watch at any time.
+                            None => lines = open_watch(&client, format!("{url}{version}")).await?,
+                        }
+                    }
                 };
+                let line = tokio::time::timeout(PATIENCE, next).await;
+                let line = line.with_context(|| format!("only {} of {count} objects got there", passed.len()))??;
                 let event: Value = serde_json::from_str(&line?)?;
                 let (change, object) = (event["type"].as_str().context("an event has no type")?, &event["object"]);
                 let name = object["metadata"]["name"].as_str().with_context(|| format!("the watch failed: {event}"))?;
+                version = version_of(object)?;
                 if test(change, object) {
                     passed.insert(name.to_owned());
                 }
@@ -153,6 +166,14 @@ impl Arena {
     pub fn memory(&self, field: &str) -> anyhow::Result<f64> {
         memory_of(self.running()?, field)
     }
+}
+
+async fn open_watch(client: &Client, url: String) -> anyhow::Result<BoxStream<'static, std::io::Result<String>>> {
+    Ok(client.request_stream(http::Request::get(url).body(Vec::new())?).await?.lines().boxed())
+}
+
+fn version_of(object: &Value) -> anyhow::Result<String> {
+    Ok(object["metadata"]["resourceVersion"].as_str().context("an answer has no version")?.into())
 }
 
 fn proc(process: &Process, file: &str) -> anyhow::Result<String> {
