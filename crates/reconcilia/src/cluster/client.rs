@@ -2,7 +2,11 @@
 //!
 //! Requests go through `kube::Client::send`, because kube's typed calls log a body that fails to decode.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -39,6 +43,8 @@ pub(super) struct Client {
     pub denials: Denials,
     /// The server's warnings that have been logged.
     pub logged: Told,
+    /// Whether a large page of a list has ever failed.
+    pub needs_small_pages: AtomicBool,
     /// Whether its rights are those that `manifests` grants.
     is_home: bool,
     limiter: Limiter,
@@ -90,6 +96,7 @@ impl Client {
             inner,
             denials: Denials::default(),
             logged: Told::default(),
+            needs_small_pages: AtomicBool::new(false),
             is_home,
             limiter: Limiter::for_workers(workers),
             slow_places: SlowPlaces::default(),
@@ -287,10 +294,7 @@ pub(super) fn text(bytes: &[u8]) -> Result<&str, Cause> {
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        convert::Infallible,
-        sync::atomic::{AtomicBool, Ordering::SeqCst},
-    };
+    use std::{convert::Infallible, sync::atomic::Ordering::SeqCst};
 
     use super::*;
 

@@ -1,6 +1,6 @@
 //! Lists and watches.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use http_body_util::BodyExt;
 use kube::client::Body;
@@ -17,10 +17,10 @@ use super::{
 };
 use crate::object::{Kind, Object, escape};
 
-/// How many items a page has: the least at first, and then as many as are likely to fill [`PAGE_BYTES`].
-///
-/// The server holds a page whole while it sends it, but for each page it may also count all the items that are left.
-const PAGE_ITEMS: RangeInclusive<usize> = 500..=2000;
+/// The server holds a page whole while it sends it, but for each page it may also count all the items that are left. So a
+/// list begins with a small page, and goes on with as many items as are likely to fill `PAGE_BYTES`.
+const SMALL_PAGE: usize = 500;
+const LARGEST_PAGE: usize = 2000;
 const PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -87,9 +87,9 @@ impl Query {
 /// Lists the current state page by page, and returns its resourceVersion.
 pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Object)) -> Result<String, ApiError> {
     const PARTIAL: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-    let mut parameters = format!("limit={}", PAGE_ITEMS.start());
+    let (mut limit, mut position) = (SMALL_PAGE, String::new());
     loop {
-        let (mut items, mut bytes, began) = (0, 0, Instant::now());
+        let (parameters, mut items, mut bytes) = (format!("limit={limit}{position}"), 0, 0);
         let mut item = |item: &[u8]| {
             (items, bytes) = (items + 1, bytes + item.len());
             parse(item).map(&mut each)
@@ -100,20 +100,20 @@ pub(super) async fn list(client: &Client, query: &Query, mut each: impl FnMut(Ob
             deadline.bound(read_chunks(response.into_body(), |bytes| page.read(bytes, &mut item))).await?;
             page.finish().map_err(|error| Cause::garbled(&error))
         };
-        let page = read.await.map_err(|cause| query.error("list", cause))?;
+        let page = read.await.map_err(|cause| query.error("list", cause)).inspect_err(|error| {
+            // Over a slow link, or where later items are large, such a page would miss its deadline every time.
+            if limit > SMALL_PAGE && error.code() != Some(410) {
+                client.needs_small_pages.store(true, Relaxed);
+            }
+        })?;
         if page.r#continue.is_empty() {
             return Ok(page.resource_version);
         }
-        let limit = next_limit(items, bytes, began.elapsed());
-        parameters = format!("limit={limit}&continue={}", escape(&page.r#continue));
+        let fitting =
+            PAGE_BYTES.saturating_mul(items).checked_div(bytes).filter(|_| !client.needs_small_pages.load(Relaxed));
+        limit = fitting.map_or(SMALL_PAGE, |fitting| fitting.clamp(SMALL_PAGE, LARGEST_PAGE));
+        position = format!("&continue={}", escape(&page.r#continue));
     }
-}
-
-/// The limit of the page after one that had so many items and bytes. Over a slow link, a larger one could miss its deadline.
-fn next_limit(items: usize, bytes: usize, took: Duration) -> usize {
-    let average = bytes.checked_div(items).filter(|_| took < DEADLINE / 10);
-    let fitting = average.and_then(|average| PAGE_BYTES.checked_div(average));
-    fitting.unwrap_or(0).clamp(*PAGE_ITEMS.start(), *PAGE_ITEMS.end())
 }
 
 /// Watches from `version` until the server ends the watch, which it is asked to do after `length`.
@@ -182,13 +182,43 @@ fn read_event(line: &str) -> Result<WatchEvent, Cause> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::{convert::Infallible, sync::Arc};
 
-    #[test]
-    fn pages_grow_only_for_small_items_that_come_quickly() {
-        for (items, each, limit) in [(0, 0, 500), (500, 300, 2000), (500, 4096, 1024), (500, 1 << 20, 500)] {
-            assert_eq!(next_limit(items, items * each, Duration::ZERO), limit);
-            assert_eq!(next_limit(items, items * each, DEADLINE / 4), 500);
+    use http::{Request, Response};
+    use serde_json::json;
+
+    use super::*;
+    use crate::metrics::Metrics;
+
+    /// A server with two pages of one item. It times out on a limit above `most`, and its last version is the last limit.
+    fn server(item_bytes: usize, most: usize) -> Client {
+        let answer = move |request: Request<Body>| {
+            let parameters = Vec::from_iter(request.uri().query().unwrap().split(['=', '&']));
+            let (limit, next) = (parameters[1], if parameters.contains(&"continue") { "" } else { "next" });
+            let item = json!({"metadata": {"name": "a"}, "data": "x".repeat(item_bytes - 35)});
+            let page = json!({"metadata": {"resourceVersion": limit, "continue": next}, "items": [item]});
+            let code = if limit.parse::<usize>().unwrap() > most { 504 } else { 200 };
+            let response = Response::builder().status(code).body(Body::from(page.to_string().into_bytes()));
+            std::future::ready(Ok::<_, Infallible>(response.unwrap()))
+        };
+        Client::new(kube::Client::new(tower::service_fn(answer), "a"), true, 1, Arc::new(Metrics::new()))
+    }
+
+    async fn second_limit(client: &Client) -> Option<String> {
+        list(client, &Query::new(&Kind::config_maps(), None), drop).await.ok()
+    }
+
+    #[tokio::test]
+    async fn pages_grow_only_for_small_items() {
+        for (item_bytes, limit) in [(100, "2000"), (4096, "1024"), (1 << 20, "500")] {
+            assert_eq!(second_limit(&server(item_bytes, usize::MAX)).await.unwrap(), limit);
         }
+    }
+
+    #[tokio::test]
+    async fn pages_stay_small_once_a_large_one_has_failed() {
+        let client = server(100, SMALL_PAGE);
+        assert_eq!(second_limit(&client).await, None);
+        assert_eq!(second_limit(&client).await.unwrap(), "500");
     }
 }

@@ -56,10 +56,10 @@ impl<'a> Layout<'a> {
         left_out.sort_unstable_by_key(|range| range.as_ref().map(|range| range.start));
         let (mut hasher, mut from) = (hasher(), 0);
         for range in left_out.into_iter().flatten() {
-            hasher.write(self.json[from..range.start].as_bytes());
+            hasher.write(&self.json.as_bytes()[from..range.start]);
             from = range.end;
         }
-        hasher.write(self.json[from..].as_bytes());
+        hasher.write(&self.json.as_bytes()[from..]);
         let entries = self.header.managed_fields.iter().flatten().map(|entry| entry.get());
         entries.filter(|it| !it.contains(r#""subresource":"status""#)).for_each(|it| hasher.write(it.as_bytes()));
         Some(NonZeroU64::MIN | hasher.finish())
